@@ -1,0 +1,31 @@
+"""One TorchRL replay buffer that any number of processes use at once."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from trl_shared.replay.shared_buffer import SharedReplayBuffer, attach
+    from trl_shared.replay.storage import SharedStorage
+    from trl_shared.replay.writer import SharedWriter
+    from trl_shared.shm.segment import unlink
+
+__all__ = ["SharedReplayBuffer", "SharedStorage", "SharedWriter", "attach", "unlink"]
+
+# Names load on first use, as importing torch takes seconds.
+_HOMES = {
+    "SharedReplayBuffer": "replay.shared_buffer",
+    "SharedStorage": "replay.storage",
+    "SharedWriter": "replay.writer",
+    "attach": "replay.shared_buffer",
+    "unlink": "shm.segment",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,70 @@
+from typing import Final
+
+# Outcomes. A failed system call raises OSError instead.
+DONE: Final[int]
+BLOCKED: Final[int]
+NEEDS_ROOM: Final[int]
+UNBOUND: Final[int]
+CONFLICT: Final[int]
+SHUT_DOWN: Final[int]
+DEAD_SLOT: Final[int]
+DAMAGED: Final[int]
+
+# Counters.
+IDS: Final[int]
+SAMPLE_CALLS: Final[int]
+SAMPLED_ROWS: Final[int]
+
+FORMAT_VERSION: Final[int]
+CONTROL_BYTES: Final[int]
+
+def format(folder: bytes, /) -> int:
+    """Makes the zeroed control file in `folder` that of an empty ring."""
+
+def is_in_memory(path: bytes, /) -> bool:
+    """Whether files under `path` take RAM."""
+
+def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
+    """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
+
+class Core:
+    """One process's mappings of a ring, held until the object dies. Call `open` first.
+
+    Writes never wait; they return (outcome, value, journal), as `Reply` in ring.h explains.
+    `sources` and `targets` hold an address per column, 0 for none, and may end with one more
+    for the stream ids. A write takes `rows` rows of them, from row `start` on.
+    """
+
+    def open(self, folder: bytes, /) -> int: ...
+    def bind(self, columns: bytes, capacity: int, max_rows: int, widths: list[int], /) -> int: ...
+    def append(
+        self, sources: list[int], start: int, rows: int, dropped: int, stream: int, slot: int, /
+    ) -> tuple[int, int, int]: ...
+    def edit(
+        self, sources: list[int], start: int, rows: int, tickets: int, since: int, /
+    ) -> tuple[int, int, int]: ...
+    def restart(self, ticket: int, written: int, /) -> tuple[int, int, int]: ...
+    def shutdown(self) -> tuple[int, int, int]: ...
+    def read(
+        self,
+        indices: int,
+        count: int,
+        parts: int,
+        targets: list[int],
+        generations: int,
+        done: int,
+        /,
+    ) -> tuple[int, int]:
+        """Reads from index number `done` on, and returns (outcome, the new `done`)."""
+
+    def state(self) -> tuple[int, int, int, int, int, int]:
+        """(operation number, floor, cursor, written, restarts, shut down), of one moment."""
+
+    def size(self) -> int: ...
+    def count(self, counter: int, amount: int, /) -> int:
+        """Adds to a counter, and returns its new value."""
+
+    def holder(self, journal: int, /) -> int: ...
+    def journal_grew(self, journal: int, size: int, /) -> None: ...
+    def await_commit(self, number: int, seconds: float, /) -> None: ...
+    def await_finish(self, word: int, seconds: float, /) -> None: ...

@@ -1,0 +1,70 @@
+/* The control file, as every process maps it. docs/format.md describes the same bytes. */
+#ifndef TRL_LAYOUT_H
+#define TRL_LAYOUT_H
+
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+#define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
+#define FORMAT_VERSION 1
+#define MAX_JOURNALS 256
+#define CACHE_LINE 64
+
+typedef _Atomic uint64_t Word;
+_Static_assert(ATOMIC_LONG_LOCK_FREE == 2 && sizeof(long) == 8, "needs 64-bit atomics");
+
+/* The commit word is (operation number, journal, descriptor, 0). A journal's status is the
+ * commit word of its operation with a phase in the low bits, or IDLE. */
+enum { IDLE = 0, PROPOSED = 1, COMMITTED = 2, PHASE_BITS = 3 };
+
+static inline uint64_t make_word(uint64_t number, unsigned journal, unsigned descriptor) {
+    return number << 11 | journal << 3 | descriptor << 2;
+}
+static inline uint64_t number_of(uint64_t word) { return word >> 11; }
+static inline unsigned journal_of(uint64_t word) { return word >> 3 & (MAX_JOURNALS - 1); }
+static inline unsigned descriptor_of(uint64_t word) { return word >> 2 & 1; }
+static inline uint64_t without_phase(uint64_t status) { return status & ~(uint64_t)PHASE_BITS; }
+
+/* The ring after an operation. Tickets from `floor` up to `cursor` are live. */
+typedef struct {
+    uint64_t floor, cursor, written, edits, restarts, shut_down;
+} State;
+
+typedef enum { APPEND, EDIT, RESTART, SHUTDOWN } Kind;
+
+/* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
+ * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
+typedef struct {
+    uint64_t kind, first, span, skip, rows, bytes;
+} Change;
+
+#define WORDS_IN(type) (sizeof(type) / sizeof(uint64_t))
+
+typedef struct {
+    alignas(CACHE_LINE) Word state[WORDS_IN(State)];
+    alignas(CACHE_LINE) Word change[WORDS_IN(Change)];
+} Descriptor;
+
+typedef struct {
+    alignas(CACHE_LINE) Word size; /* bytes reserved in its file */
+    Word holder;                   /* the pid that G4's error names */
+    pthread_mutex_t mutex;         /* robust: the kernel marks it when its holder dies */
+    Descriptor descriptors[2];     /* the commit word may name one, so the other is written */
+} Journal;
+
+typedef enum { IDS, SAMPLE_CALLS, SAMPLED_ROWS, COUNTERS } Counter;
+
+typedef struct {
+    alignas(CACHE_LINE) uint64_t magic;
+    uint64_t version, fingerprint;
+    alignas(CACHE_LINE) Word commit;
+    Word journals_used;
+    alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
+    alignas(CACHE_LINE) Word counters[COUNTERS];
+    alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* side by side, as each call scans them */
+    Journal journals[MAX_JOURNALS];
+} Control;
+
+#endif

@@ -1,0 +1,127 @@
+/* Maps a ring's files, and checks them first: damage is an error, never a crash (G9). */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ring.h"
+
+#define PATH_BYTES 4096
+
+static uint64_t fingerprint(void) { return sizeof(Control) << 16 | os_fingerprint(); }
+
+static Outcome failure(void) { return errno == EBADMSG || errno == ENOENT ? DAMAGED : FAILED; }
+
+/* `name` may hold one %zu, for `number`. */
+static void *map_file(const char *folder, const char *name, size_t number, size_t needed,
+                      size_t length) {
+    char file[64], path[PATH_BYTES];
+    snprintf(file, sizeof file, name, number);
+    if (snprintf(path, sizeof path, "%s/%s", folder, file) < PATH_BYTES)
+        return os_map(path, needed, length);
+    errno = ENAMETOOLONG;
+    return NULL;
+}
+
+static Control *map_control(const char *folder) {
+    return map_file(folder, "control", 0, sizeof(Control), sizeof(Control));
+}
+
+/* The file is all zeros, which is the commit word and the state of an empty ring. */
+Outcome ring_format(const char *folder) {
+    Control *control = map_control(folder);
+    if (!control) return failure();
+
+    bool ready = true;
+    for (unsigned j = 0; ready && j < MAX_JOURNALS; j++)
+        ready = os_mutex_init(&control->journals[j].mutex);
+    control->magic = MAGIC;
+    control->version = FORMAT_VERSION;
+    control->fingerprint = fingerprint();
+    os_unmap(control, sizeof(Control));
+    return ready ? DONE : FAILED;
+}
+
+Outcome ring_open(Ring *ring, const char *folder) {
+    ring->folder = malloc(strlen(folder) + 1);
+    if (!ring->folder) return FAILED;
+    strcpy(ring->folder, folder);
+
+    const Control *control = ring->control = map_control(folder);
+    if (!control) return failure();
+    if (control->magic != MAGIC || control->version != FORMAT_VERSION ||
+        control->fingerprint != fingerprint())
+        return DAMAGED;
+    for (unsigned j = 0; j < MAX_JOURNALS; j++)
+        if (!os_mutex_is_intact(&control->journals[j].mutex)) return DAMAGED;
+    return DONE;
+}
+
+static void free_table(Table *table) {
+    if (!table) return;
+    for (size_t c = 0; c < table->count; c++)
+        os_unmap(table->columns[c].data, table->capacity * table->columns[c].width);
+    os_unmap(table->stamps, table->capacity * sizeof(Word));
+    free(table);
+}
+
+static bool map_table(Table *table, const char *folder) {
+    for (size_t c = 0; c < table->count; c++) {
+        size_t bytes = table->capacity * table->columns[c].width;
+        const char *name = c + 1 < table->count ? "%zu" : "streams";
+        table->columns[c].data = map_file(folder, name, c, bytes, bytes);
+        if (!table->columns[c].data) return false;
+    }
+    size_t bytes = table->capacity * sizeof(Word);
+    table->stamps = map_file(folder, "stamps", 0, bytes, bytes);
+    return table->stamps != NULL;
+}
+
+Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, uint64_t max_rows,
+                  const uint64_t *widths, size_t count) {
+    Table *table = calloc(1, sizeof(Table) + (count + 1) * sizeof(Column));
+    if (!table) return FAILED;
+    table->capacity = capacity;
+    table->max_rows = max_rows;
+    table->count = count + 1;
+    for (size_t c = 0; c <= count; c++)
+        table->columns[c].width = c < count ? widths[c] : sizeof(uint64_t);
+    table->max_journal = journal_bytes(table, &(Request){.kind = EDIT, .rows = max_rows});
+
+    Outcome outcome = map_table(table, columns) ? DONE : failure();
+    Table *none = NULL;
+    /* Release [mapped]. If another thread was first, its table is the same. */
+    if (outcome != DONE || !atomic_compare_exchange_strong(&ring->table, &none, table)) {
+        int error = errno;
+        free_table(table);
+        errno = error;
+    }
+    return outcome;
+}
+
+/* A journal is mapped once, at the largest size that its file can reach, so no thread ever
+ * loses a mapping that it is reading. */
+Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data) {
+    Mapping *mapping = &ring->journals[journal];
+    /* Acquire [mapped]. */
+    if (bytes > atomic_load_explicit(&mapping->checked, memory_order_acquire)) {
+        char *none = NULL;
+        char *fresh = map_file(ring->folder, "journal-%zu", journal, bytes, table->max_journal);
+        if (!fresh) return failure();
+        if (!atomic_compare_exchange_strong(&mapping->data, &none, fresh))
+            os_unmap(fresh, table->max_journal);
+        /* Release [mapped]. */
+        atomic_store_explicit(&mapping->checked, bytes, memory_order_release);
+    }
+    *data = atomic_load_explicit(&mapping->data, memory_order_relaxed);
+    return DONE;
+}
+
+void ring_close(Ring *ring) {
+    Table *table = atomic_load(&ring->table);
+    for (unsigned j = 0; table && j < MAX_JOURNALS; j++)
+        os_unmap(atomic_load(&ring->journals[j].data), table->max_journal);
+    free_table(table);
+    os_unmap(ring->control, sizeof(Control));
+    free(ring->folder);
+}

@@ -1,0 +1,325 @@
+/* The Python face of the extension; core.pyi documents it. Memory comes as addresses, which
+ * the ring layer takes from buffers whose sizes it has checked. */
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "ring.h"
+
+/* Below this, giving up the GIL costs more than the copy. */
+#define BYTES_WORTH_UNLOCKING (64 << 10)
+
+typedef struct {
+    PyObject ob_base;
+    Ring ring;
+} Core;
+
+static Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
+
+static PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
+    if (outcome == FAILED) return PyErr_SetFromErrnoWithFilename(PyExc_OSError, folder);
+    return PyLong_FromLong(outcome);
+}
+
+/* Copies a list of `count` integers to memory that the caller frees. One more follows, as 0,
+ * unless the list has it too: the stream column is optional everywhere. */
+static uint64_t *words_from(PyObject *list, size_t count) {
+    Py_ssize_t size = PyList_Size(list);
+    if (size < 0) return NULL;
+    if ((size_t)size != count && (size_t)size != count + 1)
+        return (void *)PyErr_Format(PyExc_ValueError, "expected %zu columns", count);
+
+    uint64_t *words = PyMem_Calloc(count + 1, sizeof(uint64_t));
+    if (!words) return (void *)PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < size; i++) {
+        words[i] = PyLong_AsUnsignedLongLong(PyList_GetItem(list, i));
+        if (words[i] == UINT64_MAX && PyErr_Occurred()) {
+            PyMem_Free(words);
+            return NULL;
+        }
+    }
+    return words;
+}
+
+/* As words_from, for one address per column. Adds the widths of those given to `*width`. */
+static char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
+    const Table *table = atomic_load(&ring->table);
+    if (!table) return (void *)PyErr_Format(PyExc_ValueError, "the columns are not mapped");
+    char **addresses = (char **)words_from(list, table->count - 1);
+    for (size_t c = 0; addresses && c < table->count; c++)
+        if (addresses[c]) *width += table->columns[c].width;
+    return addresses;
+}
+
+static PyThreadState *unlock_for(size_t bytes) {
+    return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
+}
+
+static void relock(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread); /* which keeps errno */
+}
+
+static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply) {
+    if (outcome == FAILED) return outcome_or_errno(outcome, ring->folder);
+    return Py_BuildValue("ikI", outcome, reply->value, reply->journal);
+}
+
+static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t start) {
+    size_t width = 0;
+    char **addresses = addresses_from(ring, sources, &width);
+    if (!addresses) return NULL;
+    const Table *table = atomic_load(&ring->table);
+    if (request->rows == 0 || request->rows > table->max_rows) {
+        PyMem_Free(addresses);
+        return PyErr_Format(PyExc_ValueError, "cannot write %lu rows at once", request->rows);
+    }
+    for (size_t c = 0; c < table->count; c++)
+        if (addresses[c]) addresses[c] += start * table->columns[c].width;
+    request->sources = addresses;
+
+    Reply reply;
+    PyThreadState *thread = unlock_for(width * request->rows);
+    Outcome outcome = ring_write(ring, request, &reply);
+    relock(thread);
+    PyObject *result = reply_to_python(ring, outcome, &reply);
+    PyMem_Free(addresses);
+    return result;
+}
+
+static PyObject *write_state(Ring *ring, const Request *request) {
+    Reply reply;
+    return reply_to_python(ring, ring_write(ring, request, &reply), &reply);
+}
+
+static PyObject *core_append(PyObject *self, PyObject *args) {
+    Request request = {.kind = APPEND};
+    PyObject *sources;
+    uint64_t start;
+    if (!PyArg_ParseTuple(args, "Okkkkl", &sources, &start, &request.rows, &request.dropped,
+                          &request.stream, &request.slot))
+        return NULL;
+    return write_rows(ring_of(self), &request, sources, start);
+}
+
+static PyObject *core_edit(PyObject *self, PyObject *args) {
+    Request request = {.kind = EDIT};
+    PyObject *sources;
+    uint64_t start, tickets;
+    if (!PyArg_ParseTuple(args, "Okkkk", &sources, &start, &request.rows, &tickets, &request.since))
+        return NULL;
+    request.tickets = (const uint64_t *)tickets + start;
+    return write_rows(ring_of(self), &request, sources, start);
+}
+
+static PyObject *core_restart(PyObject *self, PyObject *args) {
+    Request request = {.kind = RESTART};
+    if (!PyArg_ParseTuple(args, "kl", &request.ticket, &request.written)) return NULL;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_shutdown(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return write_state(ring_of(self), &(Request){.kind = SHUTDOWN});
+}
+
+static PyObject *core_read(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    Gather gather;
+    PyObject *targets;
+    uint64_t indices, generations, done;
+    if (!PyArg_ParseTuple(args, "kkkOkk", &indices, &gather.count, &gather.parts, &targets,
+                          &generations, &done))
+        return NULL;
+    if (!gather.parts) return PyErr_Format(PyExc_ValueError, "a row has at least one part");
+
+    size_t width = 0;
+    char **addresses = addresses_from(ring, targets, &width);
+    if (!addresses) return NULL;
+    gather.indices = (const int64_t *)indices;
+    gather.generations = (int64_t *)generations;
+    gather.targets = addresses;
+
+    PyThreadState *thread = unlock_for(width / gather.parts * gather.count);
+    Outcome outcome = ring_read(ring, &gather, &done);
+    relock(thread);
+    PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
+                                         : Py_BuildValue("ik", outcome, done);
+    PyMem_Free(addresses);
+    return result;
+}
+
+static PyObject *core_state(PyObject *self, PyObject *Py_UNUSED(args)) {
+    State state;
+    uint64_t word = read_state(ring_of(self)->control, &state);
+    return Py_BuildValue("kkkkkk", number_of(word), state.floor, state.cursor, state.written,
+                         state.restarts, state.shut_down);
+}
+
+static PyObject *core_size(PyObject *self, PyObject *Py_UNUSED(args)) {
+    State state;
+    read_state(ring_of(self)->control, &state);
+    return PyLong_FromUnsignedLong(state.cursor - state.floor);
+}
+
+static PyObject *core_count(PyObject *self, PyObject *args) {
+    unsigned counter;
+    uint64_t amount;
+    if (!PyArg_ParseTuple(args, "Ik", &counter, &amount)) return NULL;
+    if (counter >= COUNTERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
+    Word *word = &ring_of(self)->control->counters[counter];
+    return PyLong_FromUnsignedLong(atomic_fetch_add(word, amount) + amount);
+}
+
+static PyObject *core_holder(PyObject *self, PyObject *args) {
+    unsigned char journal;
+    if (!PyArg_ParseTuple(args, "b", &journal)) return NULL;
+    return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->journals[journal].holder));
+}
+
+static PyObject *core_journal_grew(PyObject *self, PyObject *args) {
+    unsigned char journal;
+    uint64_t size;
+    if (!PyArg_ParseTuple(args, "bk", &journal, &size)) return NULL;
+    ring_journal_grew(ring_of(self), journal, size);
+    return Py_BuildValue("");
+}
+
+static PyObject *sleep_in(void (*await)(Control *, uint64_t, double), PyObject *self,
+                          PyObject *args) {
+    uint64_t value;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "kd", &value, &seconds)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    await(ring_of(self)->control, value, seconds);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
+static PyObject *core_await_commit(PyObject *self, PyObject *args) {
+    return sleep_in(await_commit, self, args);
+}
+
+static PyObject *core_await_finish(PyObject *self, PyObject *args) {
+    return sleep_in(await_finish, self, args);
+}
+
+static PyObject *core_open(PyObject *self, PyObject *args) {
+    const char *folder;
+    if (!PyArg_ParseTuple(args, "y", &folder)) return NULL;
+    return outcome_or_errno(ring_open(ring_of(self), folder), folder);
+}
+
+static PyObject *core_bind(PyObject *self, PyObject *args) {
+    const char *folder;
+    uint64_t capacity, max_rows;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "ykkO!", &folder, &capacity, &max_rows, &PyList_Type, &list))
+        return NULL;
+    size_t count = (size_t)PyList_Size(list);
+    uint64_t *widths = words_from(list, count);
+    if (!widths) return NULL;
+    Outcome outcome = ring_bind(ring_of(self), folder, capacity, max_rows, widths, count);
+    PyObject *result = outcome_or_errno(outcome, folder);
+    PyMem_Free(widths);
+    return result;
+}
+
+static void core_dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ring_close(ring_of(self));
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *format(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *folder;
+    if (!PyArg_ParseTuple(args, "y", &folder)) return NULL;
+    return outcome_or_errno(ring_format(folder), folder);
+}
+
+static PyObject *is_in_memory(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    return PyBool_FromLong(os_is_in_memory(path));
+}
+
+static PyObject *fill_slots(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address, ticket, count, capacity;
+    if (!PyArg_ParseTuple(args, "kkkk", &address, &ticket, &count, &capacity)) return NULL;
+    uint64_t slot = ticket % capacity;
+    for (uint64_t i = 0; i < count; i++) {
+        ((uint64_t *)address)[i] = slot;
+        if (++slot == capacity) slot = 0;
+    }
+    return Py_BuildValue("");
+}
+
+static PyMethodDef core_methods[] = {
+    {"open", core_open, METH_VARARGS, NULL},
+    {"bind", core_bind, METH_VARARGS, NULL},
+    {"append", core_append, METH_VARARGS, NULL},
+    {"edit", core_edit, METH_VARARGS, NULL},
+    {"restart", core_restart, METH_VARARGS, NULL},
+    {"shutdown", core_shutdown, METH_NOARGS, NULL},
+    {"read", core_read, METH_VARARGS, NULL},
+    {"state", core_state, METH_NOARGS, NULL},
+    {"size", core_size, METH_NOARGS, NULL},
+    {"count", core_count, METH_VARARGS, NULL},
+    {"holder", core_holder, METH_VARARGS, NULL},
+    {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
+    {"await_commit", core_await_commit, METH_VARARGS, NULL},
+    {"await_finish", core_await_finish, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Spec core_spec = {
+    .name = "trl_shared._native.core.Core",
+    .basicsize = sizeof(Core),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_methods, core_methods}, {Py_tp_dealloc, core_dealloc}, {0}},
+};
+
+static PyMethodDef functions[] = {
+    {"format", format, METH_VARARGS, NULL},
+    {"is_in_memory", is_in_memory, METH_VARARGS, NULL},
+    {"fill_slots", fill_slots, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "trl_shared._native.core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    {"DONE", DONE},
+    {"BLOCKED", BLOCKED},
+    {"NEEDS_ROOM", NEEDS_ROOM},
+    {"UNBOUND", UNBOUND},
+    {"CONFLICT", CONFLICT},
+    {"SHUT_DOWN", SHUT_DOWN},
+    {"DEAD_SLOT", DEAD_SLOT},
+    {"DAMAGED", DAMAGED},
+    {"IDS", IDS},
+    {"SAMPLE_CALLS", SAMPLE_CALLS},
+    {"SAMPLED_ROWS", SAMPLED_ROWS},
+    {"FORMAT_VERSION", FORMAT_VERSION},
+    {"CONTROL_BYTES", sizeof(Control)},
+};
+
+PyMODINIT_FUNC PyInit_core(void) {
+    if (!os_init()) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+
+    PyObject *type = PyType_FromSpec(&core_spec);
+    bool ready = PyModule_AddObjectRef(module, "Core", type) == 0;
+    Py_XDECREF(type);
+    for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)
+        ready = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
+    if (!ready) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,106 @@
+#ifndef __linux__
+#error "trl_shared supports only Linux: it needs robust mutexes and futexes."
+#endif
+
+#define _GNU_SOURCE
+#include "os.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
+#include <time.h>
+#include <unistd.h>
+
+static uint64_t pid; /* cached: getpid is a system call, and every write records it */
+static pthread_mutex_t pristine;
+
+void *os_map(const char *path, size_t needed, size_t length) {
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    if (fd < 0) return NULL;
+
+    struct stat file;
+    void *address = MAP_FAILED;
+    if (fstat(fd, &file) == 0) {
+        if (S_ISREG(file.st_mode) && (size_t)file.st_size >= needed)
+            address = mmap(NULL, length ? length : 1, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        else
+            errno = EBADMSG;
+    }
+    int error = errno;
+    close(fd);
+    errno = error;
+    return address == MAP_FAILED ? NULL : address;
+}
+
+void os_unmap(void *address, size_t length) {
+    if (address) munmap(address, length ? length : 1);
+}
+
+bool os_is_in_memory(const char *path) {
+    struct statfs system;
+    return statfs(path, &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+bool os_mutex_init(pthread_mutex_t *mutex) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    errno = pthread_mutex_init(mutex, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+    return errno == 0;
+}
+
+/* G9: glibc aborts on some values of a mutex's kind. */
+bool os_mutex_is_intact(const pthread_mutex_t *mutex) {
+#ifdef __GLIBC__
+    return mutex->__data.__kind == pristine.__data.__kind;
+#else
+    return mutex != NULL;
+#endif
+}
+
+/* Nobody ever blocks on a mutex. If a thread dies while locking, the kernel frees the mutex
+ * when the holder has that thread's id, as a thread of another PID namespace can. */
+bool os_mutex_try(pthread_mutex_t *mutex) {
+    int result = pthread_mutex_trylock(mutex);
+    if (result == EOWNERDEAD) result = pthread_mutex_consistent(mutex);
+    return result == 0;
+}
+
+void os_mutex_unlock(pthread_mutex_t *mutex) { pthread_mutex_unlock(mutex); }
+
+uint64_t os_fingerprint(void) {
+#ifdef __GLIBC__
+    return sizeof(pthread_mutex_t) << 1 | 1;
+#else
+    return sizeof(pthread_mutex_t) << 1;
+#endif
+}
+
+/* Returns early on a signal, so that the caller can answer Ctrl-C (G8). */
+void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds) {
+    struct timespec timeout = {.tv_sec = (time_t)seconds};
+    timeout.tv_nsec = (long)((seconds - (double)timeout.tv_sec) * 1e9);
+    syscall(SYS_futex, word, FUTEX_WAIT, value, &timeout, NULL, 0);
+}
+
+void os_wake_all(_Atomic uint32_t *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static void remember_pid(void) { pid = (uint64_t)getpid(); }
+
+bool os_init(void) {
+    remember_pid();
+    errno = pthread_atfork(NULL, NULL, remember_pid);
+    return errno == 0 && os_mutex_init(&pristine);
+}
+
+uint64_t os_pid(void) { return pid; }

@@ -1,0 +1,141 @@
+/* One process's handle on a ring. Nothing here touches Python, so all of it runs without the GIL.
+ *
+ * Each release names its acquire by one of these labels:
+ *   [descriptor]  a descriptor is written before the word or status that names it;
+ *   [reuse]       a journal or descriptor is rewritten only after its status is withdrawn;
+ *   [overwrite]   the ring is written only after the commit and the stamps that announce it;
+ *   [finished]    an operation's rows are in the ring before its status is withdrawn;
+ *   [mapped]      a mapping is complete before another thread of this process sees it.
+ * Operations with no order given are sequentially consistent.
+ */
+#ifndef TRL_RING_H
+#define TRL_RING_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "layout.h"
+#include "os.h"
+
+/* A point between two steps of the protocol. Tests define it to stop a process there. */
+#ifndef STEP
+#define STEP(name) ((void)0)
+#endif
+
+typedef enum {
+    DONE,
+    BLOCKED,    /* another process is copying to these slots, or holds every journal */
+    NEEDS_ROOM, /* the journal's file is too small */
+    UNBOUND,    /* there are rows, but this handle has not mapped the columns */
+    CONFLICT,   /* the operation's condition no longer holds */
+    SHUT_DOWN,
+    DEAD_SLOT,
+    DAMAGED,
+    FAILED, /* see errno */
+} Outcome;
+
+typedef struct {
+    char *data;
+    size_t width; /* bytes per row */
+} Column;
+
+typedef struct {
+    uint64_t capacity;
+    uint64_t max_rows;  /* of one operation */
+    size_t max_journal; /* the bytes that such an operation stages */
+    Word *stamps;       /* per slot, the number of the last operation that edited it */
+    size_t count;
+    Column columns[]; /* the last holds stream ids */
+} Table;
+
+typedef struct {
+    _Atomic(char *) data;
+    _Atomic size_t checked; /* the file is known to have this many bytes */
+} Mapping;
+
+typedef struct {
+    char *folder;
+    Control *control;
+    _Atomic(Table *) table; /* NULL until the columns are mapped */
+    Mapping journals[MAX_JOURNALS];
+} Ring;
+
+/* An operation that is committed but perhaps not yet copied to the ring. */
+typedef struct {
+    uint64_t word;
+    Change change;
+} Pending;
+
+/* The ring as of one commit word. */
+typedef struct {
+    uint64_t word;
+    State state;
+    const Table *table;
+    unsigned count;
+    Pending pending[MAX_JOURNALS];
+} View;
+
+typedef struct {
+    Kind kind;
+    uint64_t rows;
+    char *const *sources; /* per column, `rows` rows; NULL for a column that an edit keeps */
+    uint64_t stream;      /* APPEND: the id for all rows, if their own have no source */
+    uint64_t dropped;     /* APPEND: rows before these that the same batch overwrites */
+    int64_t slot;         /* APPEND: where the cursor must be, or -1 */
+    const uint64_t *tickets; /* EDIT: ascending */
+    uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
+    uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap */
+    int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
+} Request;
+
+/* DONE: `value` is an append's first ticket, or an edit's count of rows already overwritten.
+ * BLOCKED: `value` is the operation to wait for. NEEDS_ROOM: `value` is the bytes to reserve. */
+typedef struct {
+    uint64_t value;
+    unsigned journal;
+} Reply;
+
+typedef struct {
+    uint64_t count;
+    const int64_t *indices; /* slot * parts + part */
+    uint64_t parts;         /* each row is read as this many equal parts */
+    char *const *targets;   /* per column, room for `count` parts; NULL to leave it out */
+    int64_t *generations;   /* optional */
+} Gather;
+
+/* mapping.c */
+Outcome ring_format(const char *folder);
+Outcome ring_open(Ring *ring, const char *folder);
+Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, uint64_t max_rows,
+                  const uint64_t *widths, size_t count);
+void ring_close(Ring *ring);
+Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
+
+/* view.c */
+uint64_t read_state(const Control *control, State *state);
+Outcome take_view(Ring *ring, View *view);
+Outcome check_change(const Table *table, const Change *change);
+bool is_pending(const Control *control, uint64_t word);
+void load_words(void *to, const Word *from, size_t count);
+
+/* journal.c */
+size_t journal_bytes(const Table *table, const Request *request);
+void stage(const Table *table, const Request *request, char *journal);
+const char *staged_column(const Table *table, const Change *change, const char *journal,
+                          size_t column);
+int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
+Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);
+
+/* write.c */
+Outcome ring_write(Ring *ring, const Request *request, Reply *reply);
+void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
+
+/* read.c: `*done` counts the indices served so far, and the caller repeats until all are. */
+Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
+
+/* event.c */
+void announce(Control *control);
+void await_commit(Control *control, uint64_t number, double seconds);
+void await_finish(Control *control, uint64_t word, double seconds);
+
+#endif

@@ -1,0 +1,270 @@
+/* The write protocol: take a journal, stage, plan, commit, copy.
+ *
+ * Nothing here waits. A write that must wait gives its journal back and returns BLOCKED, so
+ * timeouts and Ctrl-C find nothing to undo (G5, G8).
+ */
+#include <string.h>
+
+#include "ring.h"
+
+static void raise_to(Word *word, uint64_t value) {
+    uint64_t seen = atomic_load(word);
+    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
+    }
+}
+
+static void store_words(Word *to, const void *from, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t value;
+        memcpy(&value, (const char *)from + i * sizeof value, sizeof value);
+        atomic_store_explicit(&to[i], value, memory_order_relaxed);
+    }
+}
+
+void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
+    raise_to(&ring->control->journals[journal].size, size);
+}
+
+/* Copies a committed operation to the ring. The caller holds its journal. */
+static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
+    const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+    Outcome outcome = check_change(table, change);
+    if (outcome == DONE && change->skip != change->rows) {
+        char *journal;
+        outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
+        if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
+    }
+    if (outcome != DONE) return outcome;
+    STEP("copied");
+    atomic_store(&ring->control->status[journal_of(word)], IDLE); /* Release [finished]. */
+    STEP("finished");
+    announce(ring->control);
+    return DONE;
+}
+
+/* G3: finishes what the journal's last holder committed, or withdraws what it only proposed. */
+static Outcome recover(Ring *ring, unsigned j) {
+    Control *control = ring->control;
+    uint64_t named = atomic_load(&control->commit); /* the word first, then the mark */
+    uint64_t status = atomic_load(&control->status[j]);
+    if (status == IDLE) return DONE;
+    if (journal_of(status) != j) return DAMAGED;
+
+    if (status & COMMITTED || without_phase(status) == named) {
+        Change change;
+        const Descriptor *descriptor = &control->journals[j].descriptors[descriptor_of(status)];
+        load_words(&change, descriptor->change, WORDS_IN(Change));
+        STEP("recovering");
+        return finish(ring, without_phase(status), &change);
+    }
+    atomic_store(&control->status[j], IDLE);
+    return DONE;
+}
+
+/* G4: only the kernel's word that the holder is dead lets another thread have its journal. */
+static Outcome take_journal(Ring *ring, unsigned j) {
+    Journal *journal = &ring->control->journals[j];
+    if (!os_mutex_try(&journal->mutex)) return BLOCKED;
+    atomic_store_explicit(&journal->holder, os_pid(), memory_order_relaxed);
+
+    Outcome outcome = recover(ring, j);
+    if (outcome != DONE) os_mutex_unlock(&journal->mutex);
+    return outcome;
+}
+
+/* The lowest free one, so that there are only as many files as writes have ever overlapped. */
+static Outcome take_any_journal(Ring *ring, unsigned *taken) {
+    for (unsigned j = 0; j < MAX_JOURNALS; j++) {
+        Outcome outcome = take_journal(ring, j);
+        if (outcome == BLOCKED) continue;
+        raise_to(&ring->control->journals_used, j + 1);
+        *taken = j;
+        return outcome;
+    }
+    return BLOCKED;
+}
+
+/* G1: the rows get the next tickets, and push the oldest out. */
+static Outcome plan_append(const Table *table, const Request *request, State *state,
+                           Change *change) {
+    if (request->slot >= 0 && state->cursor % table->capacity != (uint64_t)request->slot)
+        return CONFLICT;
+    change->first = state->cursor + request->dropped;
+    change->span = request->rows;
+    state->cursor = change->first + request->rows;
+    state->written += request->dropped + request->rows;
+    if (state->cursor - state->floor > table->capacity)
+        state->floor = state->cursor - table->capacity;
+    return DONE;
+}
+
+/* Rows that have gone since the caller saw them are skipped. `change` comes from the last plan. */
+static Outcome plan_edit(const Request *request, State *state, Change *change) {
+    uint64_t last = request->tickets[request->rows - 1];
+    if (last >= state->cursor) return DEAD_SLOT;
+    while (change->skip < request->rows && request->tickets[change->skip] < state->floor)
+        change->skip++;
+    change->first = change->skip < request->rows ? request->tickets[change->skip] : last + 1;
+    change->span = last + 1 - change->first;
+    state->edits++;
+    return DONE;
+}
+
+/* Going on from the next lap makes every index and generation from before stale. */
+static void plan_restart(const Table *table, const Request *request, State *state) {
+    uint64_t capacity = table ? table->capacity : 1;
+    uint64_t ticket = (state->cursor + capacity - 1) / capacity * capacity;
+    state->floor = state->cursor = request->ticket > ticket ? request->ticket : ticket;
+    if (request->written >= 0) state->written = (uint64_t)request->written;
+    state->restarts++;
+}
+
+static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
+    *state = view->state;
+    if (state->shut_down) return SHUT_DOWN;
+    switch (request->kind) {
+    case APPEND: return plan_append(view->table, request, state, change);
+    case EDIT: return plan_edit(request, state, change);
+    case RESTART: plan_restart(view->table, request, state); break;
+    case SHUTDOWN: state->shut_down = 1; break;
+    }
+    return DONE;
+}
+
+static bool spans_share_a_slot(const Change *a, const Change *b, uint64_t capacity) {
+    uint64_t a_to_b = (b->first % capacity + capacity - a->first % capacity) % capacity;
+    return a_to_b < a->span || (capacity - a_to_b) % capacity < b->span;
+}
+
+/* G4: returns BLOCKED only if `other` is copying to a slot that `change` would write. */
+static Outcome check_overlap(Ring *ring, const Table *table, const Request *request,
+                             const Change *change, const Pending *other) {
+    if (!change->span || !spans_share_a_slot(change, &other->change, table->capacity)) return DONE;
+    if (request->kind == APPEND) return BLOCKED;
+
+    char *journal;
+    Outcome outcome =
+        map_journal(ring, table, journal_of(other->word), other->change.bytes, &journal);
+    for (uint64_t row = change->skip; outcome == DONE && row < request->rows; row++)
+        if (staged_row(table, &other->change, journal, request->tickets[row]) >= 0)
+            outcome = BLOCKED;
+    /* Acquire [reuse]: a journal that was reused meanwhile had finished. */
+    atomic_thread_fence(memory_order_acquire);
+    return outcome;
+}
+
+/* G2: two operations never copy to one slot at once. G3: a dead one is finished on the spot. */
+static Outcome clear_the_way(Ring *ring, const View *view, const Request *request,
+                             const Change *change, Reply *reply) {
+    for (unsigned p = 0; p < view->count; p++) {
+        const Pending *other = &view->pending[p];
+        Outcome outcome = check_overlap(ring, view->table, request, change, other);
+        if (outcome == BLOCKED) {
+            unsigned j = journal_of(other->word);
+            outcome = take_journal(ring, j);
+            if (outcome == DONE) os_mutex_unlock(&ring->control->journals[j].mutex);
+            if (outcome == BLOCKED && !is_pending(ring->control, other->word)) outcome = DONE;
+            *reply = (Reply){.value = other->word, .journal = j};
+        }
+        if (outcome != DONE) return outcome;
+    }
+    return DONE;
+}
+
+static Outcome check_unedited(const Table *table, const Request *request, const Change *change) {
+    if (request->kind != EDIT || request->since == UINT64_MAX) return DONE;
+    for (uint64_t row = change->skip; row < request->rows; row++) {
+        const Word *stamp = &table->stamps[request->tickets[row] % table->capacity];
+        if (atomic_load_explicit(stamp, memory_order_relaxed) > request->since) return CONFLICT;
+    }
+    return DONE;
+}
+
+/* Writes the descriptor that `base` does not name, and returns the word that would name it. */
+static uint64_t propose(Control *control, unsigned j, uint64_t base, const State *state,
+                        const Change *change) {
+    unsigned spare = journal_of(base) == j && descriptor_of(base) == 0;
+    uint64_t word = make_word(number_of(base) + 1, j, spare);
+    Descriptor *descriptor = &control->journals[j].descriptors[spare];
+
+    atomic_thread_fence(memory_order_release); /* Release [reuse]. */
+    store_words(descriptor->state, state, WORDS_IN(State));
+    STEP("describing");
+    store_words(descriptor->change, change, WORDS_IN(Change));
+    atomic_store(&control->status[j], word | PROPOSED); /* Release [descriptor]. */
+    return word;
+}
+
+/* The swap is the commit point. Until then the word alone says that `base` is committed, so
+ * `base` is marked first. */
+static bool swap(Control *control, uint64_t base, uint64_t word) {
+    Word *status = &control->status[journal_of(base)];
+    uint64_t unmarked = base | PROPOSED;
+    if (atomic_load(status) == unmarked)
+        atomic_compare_exchange_strong(status, &unmarked, base | COMMITTED);
+    STEP("marked");
+    return atomic_compare_exchange_strong(&control->commit, &base, word); /* Release [descriptor]. */
+}
+
+/* Repeats only when another writer has committed, so some writer always gets through. */
+static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *change,
+                      uint64_t *word, Reply *reply) {
+    View view;
+    State state;
+    uint64_t checked_at = UINT64_MAX;
+    for (;;) {
+        Outcome outcome = take_view(ring, &view);
+        if (outcome == DONE) outcome = plan(&view, request, &state, change);
+        /* Only another edit can get in an edit's way anew. Checking each time round would
+         * starve a long edit beside quick appends. */
+        if (outcome == DONE && (request->kind != EDIT || checked_at != view.state.edits)) {
+            outcome = clear_the_way(ring, &view, request, change, reply);
+            if (outcome == DONE) outcome = check_unedited(view.table, request, change);
+            checked_at = view.state.edits;
+        }
+        if (outcome != DONE) return outcome;
+        STEP("planned");
+
+        *word = propose(ring->control, j, view.word, &state, change);
+        STEP("proposed");
+        if (swap(ring->control, view.word, *word)) return DONE;
+        atomic_store(&ring->control->status[j], IDLE);
+    }
+}
+
+static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
+    Change change = {.kind = request->kind, .rows = request->rows};
+    if (request->rows) {
+        const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+        change.bytes = journal_bytes(table, request);
+        if (change.bytes > atomic_load(&ring->control->journals[j].size)) {
+            *reply = (Reply){.value = change.bytes, .journal = j};
+            return NEEDS_ROOM;
+        }
+        char *journal;
+        Outcome outcome = map_journal(ring, table, j, change.bytes, &journal);
+        if (outcome != DONE) return outcome;
+        stage(table, request, journal);
+    }
+    STEP("staged");
+
+    uint64_t word;
+    Outcome outcome = commit(ring, j, request, &change, &word, reply);
+    if (outcome != DONE) return outcome;
+    STEP("committed");
+
+    reply->value = request->kind == EDIT ? change.skip : change.first;
+    return finish(ring, word, &change);
+}
+
+Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
+    unsigned j;
+    *reply = (Reply){0};
+    Outcome outcome = take_any_journal(ring, &j);
+    if (outcome != DONE) return outcome;
+    STEP("locked");
+
+    outcome = write_through(ring, j, request, reply);
+    os_mutex_unlock(&ring->control->journals[j].mutex);
+    return outcome;
+}

@@ -1,0 +1,1 @@
+"""The TorchRL classes: tensors and TensorDicts on top of a ring."""

@@ -1,0 +1,55 @@
+"""Gives a stock buffer the shared methods, by moving it to a subclass of its own class.
+
+TorchRL has no hook for a storage to choose its writer, and many of the buffer's own methods are
+wrong across processes. A storage's `attach` runs before the sampler and the writer are made.
+"""
+
+import copyreg
+import functools
+import inspect
+from typing import Any
+
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+
+from trl_shared.replay import _compat, support
+from trl_shared.replay.buffer import SharedBuffer
+from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
+
+
+def adopt(buffer: Any) -> None:
+    support.check_class(buffer)
+    support.check_sample_unit(buffer._sample_unit)
+    if buffer._consume_after_n_samples is not None:
+        raise support.unsupported("consume_after_n_samples", "sample, then call rb.empty()")
+    if not isinstance(buffer, SharedBuffer):
+        buffer.__class__ = _shared_class(buffer.__class__)
+        buffer._renew()  # drops the locks of shared=True
+
+
+@functools.cache
+def _shared_class(cls: Any) -> Any:
+    stock, shared = ReplayBuffer, SharedBuffer
+    if issubclass(cls, TensorDictReplayBuffer):
+        stock, shared = TensorDictReplayBuffer, SharedTensorDictBuffer
+    if cls is stock:
+        return shared
+
+    def reduce_instance(self: Any, protocol: int) -> Any:
+        return _new_instance, (cls,), self.__getstate__()
+
+    namespace = {"__module__": cls.__module__, "__reduce_ex__": reduce_instance}
+    # RemoteTensorDictReplayBuffer wraps each stock method to take RRefs, which would hide ours.
+    for name in dir(stock):
+        theirs, ours, inherited = (getattr(owner, name) for owner in (cls, shared, stock))
+        both_differ = callable(inherited) and theirs is not inherited and ours is not inherited
+        if both_differ and inspect.unwrap(theirs) is inspect.unwrap(inherited):
+            namespace[name] = _compat.accept_remote_rref_invocation(ours)
+
+    # No module holds the new class, so a metaclass of its own tells pickle how to find it.
+    metaclass = type("SharedMeta", (type(cls),), {})
+    copyreg.pickle(metaclass, lambda _: (_shared_class, (cls,)))
+    return metaclass(cls.__name__, (cls, shared), namespace)  # the user's overrides come first
+
+
+def _new_instance(cls: Any) -> Any:
+    return object.__new__(_shared_class(cls))

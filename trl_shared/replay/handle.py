@@ -1,0 +1,188 @@
+"""A buffer's life in one process: its parts, its copies in other processes, and its end."""
+
+import collections
+import contextlib
+import copy
+import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+
+from trl_shared.replay import support
+from trl_shared.replay.rows import Rows
+from trl_shared.replay.writer import SharedWriter
+from trl_shared.ring.errors import ShutDown
+from trl_shared.shm.forks import renew_after_fork
+
+if TYPE_CHECKING:
+    from trl_shared.replay.storage import SharedStorage
+
+_Self = TypeVar("_Self", bound="Handle")
+
+# Threads, locks and unfinished work: these never cross to another process.
+_LOCAL = (
+    "_replay_lock",
+    "_futures_lock",
+    "_write_lock",
+    "_readiness_condition",
+    "_prefetch_queue",
+    "_prefetch_executor",
+    "_pending_update_futures",
+    "_update_executor",
+    "_sample_dependency",
+    "_iterator",
+)
+
+
+class Handle(ReplayBuffer):
+    """The part of `SharedBuffer` that moves no rows."""
+
+    _storage: "SharedStorage"
+    _rng: torch.Generator | None
+
+    @property
+    def _rows(self) -> Rows:
+        return self._storage._rows
+
+    # Its parts
+
+    def _maybe_make_sampler(self, sampler: Any) -> Any:
+        sampler = super()._maybe_make_sampler(sampler)
+        support.check_sampler(sampler)
+        return sampler
+
+    def _maybe_make_writer(self, writer: Any) -> Any:
+        writer = super()._maybe_make_writer(writer)
+        if support.is_round_robin(writer):
+            return SharedWriter()
+        if not isinstance(writer, SharedWriter):
+            support.check_foreign_writer(writer)
+        return writer
+
+    def set_sampler(self, sampler: Any) -> Any:
+        previous = super().set_sampler(self._maybe_make_sampler(sampler))
+        self.set_rng(self._rng)
+        return previous
+
+    def set_writer(self, writer: Any) -> Any:
+        return super().set_writer(self._maybe_make_writer(writer))
+
+    def set_storage(self, storage: Any, collate_fn: Any = None) -> Any:
+        if not isinstance(getattr(storage, "_rows", None), Rows):
+            raise TypeError(
+                f"a shared buffer cannot move to a {type(storage).__name__}; pass another "
+                "SharedStorage, or build a new buffer"
+            )
+        storage.attach(self)
+        previous = super().set_storage(storage, collate_fn)
+        self._writer.register_storage(storage)
+        self.set_rng(self._rng)
+        return previous
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        # Processes often have the same global seed, so only the buffer's maker draws from it.
+        if generator is None and not self._rows.ring.is_creator:
+            generator = self._own_generator(torch.initial_seed())
+        self._rng = self._storage._generator = self._sampler._rng = self._writer._rng = generator
+
+    def _own_generator(self, seed: int) -> torch.Generator:
+        """G6: a stream that no other handle has."""
+        digest = hashlib.sha256(f"{seed} {self._rows.ring.new_ids()}".encode()).digest()
+        return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+
+    # Its copies
+
+    def share(self: _Self, shared: bool = True) -> _Self:
+        """The rows are shared already. Unlike TorchRL's, this adds no lock (G3)."""
+        self.shared = shared
+        if shared and self._initialized:
+            self._share_replay_buffer_transform()
+        if not hasattr(self, "_replay_lock"):  # called by the constructor
+            self._renew()
+        return self
+
+    def _renew(self) -> None:
+        self._replay_lock = threading.RLock()
+        self._futures_lock = threading.RLock()
+        self._write_lock = contextlib.nullcontext()
+        self._readiness_condition = threading.Condition()
+        self._prefetch_queue: collections.deque[Any] = collections.deque()
+        self._pending_update_futures: collections.deque[Any] = collections.deque()
+        self._prefetch_executor = ThreadPoolExecutor(self._prefetch_cap) if self._prefetch else None
+        self._update_executor: ThreadPoolExecutor | None = None
+        self._sample_dependency = self._iterator = None
+        self._sample_call_count_value = self._sampled_item_count_value = 0  # the ring counts
+        renew_after_fork(self)
+
+    def _become_copy(self, seed: int | None) -> None:
+        self._renew()
+        self.set_rng(self._own_generator(torch.initial_seed() if seed is None else seed))
+        if isinstance(self._sampler, SamplerWithoutReplacement):
+            self._sampler._empty()  # or both would go through the same permutation
+
+    def _seed(self) -> int | None:
+        # Not its state: reading that takes a lock, which a fork may have left held.
+        return None if self._rng is None else self._rng.initial_seed()
+
+    def _after_fork(self) -> None:
+        if hasattr(self, "_rng") and not self._rows.ring.closed:
+            self._become_copy(self._seed())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in self.__dict__.items() if name not in _LOCAL}
+        return state | {"_rng": self._seed()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._storage._buffers.add(self)
+        self._become_copy(state["_rng"])
+
+    def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
+        self.synchronize()
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
+        clone._storage._buffers.add(clone)
+        clone._renew()
+        clone.set_rng(None if self._rng is None else self._rng.clone_state())
+        return clone
+
+    # Its end
+
+    @property
+    def is_alive(self) -> bool:
+        ring = self._rows.ring
+        return not ring.closed and not ring.state().shut_down
+
+    def start(self: _Self) -> _Self:
+        if self._rows.ring.state().shut_down:
+            raise ShutDown()
+        return self
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Ends the run for every process: waiters wake with an error, and writes are refused.
+
+        The rows stay readable. To leave without disturbing the others, use `close`.
+        """
+        if self._update_executor is not None:
+            self._update_executor.submit(int).result(timeout)  # updates submitted before go first
+        self._rows.ring.shutdown()
+
+    def close(self) -> None:
+        """Detaches this handle. Other processes go on."""
+        for executor in (self._update_executor, self._prefetch_executor):
+            if executor is not None:
+                executor.shutdown()
+        self._update_executor = self._prefetch_executor = None
+        self._prefetch_queue.clear()
+        self._storage.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    dumps = loads = state_dict = load_state_dict = support.refuse_checkpoints

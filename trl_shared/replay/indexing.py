@@ -1,0 +1,135 @@
+"""Reads by index. We pick out the rows that an index can reach, and torch does the rest."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+from torch import Tensor
+
+from trl_shared.replay import _compat, tree
+from trl_shared.replay.layout import LABELS
+from trl_shared.replay.rows import Rows
+from trl_shared.replay.values import Key
+
+Index = tuple[Any, ...]
+
+
+def as_key(index: Any) -> Key | None:
+    """The path of a nested key, or None if `index` is not one."""
+    if isinstance(index, str):
+        return (index,)
+    if not isinstance(index, tuple) or not index:
+        return None
+    parts = [as_key(part) for part in index]
+    return tuple(name for part in parts for name in part or ()) if all(parts) else None
+
+
+def as_index(index: Any) -> Index:
+    """A tuple in which every array, list or range has become a CPU tensor."""
+    return tuple(map(_as_part, index if isinstance(index, tuple) else (index,)))
+
+
+def _as_part(part: Any) -> Any:
+    if part is None or part is ... or isinstance(part, slice):
+        return part
+    if isinstance(part, Tensor):
+        part = part.detach().cpu().numpy()
+    array = np.asarray(part)
+    if array.dtype.kind not in "biu" and array.size:
+        raise IndexError(f"an index must hold integers or booleans, not {array.dtype} values")
+    if array.dtype.kind == "b":
+        return torch.from_numpy(array.copy())
+    if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max:
+        raise IndexError(f"index {array.max()} is out of range")
+    return torch.from_numpy(array.astype(np.int64, order="C")) if array.ndim else int(array)
+
+
+def takes_one_dimension(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return part.dtype is not torch.bool or part.ndim == 1
+    return isinstance(part, int | slice)
+
+
+def slots_of(part: Any, size: int) -> Tensor:
+    """The slots that `part` picks from `size` rows, in the shape that indexing would give."""
+    if isinstance(part, slice):
+        return torch.from_numpy(np.arange(*part.indices(size), dtype=np.int64))
+    values = part.numpy() if isinstance(part, Tensor) else np.asarray(part)
+    if values.dtype.kind == "b":
+        if values.shape != (size,):
+            raise IndexError(f"a mask of shape {values.shape} cannot pick from {size} rows")
+        return torch.from_numpy(np.flatnonzero(values))
+    if values.size and not -size <= values.min() <= values.max() < size:
+        worst = values.max() if values.max() >= size else values.min()
+        raise IndexError(f"index {worst} is out of range for {size} rows")
+    return torch.from_numpy(np.where(values < 0, values + size, values))
+
+
+def narrow(index: Index, size: int, time_dim: int) -> tuple[Tensor, Index]:
+    """Distinct slots, and the index that gives from those rows what `index` gives from all."""
+    if len(index) <= time_dim or not all(map(takes_one_dimension, index[: time_dim + 1])):
+        return slots_of(slice(None), size), index
+    part = index[time_dim]
+    slots = slots_of(part, size)
+    if isinstance(part, Tensor):
+        slots, part = torch.unique(slots, return_inverse=True)
+    else:
+        slots, part = slots.reshape(-1), 0 if isinstance(part, int) else slice(None)
+    return slots, (*index[:time_dim], part, *index[time_dim + 1 :])
+
+
+def is_whole_rows(index: Index, time_dim: int) -> bool:
+    return time_dim == 0 and len(index) == 1 and takes_one_dimension(index[0])
+
+
+def get(rows: Rows, index: Any, time_dim: int = 0) -> Any:
+    """What `index` picks from the live rows, laid out with time at `time_dim`."""
+    if key := as_key(index):
+        return rows.steadily(lambda: _get_key(rows, key, time_dim))
+    parts = as_index(index)
+    return rows.steadily(lambda: _get(rows, parts, time_dim))
+
+
+def take(rows: Rows, index: Any) -> tuple[Any, Tensor]:
+    """The rows or transitions that a sampler chose, and their generations."""
+    parts = as_index(index)
+    shape = (rows.ring.size(), *rows.layout.lanes)
+    if len(parts) not in (1, len(shape)) or not all(map(takes_one_dimension, parts)):
+        raise IndexError(f"a sampler must return {len(shape)} tensors of indices, not {index!r}")
+    coordinates = torch.broadcast_tensors(*map(slots_of, parts, shape))
+    indices = slots = coordinates[0].contiguous()
+    for coordinate, size in zip(coordinates[1:], shape[1:], strict=False):
+        indices = indices * size + coordinate
+    by_lane = len(parts) > 1
+    tensors, generations = rows.read(indices.contiguous(), by_lane=by_lane)
+    return rows.build(tensors, slots, by_lane), generations
+
+
+def _get(rows: Rows, index: Index, time_dim: int) -> Any:
+    lanes, size = rows.layout.lanes, rows.ring.size()
+    is_transitions = len(index) == 1 + len(lanes) and all(
+        isinstance(part, Tensor) and part.dtype is torch.int64 for part in index
+    )
+    if is_whole_rows(index, time_dim) or (is_transitions and not time_dim):
+        return take(rows, index)[0]
+    slots, index = narrow(index, size, time_dim)
+    return _pick(rows.build(rows.read(slots)[0], slots), index, time_dim)
+
+
+def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
+    layout = rows.layout
+    slots = slots_of(slice(None), rows.ring.size())
+    if rows.labelled and key == LABELS[:1]:
+        return _get(rows, (slice(None),), time_dim)[key]
+    node = tree.find(layout.root, key)
+    tensors = dict(zip(node.columns, rows.read(slots, node.columns)[0], strict=True))
+    return _pick(node.build(tensors, slots.shape + layout.lanes), (), time_dim)
+
+
+def _pick(data: Any, index: Index, time_dim: int) -> Any:
+    def pick(part: Any) -> Any:
+        part = part.transpose(0, time_dim) if time_dim else part
+        return part[index] if index else part
+
+    return _compat.tree_map(pick, data, is_leaf=is_tensor_collection)

@@ -1,0 +1,174 @@
+"""A schema as torch sees it: turns users' data into a ring's columns, and columns into data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trl_shared.replay import tree
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.inference import Inference
+from trl_shared.replay.values import Key, as_tensor, conform, describe, dtype_to_store, stack
+from trl_shared.ring.schema import Column, Schema, Settings
+
+# What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
+LABELS = ("index", "index_generation")
+
+
+class Form(NamedTuple):
+    """How the data of one call holds its rows."""
+
+    batched: bool = True  # False for one row with no dimension for it
+    time_dim: int = 0  # the dimension that rows lie along
+    labelled: bool = False
+
+
+class Layout:
+    def __init__(self, schema: Schema) -> None:
+        """Raises KeyError, TypeError or ValueError if the schema contradicts itself."""
+        self.schema = schema
+        self.lanes = schema.lanes
+        self.leaves: list[tree.Leaf] = []
+        self.root = tree.from_record(schema.structure, self.leaves)
+        self.dtypes = [_dtype(column) for column in schema.columns]
+        self.shapes = [column.shape for column in schema.columns]
+        self.is_tensordict = (
+            isinstance(self.root, tree.Keyed)
+            and self.root.kind == "tensordict"
+            and not self.root.class_name
+        )
+        keys = [leaf.key for leaf in self.leaves]
+        self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
+        self._prototypes = [torch.empty(0, dtype=dtype, device=CPU) for dtype in self.dtypes]
+
+    @classmethod
+    def infer(cls, data: Any, settings: Settings, form: Form) -> "Layout":
+        """The layout that `data` would give an empty buffer."""
+        is_list = form.batched and isinstance(data, list)
+        added = [None] * (is_list or not form.batched)
+
+        def within_row(dimensions: Sequence[Any], key: Key) -> list[Any]:
+            return _time_first([*added, *dimensions], settings.ndim, form, key)[settings.ndim :]
+
+        first = data[0] if is_list else data
+        if form.labelled:
+            tree.unwrapped(first, ())  # refuses what cannot carry labels
+        structure = Inference(within_row, form.labelled).record(first)
+        if form.labelled and "class" not in structure:
+            structure["items"] = [item for item in structure["items"] if item[0] not in LABELS]
+
+        leaves: list[tree.Leaf] = []
+        root = tree.from_record(structure, leaves)
+        values = _gather(root, leaves, data, form)
+        originals = _split(root, len(leaves), first, form)
+        columns = []
+        for leaf, value, original in zip(leaves, values, originals, strict=True):
+            tensor = as_tensor(value, leaf.key)
+            shape = [*[1] * (not form.batched), *tensor.shape]
+            shape = _time_first(shape, settings.ndim, form, leaf.key)
+            dtype = dtype_to_store(original, tensor)
+            columns.append(Column(str(dtype).removeprefix("torch."), dtype.itemsize, (*shape[1:],)))
+        lanes = columns[0].shape[: settings.ndim - 1] if columns else ()
+        return cls(Schema.fitted(settings, lanes, tuple(columns), structure))
+
+    def columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
+        """A batch as one checked tensor per column, and its number of rows."""
+        values = _gather(self.root, self.leaves, data, form)
+        lead: tuple[int, ...] = ()
+        if form.batched:
+            if form.time_dim:
+                values = [
+                    _transposed(as_tensor(value, leaf.key), form.time_dim, leaf.key)
+                    for value, leaf in zip(values, self.leaves, strict=True)
+                ]
+            first = values[0]
+            if type(first) is not Tensor or first.is_nested:
+                first = values[0] = as_tensor(first, self.leaves[0].key)
+            if not (lead := (*first.shape,)[:1]):
+                raise _too_few_dimensions(0, 1, self.leaves[0].key)
+        dims = len(lead)
+        tensors = [
+            conform(value, dtype, lead + shape, key, dims)
+            for value, (dtype, shape, key) in zip(values, self._specs, strict=True)
+        ]
+        return tensors, lead[0] if lead else 1
+
+    def split_edit(self, data: Any, labelled: bool) -> dict[int, Any]:
+        """The columns that `data` has, unchecked."""
+        values = _split(self.root, len(self.leaves), data, Form(labelled=labelled), partial=True)
+        return {column: value for column, value in enumerate(values) if value is not tree.ABSENT}
+
+    def conform(self, column: int, value: Any, shape: tuple[int, ...]) -> Tensor:
+        dtype, row, key = self._specs[column]
+        return conform(value, dtype, shape, key, max(0, len(shape) - len(row)))
+
+    def allocate(
+        self, lead: tuple[int, ...], columns: Sequence[int] | None = None, by_lane: bool = False
+    ) -> list[Tensor]:
+        """Room for rows, or with `by_lane` for single transitions."""
+        skip = len(self.lanes) if by_lane else 0
+        return [
+            self._prototypes[column].new_empty(lead + self.shapes[column][skip:])
+            for column in (range(len(self.shapes)) if columns is None else columns)
+        ]
+
+    @property
+    def lane_count(self) -> int:
+        return math.prod(self.lanes)
+
+
+def clean(data: Any, ndim: int, batched: bool) -> Any:
+    """Dicts, arrays and lists of rows as the TensorDict that they stand for."""
+    form = Form(batched, labelled=True)
+    layout = Layout.infer(data, Settings(1, ndim), form)
+    tensors, rows = layout.columns_of(data, form)
+    return layout.root.build(tensors, torch.Size([rows] * form.batched + [*layout.lanes]))
+
+
+def _gather(root: tree.Node, leaves: list[tree.Leaf], data: Any, form: Form) -> list[Any]:
+    if not (form.batched and isinstance(data, list)):
+        return _split(root, len(leaves), data, form)
+    rows = [_split(root, len(leaves), row, form) for row in data]
+    return [stack([row[leaf.column] for row in rows], leaf.key) for leaf in leaves]
+
+
+def _split(root: tree.Node, count: int, data: Any, form: Form, partial: bool = False) -> list[Any]:
+    values = [tree.ABSENT] * count
+    if form.labelled and type(root) is tree.Keyed:
+        root.split(data, values, partial, LABELS)
+    else:
+        root.split(data, values, partial)
+    return values
+
+
+def _time_first(dimensions: list[Any], ndim: int, form: Form, key: Key) -> list[Any]:
+    if len(dimensions) < (needed := max(ndim, form.time_dim + 1)):
+        raise _too_few_dimensions(len(dimensions), needed, key, form.batched)
+    dimensions[0], dimensions[form.time_dim] = dimensions[form.time_dim], dimensions[0]
+    return dimensions
+
+
+def _transposed(tensor: Tensor, time_dim: int, key: Key) -> Tensor:
+    if tensor.ndim <= time_dim:
+        raise _too_few_dimensions(tensor.ndim, time_dim + 1, key)
+    return tensor.transpose(0, time_dim)
+
+
+def _too_few_dimensions(found: int, needed: int, key: Key, batched: bool = True) -> ValueError:
+    if not batched:
+        found, needed = found - 1, needed - 1
+    return ValueError(
+        f"{describe(key)} has {found} batch dimensions, but needs {needed}; set the batch_size of "
+        "a TensorDict, and use add() for one row and extend() for several"
+    )
+
+
+def _dtype(column: Column) -> torch.dtype:
+    dtype = vars(torch).get(column.dtype)
+    if not isinstance(dtype, torch.dtype) or dtype.itemsize != column.itemsize:
+        raise ValueError(
+            f"{column.dtype!r} is not a dtype of {column.itemsize} bytes in this torch"
+        )
+    return dtype

@@ -1,0 +1,155 @@
+"""A ring's rows as tensors. Every address that reaches the extension is taken here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trl_shared.replay import _compat
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.layout import Form, Layout
+from trl_shared.replay.threads import OneThread
+from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.ring import Ring
+from trl_shared.shm.records import damaged
+
+_T = TypeVar("_T")
+
+_INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
+
+
+class NoRows(RuntimeError):
+    """There is nothing to sample or index. Users meet it as TorchRL's RuntimeError."""
+
+
+class Rows:
+    """Methods that take addresses are kept from torch.compile, which frees a tensor as soon as
+    it sees no further use of it."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.labelled = False  # whether a TensorDict buffer uses this handle
+        self._layout: Layout | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_layout": None}
+
+    @property
+    def known_layout(self) -> Layout | None:
+        """None until some process has written."""
+        if self._layout is None and (schema := self.ring.schema):
+            try:
+                self._layout = Layout(schema)
+            except (KeyError, TypeError, ValueError, SyntaxError, RecursionError) as error:
+                raise damaged(self.ring.segment.path, f"its schema: {error!r}") from None
+        return self._layout
+
+    @property
+    def layout(self) -> Layout:
+        if layout := self._layout or self.known_layout:
+            return layout
+        raise NoRows("Cannot get elements out of a non-initialized storage: write a row first.")
+
+    def layout_for(self, data: Any, form: Form) -> Layout:
+        """The buffer's layout, or the one that `data` would give it."""
+        return self.known_layout or Layout.infer(data, self.ring.settings, form)
+
+    @torch.compiler.disable
+    def append(self, data: Any, form: Form, timeout: float | None = None, at: int = -1) -> Tensor:
+        """Returns the slots of the new rows."""
+        if form.batched and _has_no_rows(data, form.time_dim):
+            return _INTEGERS.new_empty(0)
+        layout = self._layout or self.layout_for(data, form)
+        tensors, count = layout.columns_of(data, form)  # first, so that bad data fixes no schema
+        is_first = layout is not self._layout and count > 0
+        if is_first and self.ring.define(layout.schema, count) != layout.schema:
+            tensors, count = self.layout.columns_of(data, form)  # another process was quicker
+
+        slots = _INTEGERS.new_empty(count)
+        self.ring.append([t.data_ptr() for t in tensors], count, slots.data_ptr(), timeout, at=at)
+        return slots
+
+    @torch.compiler.disable
+    def read(
+        self, indices: Tensor, columns: Sequence[int] | None = None, by_lane: bool = False
+    ) -> tuple[list[Tensor], Tensor]:
+        """The columns and generations of rows, or with `by_lane` of single transitions.
+
+        `indices` is a contiguous int64 tensor on the CPU, of any shape.
+        """
+        layout = self._layout or self.layout
+        tensors = layout.allocate((*indices.shape,), columns, by_lane)
+        generations = torch.empty_like(indices)
+        self.ring.read(
+            indices.data_ptr(),
+            indices.numel(),
+            self._addresses(tensors, columns),
+            generations.data_ptr(),
+            layout.lane_count if by_lane else 1,
+        )
+        return tensors, generations
+
+    @torch.compiler.disable
+    def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: int | None = None) -> int:
+        """`Ring.edit`, for ascending `tickets` and tensors that conform to their columns."""
+        addresses = self._addresses(list(tensors.values()), list(tensors))
+        return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
+
+    def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
+        if columns is None:
+            return [tensor.data_ptr() for tensor in tensors]
+        addresses = [0] * len(self.layout.leaves)
+        for column, tensor in zip(columns, tensors, strict=True):
+            addresses[column] = tensor.data_ptr()
+        return addresses
+
+    def build(self, tensors: list[Tensor], slots: Tensor, by_lane: bool = False) -> Any:
+        """The rows that `read` returned, in their container, with "index" if it carries one."""
+        layout = self._layout or self.layout
+        lead = slots.shape if by_lane or not layout.lanes else slots.shape + layout.lanes
+        data = layout.root.build(tensors, lead)
+        if self.labelled and layout.is_tensordict:
+            _compat.entries(data).setdefault("index", spread(slots, data.batch_size))
+        return data
+
+    def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:
+        """Uniform rows, their slots and generations. The draws are those of `RandomSampler`."""
+        while size := self.ring.size():
+            slots = torch.randint(size, (count,), generator=generator, device=CPU)
+            try:
+                tensors, generations = self.read(slots)
+            except DeadSlot:  # emptied meanwhile
+                continue
+            return self.build(tensors, slots), slots, generations
+        raise no_rows_to_sample()
+
+    def steadily(self, attempt: Callable[[], _T]) -> _T:
+        """Repeats `attempt` if it fails while another process empties the buffer under it."""
+        while True:
+            restarts = self.ring.state().restarts
+            try:
+                with OneThread():
+                    return attempt()
+            except (IndexError, RuntimeError, ValueError):
+                if self.ring.state().restarts == restarts:
+                    raise
+
+
+def no_rows_to_sample() -> NoRows:
+    return NoRows("Cannot sample from an empty storage. To wait for rows, use sample(wait=True).")
+
+
+def spread(values: Tensor, shape: torch.Size) -> Tensor:
+    """One value per row, repeated over the row's own batch dimensions."""
+    if (extra := len(shape) - values.ndim) <= 0:
+        return values
+    return values[(..., *[None] * extra)].expand(shape)
+
+
+def _has_no_rows(data: Any, time_dim: int) -> bool:
+    """Such a batch may have no keys either."""
+    if isinstance(data, list):
+        return not data
+    shape = getattr(data, "batch_size", ())
+    return len(shape) > time_dim and not shape[time_dim]

@@ -1,0 +1,301 @@
+"""The TorchRL storage whose rows every process shares."""
+
+import copy
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from tensordict import MemoryMappedTensor, is_tensor_collection
+from torch import Tensor
+from torchrl.data import ReplayBuffer, TensorStorage
+
+from trl_shared.replay import _compat, edits, indexing
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.adoption import adopt
+from trl_shared.replay.layout import Form
+from trl_shared.replay.rows import Rows
+from trl_shared.replay.support import refuse_checkpoints, unsupported
+from trl_shared.ring.duplicate import duplicate
+from trl_shared.ring.errors import Conflict
+from trl_shared.ring.ring import Ring
+from trl_shared.ring.schema import Settings
+
+
+class SharedStorage(TensorStorage):
+    """A storage that any number of processes on one machine write and read at once.
+
+    The first write, in any process, fixes the keys, shapes and dtypes. Passing the storage, or
+    a buffer that holds it, to another process shares it; only `copy.deepcopy` copies it. Reads
+    return copies, so changing what `rb[:]` returned does not change the buffer.
+
+    Args:
+        max_size: how many transitions it holds before the oldest are overwritten.
+        name: opens this user's buffer of that name, or creates it. It then lasts until
+            `trl_shared.unlink(name)` or a reboot; with no name, until its last user ends.
+        ndim: how many leading dimensions of the data count as transitions, as in TorchRL.
+        scratch_dir: where an unnamed buffer's files go, instead of `/dev/shm`.
+        device: must be the CPU. Data may come from any device.
+        path, compress: not supported yet.
+        existsok, compilable, shared_init, auto_cleanup: accepted as `LazyMemmapStorage`'s
+            keywords, and have no effect.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.data import TensorDictReplayBuffer
+        >>> from trl_shared import SharedStorage
+        >>> rb = TensorDictReplayBuffer(storage=SharedStorage(1000), batch_size=4)
+        >>> _ = rb.extend(TensorDict(observation=torch.randn(10, 3), batch_size=[10]))
+        >>> rb.sample()["observation"].shape
+        torch.Size([4, 3])
+    """
+
+    device = CPU
+    shared_init = True  # tells collectors that workers may make the first write
+    _compilable = False
+
+    # TensorStorage's constructor and pickling are skipped: they make locks that a killed
+    # process could hold.
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        name: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        ndim: int = 1,
+        compress: Any = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        device: torch.device | str | None = "cpu",
+        existsok: bool = False,
+        compilable: bool = False,
+        shared_init: bool = True,
+        auto_cleanup: bool | None = None,
+    ) -> None:
+        self._use(Rows(open_ring(max_size, name, path, ndim, compress, scratch_dir, device)))
+
+    @classmethod
+    def _on(cls, ring: Ring) -> "SharedStorage":
+        storage = cls.__new__(cls)
+        storage._use(Rows(ring))
+        return storage
+
+    def _use(self, rows: Rows) -> None:
+        self._rows = rows
+        self._generator: torch.Generator | None = None
+        # Weak, so that dropping a buffer frees its memory at once.
+        self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.ndim = rows.ring.settings.ndim
+        self.checkpointer = None
+
+    def attach(self, buffer: Any) -> None:
+        """Called by a buffer that is being built. Makes its methods right across processes."""
+        if isinstance(buffer, ReplayBuffer):
+            adopt(buffer)
+            self._rows.labelled |= buffer._is_tensordict
+        self._buffers.add(buffer)
+
+    @property
+    def name(self) -> str | None:
+        """The name that the buffer was made with, if any."""
+        return self._rows.ring.segment.name
+
+    def close(self) -> None:
+        """Detaches this handle. Other handles, here and elsewhere, go on."""
+        self._rows.ring.close()
+
+    # Reads and writes
+
+    def get(self, index: Any) -> Any:
+        return indexing.get(self._rows, index)
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        """Appends, if `cursor` names the next slots. With `set_cursor=False`, edits live rows."""
+        rows = self._rows
+        if not set_cursor:
+            return edits.assign(rows, cursor, data)
+
+        index = indexing.as_index(cursor)
+        form = Form(not isinstance(index[0], int), 0, rows.labelled)
+        layout = rows.layout_for(data, form)
+        capacity, count = layout.schema.capacity, layout.columns_of(data, form)[1]
+        slots = indexing.slots_of(index[0], capacity).reshape(-1).tolist()
+        start = rows.ring.state().cursor % capacity
+        try:
+            if len(index) > 1 or slots != [(start + row) % capacity for row in range(count)]:
+                raise Conflict
+            rows.append(data, form, at=start)
+        except Conflict:
+            raise IndexError(
+                "set() can only append at the shared cursor, which is not at these slots; write "
+                "through a ReplayBuffer built on this storage, or edit with storage[index] = data"
+            ) from None
+
+    def _empty(self) -> None:
+        self._rows.ring.restart()
+
+    def __iter__(self) -> Iterator[Any]:
+        for slot in range(self._len_along_dim0):
+            try:
+                yield self.get(slot)
+            except IndexError:  # emptied meanwhile
+                return
+
+    def contains(self, item: Any) -> Any:
+        size = self._len_along_dim0
+        if not isinstance(item, int | Tensor):
+            raise NotImplementedError(f"type {type(item)} is not supported; pass int or Tensor")
+        return (-size <= item) & (item < size)
+
+    def flatten(self) -> TensorStorage:
+        """With `ndim` above 1, a private copy of the transitions that are live now."""
+        if self.ndim == 1:
+            return self
+        flat = _compat.tree_map(
+            lambda part: part.flatten(0, self.ndim - 1), self[:], is_leaf=is_tensor_collection
+        )
+        return TensorStorage(flat)
+
+    # Sizes, all read from shared memory
+
+    def __len__(self) -> int:
+        ring = self._rows.ring
+        return ring.transitions(ring.size())
+
+    @property
+    def initialized(self) -> bool:
+        return self._rows.ring.schema is not None
+
+    @property
+    def max_size(self) -> int:
+        """With `ndim` above 1, the first write rounds it up to whole time steps."""
+        shape = self._total_shape
+        return self._rows.ring.settings.max_size if shape is None else shape.numel()
+
+    @property
+    def shape(self) -> torch.Size | None:
+        schema = self._rows.ring.schema
+        return None if schema is None else torch.Size([self._len_along_dim0, *schema.lanes])
+
+    @property
+    def _total_shape(self) -> torch.Size | None:
+        schema = self._rows.ring.schema
+        return None if schema is None else torch.Size([schema.capacity, *schema.lanes])
+
+    @property
+    def _len(self) -> int:
+        return len(self)
+
+    @property
+    def _len_along_dim0(self) -> int:
+        return self._rows.ring.size()
+
+    @property
+    def _mutation_revision(self) -> int:
+        return self._rows.ring.state().operation
+
+    @property
+    def _last_cursor_index(self) -> int | None:
+        ring = self._rows.ring
+        state = ring.state()
+        if state.cursor == state.floor:
+            return None
+        return (state.cursor - 1) % ring.require_schema().capacity
+
+    _last_cursor = _last_cursor_index
+
+    # What the rest of TorchRL expects of a storage
+
+    @property
+    def _storage(self) -> Any:
+        """The mapped columns themselves. Rows that are being written may be torn or absent."""
+        layout, folder = self._rows.known_layout, self._rows.ring.columns
+        if layout is None or folder is None:
+            return None
+        capacity = layout.schema.capacity
+        tensors = [
+            MemoryMappedTensor.from_filename(folder / str(column), dtype, (capacity, *shape))
+            for column, (dtype, shape) in enumerate(zip(layout.dtypes, layout.shapes, strict=True))
+        ]
+        return layout.root.build(tensors, torch.Size([capacity, *layout.lanes]))
+
+    @property
+    def _attached_entities(self) -> list[Any]:
+        return list(self._buffers)
+
+    @property
+    def _rng(self) -> torch.Generator | None:
+        return self._generator
+
+    @_rng.setter
+    def _rng(self, _: object) -> NoReturn:
+        # Buffers that this storage has adopted set `_generator`, so any other is foreign.
+        raise TypeError(
+            "a SharedStorage cannot be a member of a ReplayBufferEnsemble, which would label rows "
+            "before it reads them; sample each buffer, and join the batches with torch.cat"
+        )
+
+    def _bump_mutation_revision(self) -> NoReturn:
+        # TorchRL calls this after writing through `storage[:]`, which here is a copy.
+        raise RuntimeError(
+            "this edit went to a copy of the rows, and the buffer is unchanged; call len(rb) once "
+            "on a buffer with delayed_init before editing it, or use storage[index] = data"
+        )
+
+    def _share_memory_(self) -> None:
+        pass
+
+    def _fork_safe(self) -> bool:
+        return True
+
+    def _content_devices(self) -> Any:
+        return {CPU}
+
+    dumps = loads = state_dict = load_state_dict = refuse_checkpoints
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_generator": None, "_buffers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _buffers=weakref.WeakSet())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedStorage":
+        rows = Rows(duplicate(self._rows.ring))
+        rows.labelled = self._rows.labelled
+        memo[id(self._rows)] = rows
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
+
+    def __repr__(self) -> str:
+        size = "closed" if self._rows.ring.closed else f"len={len(self)}, max_size={self.max_size}"
+        return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
+
+
+def open_ring(
+    max_size: int,
+    name: str | None,
+    path: object,
+    ndim: int,
+    compress: object,
+    scratch_dir: str | os.PathLike[str] | None,
+    device: torch.device | str | None,
+    defaults: dict[str, Any] | None = None,
+) -> Ring:
+    settings = Settings.checked(max_size, ndim)
+    if path is not None:
+        raise unsupported("path=", "use name=, or scratch_dir= to keep an unnamed buffer on a disk")
+    if compress:
+        raise unsupported("compress=", "leave it out")
+    if device not in (None, "auto") and torch.device(device).type != "cpu":
+        raise ValueError(
+            f"Memory map device other than CPU isn't supported, and device is {device!r}; move "
+            "samples with rb.append_transform(lambda batch: batch.to(device))"
+        )
+    if name is not None and scratch_dir is not None:
+        raise ValueError(
+            "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
+            "TRL_SHARED_DIR to move named ones"
+        )
+    return Ring.open(settings, name, scratch_dir, defaults)

@@ -1,0 +1,126 @@
+"""What a `TensorDictReplayBuffer` adds to a shared buffer: labels, and tuples as input."""
+
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from torch import Tensor
+from torchrl.data import TensorDictReplayBuffer
+
+from trl_shared.replay import _compat
+from trl_shared.replay._compat import has_steps
+from trl_shared.replay.buffer import SharedBuffer
+from trl_shared.replay.layout import clean
+from trl_shared.replay.rows import spread
+from trl_shared.replay.values import Key
+
+
+class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
+    """What a `TensorDictReplayBuffer` becomes when it is given a `SharedStorage`."""
+
+    _fields: tuple[str | Key, ...] | None = None
+
+    def add(self, data: Any, *, timeout: float | None = None) -> Any:
+        """Writes one row, as a TensorDict, a dict, or with `fields` a tuple."""
+        writer = self._shared_writer()
+        if (data := self._to_write(data, batched=False)) is None:
+            return self._no_indices()
+        index = writer.add(data, timeout=timeout)
+        if isinstance(data, TensorDictBase):
+            self._label(data, torch.as_tensor(index), batched=False)
+        return index
+
+    def extend(
+        self, tensordicts: Any, *, update_priority: bool | None = None, timeout: float | None = None
+    ) -> Tensor:
+        """Writes a batch, whole or not at all, and returns its indices.
+
+        Args:
+            tensordicts: a TensorDict, a dict of arrays or a list of rows; with `fields`, also a
+                tuple of arrays.
+            timeout: seconds to wait for a paused writer of the same slots; 20 if not given.
+        """
+        writer = self._shared_writer()
+        if (data := self._to_write(tensordicts, batched=True)) is None:
+            return self._no_indices()
+        index = writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
+        if isinstance(data, TensorDictBase):
+            self._label(data, index, batched=True)
+        return index
+
+    def _to_write(self, data: Any, batched: bool) -> Any:
+        if self._fields is not None:
+            is_rows = batched and isinstance(data, list)
+            data = [self._named(row) for row in data] if is_rows else self._named(data)
+        if not has_steps(self._transform) or (isinstance(data, list) and not data):
+            return data
+        if not is_tensor_collection(data):
+            data = clean(data, max(self._storage.ndim, self._dim_extend * batched + 1), batched)
+        return self._inverse(data)
+
+    def _named(self, data: Any) -> Any:
+        if self._fields is None or not isinstance(data, tuple | list):
+            return data
+        if len(data) != len(self._fields):
+            raise ValueError(
+                f"a tuple has {len(data)} items, but fields names {len(self._fields)}: "
+                f"{self._fields}; give one item for each field"
+            )
+        return dict(zip(self._fields, data, strict=True))
+
+    def _label(self, data: Any, index: Tensor, batched: bool) -> None:
+        """As TorchRL does, tells the caller's TensorDict where it went. The write is committed,
+        so one that cannot take the label goes without."""
+        shape, time_dim = data.batch_size, self._dim_extend * batched
+        if self._storage.ndim > 1 and index.numel():
+            lanes = self._rows.layout.lanes
+            index = index.reshape(*[-1] * batched, *lanes, 1 + len(lanes)).transpose(0, time_dim)
+        elif time_dim:
+            return
+        if _fits(index, shape) and not data.is_locked:
+            data.set("index", spread(index, shape))
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        include_info: bool | None = None,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
+    ) -> Any:
+        """Draws a batch, with the "index" and "index_generation" of each row that was read.
+
+        With `wait`, sleeps until some process has written enough to draw one.
+        """
+        if include_info is not None:
+            warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
+        data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
+        if include_info is not False and isinstance(data, TensorDictBase):
+            _add_info(data, info)
+        return (data, info) if return_info else data
+
+
+def _fits(label: Tensor, shape: torch.Size) -> bool:
+    return label.shape == shape or label.shape[: len(shape)] == shape[: label.ndim]
+
+
+def _add_info(data: Any, info: dict[str, Any]) -> None:
+    if was_locked := data.is_locked:
+        data.unlock_()
+    for key, value in info.items():
+        if type(data) is TensorDict and _compat.entries(data).get(key) is value:
+            continue
+        if not isinstance(value, Tensor):
+            value = torch.stack(value, -1) if isinstance(value, tuple) else torch.as_tensor(value)
+        shape = data.batch_size
+        if not _fits(value, shape):
+            raise RuntimeError(
+                f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "
+                f"{tuple(shape)}; use a ReplayBuffer and sample(return_info=True)"
+            )
+        data.set(key, spread(value, shape))
+    if was_locked:
+        data.lock_()

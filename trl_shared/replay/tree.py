@@ -1,0 +1,218 @@
+"""How a row's columns nest: takes containers apart into columns, and puts them together again."""
+
+import ast
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from trl_shared.replay import _compat
+from trl_shared.replay.classes import find_class, is_named_tuple
+from trl_shared.replay.values import Key, describe, stack
+
+ABSENT: Any = object()  # the value of a column that an edit leaves alone
+
+Tensors = Sequence[Tensor] | Mapping[int, Tensor]  # by column
+
+
+class Leaf:
+    def __init__(self, key: Key, column: int) -> None:
+        self.key = key
+        self.column = column
+        self.columns = [column]
+
+    def split(self, data: Any, values: list[Any], partial: bool) -> None:
+        values[self.column] = data
+
+    def build(self, tensors: Tensors, lead: torch.Size) -> Any:
+        return tensors[self.column]
+
+
+class Keyed:
+    """A TensorDict, a tensorclass or a dict. Any of them may be written where one is stored."""
+
+    def __init__(self, key: Key, record: dict[str, Any], children: dict[Any, "Node"]) -> None:
+        self.key = key
+        self.kind: str = record["kind"]
+        self.children = children
+        self.columns: list[int] = [c for child in children.values() for c in child.columns]
+        self.class_name = record.get("class")
+        self.batch_shape = torch.Size(record.get("shape", ()))  # of one row, after its lanes
+        self.names = record.get("names")
+
+    def split(
+        self, data: Any, values: list[Any], partial: bool, ignored: tuple[str, ...] = ()
+    ) -> None:
+        """Puts each column's value in `values`. With `partial`, keys may be missing."""
+        given: Mapping[Any, Any]
+        if type(data) is TensorDict:
+            given = _compat.entries(data)
+        elif isinstance(data := unwrapped(data, self.key), LazyStackedTensorDict):
+            return self._split_stack(data, values, partial, ignored)
+        else:
+            given = entries_of(data, self.key)
+
+        found = 0
+        for name, child in self.children.items():
+            if name in given:
+                found += 1
+                child.split(given[name], values, partial)
+        if found != len(given) or found != len(self.children):
+            self._check_keys(given, partial, ignored)
+
+    def _check_keys(
+        self, given: Mapping[Any, Any], partial: bool, ignored: tuple[str, ...]
+    ) -> None:
+        for name in given:
+            if name not in self.children and name not in ignored:
+                raise KeyError(
+                    f"{describe((*self.key, name))} is not in this buffer, whose first write had "
+                    f"the keys {list(self.children)[:20]} here; leave it out, or start a new buffer"
+                )
+        for name in () if partial else self.children:
+            if name not in given:
+                raise KeyError(
+                    f"{describe((*self.key, name))} is missing; every write needs all the keys "
+                    "that the buffer's first write had"
+                )
+
+    def _split_stack(
+        self, data: Any, values: list[Any], partial: bool, ignored: tuple[str, ...]
+    ) -> None:
+        # Member by member, as a lazy stack hides the keys that only some of them have.
+        members = [[ABSENT] * len(values) for _ in data.tensordicts]
+        for member, tensordict in zip(members, data.tensordicts, strict=True):
+            self.split(tensordict, member, partial, ignored)
+        for leaf in leaves(self):
+            parts = [member[leaf.column] for member in members]
+            if any(part is not ABSENT for part in parts):
+                values[leaf.column] = stack(parts, leaf.key, data.stack_dim)
+
+    def build(self, tensors: Tensors, lead: torch.Size) -> Any:
+        values = {name: child.build(tensors, lead) for name, child in self.children.items()}
+        if self.kind == "dict":
+            return values
+        if self.kind == "ordered dict":
+            return OrderedDict(values)
+        names = self.names and [*[None] * len(lead), *self.names]
+        batch_size = lead + self.batch_shape if self.batch_shape else lead
+        tensordict = _compat.new_tensordict(values, batch_size, names)
+        return _compat.new_tensorclass(self.cls, tensordict) if self.class_name else tensordict
+
+    @cached_property
+    def cls(self) -> type:
+        return find_class(str(self.class_name))
+
+
+class Ordered:
+    """A tuple, a list, a named tuple, or a class registered with torch's pytree."""
+
+    def __init__(self, key: Key, record: dict[str, Any], children: list["Node"]) -> None:
+        self.key = key
+        self.children = children
+        self.columns: list[int] = [c for child in children for c in child.columns]
+        self.class_name = str(record["class"])
+        self.context = ast.literal_eval(record["context"])
+
+    def split(self, data: Any, values: list[Any], partial: bool) -> None:
+        items, context = items_of(data) or (None, None)
+        if items is None or len(items) != len(self.children) or context != self.context:
+            raise ValueError(
+                f"{describe(self.key)} must be a {self.class_name.partition(':')[2]} of "
+                f"{len(self.children)} items, as in the buffer's first write, but is a "
+                f"{type(data).__name__}" + (f" of {len(items)}" if items is not None else "")
+            )
+        for child, item in zip(self.children, items, strict=True):
+            child.split(item, values, partial)
+
+    def build(self, tensors: Tensors, lead: torch.Size) -> Any:
+        items = [child.build(tensors, lead) for child in self.children]
+        if is_named_tuple(self.cls):
+            return self.cls._make(items)
+        return _compat.PYTREE_NODES[self.cls].unflatten_fn(items, self.context)
+
+    @cached_property
+    def cls(self) -> Any:
+        return find_class(self.class_name)
+
+
+Node = Leaf | Keyed | Ordered
+
+
+def from_record(record: Any, found: list[Leaf], key: Key = ()) -> Node:
+    """Adds the leaves to `found`, whose order is that of the columns."""
+    if record is None:
+        found.append(Leaf(key, len(found)))
+        return found[-1]
+    if record["kind"] == "sequence":
+        items = [from_record(item, found, (*key, i)) for i, item in enumerate(record["items"])]
+        return Ordered(key, record, items)
+    children = {name: from_record(item, found, (*key, name)) for name, item in record["items"]}
+    return Keyed(key, record, children)
+
+
+def leaves(node: Node) -> list[Leaf]:
+    if isinstance(node, Leaf):
+        return [node]
+    children = node.children.values() if isinstance(node, Keyed) else node.children
+    return [leaf for child in children for leaf in leaves(child)]
+
+
+def find(node: Node, key: Key) -> Node:
+    for name in key:
+        if not isinstance(node, Keyed) or name not in node.children:
+            raise KeyError(f"{describe(key)} is not in this buffer; its first write fixed the keys")
+        node = node.children[name]
+    return node
+
+
+def is_keyed(data: Any) -> bool:
+    is_container = isinstance(data, Mapping | TensorDictBase) or is_tensorclass(data)
+    return is_container and not is_non_tensor(data)
+
+
+def unwrapped(data: Any, key: Key) -> Any:
+    """A tensorclass's TensorDict; other keyed containers as they are."""
+    if type(data) is dict:
+        return data
+    if not is_keyed(data):
+        raise TypeError(
+            f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
+            "to write tuples, name their items with SharedReplayBuffer(..., fields=...)"
+        )
+    if not is_tensorclass(data):
+        return data
+    tensordict, others = _compat.tensorclass_parts(data)
+    for name, value in others.items():
+        if value is not None:
+            raise TypeError(f"{describe((*key, name))} is not a tensor; make it one, or None")
+    return tensordict
+
+
+def entries_of(data: Any, key: Key) -> Mapping[Any, Any]:
+    """As in a TensorDict, a tuple among a dict's keys is a path."""
+    given = data if type(data) is dict else dict(data.items())
+    if tuple not in map(type, given):
+        return given
+    groups: dict[Any, dict[Key, Any]] = {}
+    for name, value in given.items():
+        head, *rest = name if isinstance(name, tuple) and name else (name,)
+        group = groups.setdefault(head, {})
+        if group and (not rest or () in group):
+            raise KeyError(f"{describe((*key, head))} is given twice; use one form of its key")
+        group[tuple(rest)] = value
+    return {name: group.get((), group) for name, group in groups.items()}
+
+
+def items_of(data: Any) -> tuple[Sequence[Any], Any] | None:
+    """The items of an ordered container, and what else its class needs to rebuild it."""
+    if isinstance(data, tuple | list):
+        return data, None
+    if type(data) in _compat.PYTREE_NODES and not is_keyed(data) and not is_non_tensor(data):
+        return _compat.PYTREE_NODES[type(data)].flatten_fn(data)
+    return None

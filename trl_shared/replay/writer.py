@@ -1,0 +1,95 @@
+"""The TorchRL writer whose cursor every process shares."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torchrl.data import Writer
+
+from trl_shared.replay import indexing
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.layout import Form
+from trl_shared.replay.rows import Rows
+from trl_shared.replay.support import refuse_checkpoints
+
+if TYPE_CHECKING:
+    from trl_shared.replay.storage import SharedStorage
+
+
+class SharedWriter(Writer):
+    """Writes to a `SharedStorage` first in, first out, in step with every other process.
+
+    A buffer built on a `SharedStorage` gets one by itself. It keeps no state of its own, and
+    always tracks generations; its arguments are `RoundRobinWriter`'s and have no effect.
+
+    Example:
+        >>> import torch
+        >>> from torchrl.data import ReplayBuffer
+        >>> from trl_shared import SharedStorage, SharedWriter
+        >>> rb = ReplayBuffer(storage=SharedStorage(3), writer=SharedWriter())
+        >>> rb.extend(torch.arange(4))
+        tensor([0, 1, 2, 0])
+    """
+
+    tracks_generations = True
+    _storage: "SharedStorage"
+
+    def __init__(self, compilable: bool = False, *, track_generations: bool = True) -> None:
+        super().__init__()
+
+    def register_storage(self, storage: Any) -> None:
+        if not isinstance(getattr(storage, "_rows", None), Rows):
+            raise TypeError(
+                f"a SharedWriter cannot write to a {type(storage).__name__}; pass "
+                "storage=SharedStorage(max_size), or use RoundRobinWriter"
+            )
+        self._storage = storage
+
+    def add(self, data: Any, *, timeout: float | None = None) -> int | Tensor:
+        """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
+        rows = self._storage._rows
+        slots = rows.append(data, Form(False, 0, rows.labelled), timeout)
+        return int(slots) if self._storage.ndim == 1 else self._per_transition(slots)
+
+    def extend(self, data: Any, *, timeout: float | None = None, time_dim: int = 0) -> Tensor:
+        """Writes the rows along `time_dim` side by side, and returns their indices."""
+        rows = self._storage._rows
+        slots = rows.append(data, Form(True, time_dim, rows.labelled), timeout)
+        return slots if self._storage.ndim == 1 else self._per_transition(slots)
+
+    def generations_of(self, index: Any) -> Tensor:
+        """The generation of the row now in each slot, or -1 where there is none."""
+        rows, ndim = self._storage._rows, self._storage.ndim
+        slots = torch.as_tensor(indexing.as_index(index)[0], device=CPU)
+        if not isinstance(index, tuple) and ndim > 1 and slots.shape[1:][-1:] == (ndim,):
+            slots = slots[..., 0]
+
+        def attempt() -> Tensor:
+            generations = torch.full_like(slots, -1)
+            live = (slots >= 0) & (slots < rows.ring.size())
+            if live.any():
+                generations[live] = rows.read(slots[live], [])[1]
+            return generations
+
+        return rows.steadily(attempt)
+
+    def _per_transition(self, slots: Tensor) -> Tensor:
+        if not slots.numel():
+            return slots.reshape(0, self._storage.ndim)
+        indices: Tensor = self._storage._rows.steadily(lambda: self._replicate_index(slots))
+        return indices
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self._storage._rows.ring.restart(written=0 if empty_write_count else None)
+
+    @property
+    def _cursor(self) -> int:
+        ring = self._storage._rows.ring
+        cursor = ring.state().cursor
+        return cursor and cursor % ring.require_schema().capacity
+
+    @property
+    def _write_count(self) -> int:
+        return self._storage._rows.ring.state().written
+
+    dumps = loads = state_dict = load_state_dict = refuse_checkpoints

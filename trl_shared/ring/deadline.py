@@ -1,0 +1,29 @@
+"""The clock of every wait (G8)."""
+
+import math
+import time
+from numbers import Real
+
+# The longest sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
+# nobody, so this bounds how long a death goes unnoticed (G3).
+NAP = 0.02
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        check_timeout(timeout)
+        self.timeout = timeout
+        self._end = math.inf if timeout is None else time.monotonic() + timeout
+
+    def nap(self) -> float:
+        """How long to sleep before looking again; 0 once the time is up."""
+        return max(0.0, min(NAP, self._end - time.monotonic()))
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is None:
+        return
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"timeout must be at least 0 seconds, not {timeout!r}")

@@ -1,0 +1,20 @@
+"""Outcomes that the layer above tells apart. Users meet them as their built-in bases."""
+
+
+class Conflict(RuntimeError):
+    """A conditional write found the ring changed, and wrote nothing."""
+
+
+class DeadSlot(IndexError):
+    """A slot holds no row: it is past the end, or the buffer was emptied."""
+
+
+class ShutDown(RuntimeError):
+    """Some process has ended the run."""
+
+    def __init__(
+        self,
+        message: str = "the buffer has been shut down: no more rows can be written or waited for, "
+        "but those it holds can still be read",
+    ) -> None:
+        super().__init__(message)

@@ -1,0 +1,109 @@
+"""What a buffer holds: settings, fixed when it is made, and a schema, fixed by its first write."""
+
+import math
+import operator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+MAX_SIZE = 1 << 40
+MAX_NDIM = 8
+MAX_COLUMNS = 4096
+MAX_BYTES = 1 << 56  # keeps every offset in the extension far from overflow
+
+PIECE_BYTES = 256 << 20
+WORD = 8
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """Takes 1e6 too, as TorchRL's storages do."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not low <= (number := operator.index(value)) <= high:
+        raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
+    return number
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Binding on every process: opening a buffer with other settings is an error."""
+
+    max_size: int
+    ndim: int = 1
+
+    @classmethod
+    def checked(cls, max_size: Any, ndim: Any) -> "Settings":
+        return cls(
+            whole_number("max_size", max_size, 1, MAX_SIZE), whole_number("ndim", ndim, 1, MAX_NDIM)
+        )
+
+
+@dataclass(frozen=True)
+class Column:
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]  # of one row, lanes included
+
+    @property
+    def width(self) -> int:
+        return self.itemsize * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Schema:
+    capacity: int  # in rows
+    lanes: tuple[int, ...]  # with ndim above 1, a row is one step of this many environments
+    columns: tuple[Column, ...]
+    structure: Any  # how the layer above nests the columns, as JSON
+
+    @classmethod
+    def fitted(
+        cls, settings: Settings, lanes: tuple[int, ...], columns: tuple[Column, ...], structure: Any
+    ) -> "Schema":
+        """A ring long enough for `max_size` transitions."""
+        if not 1 <= len(columns) <= MAX_COLUMNS:
+            raise ValueError(
+                f"a row must hold 1 to {MAX_COLUMNS:,} tensors, but this one holds {len(columns):,}"
+            )
+        if len(lanes) != settings.ndim - 1 or 0 in lanes:
+            raise ValueError(
+                f"with ndim={settings.ndim}, a row needs {settings.ndim - 1} leading dimensions "
+                f"that are not empty, but this one has {lanes}"
+            )
+        for column in columns:
+            if column.shape[: len(lanes)] != lanes:
+                raise ValueError(f"a column of shape {column.shape} does not start with {lanes}")
+        return cls(-(-settings.max_size // math.prod(lanes)), lanes, columns, structure)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], settings: Settings) -> "Schema":
+        def sizes(values: Any) -> tuple[int, ...]:
+            return tuple(whole_number("a size", value, 0, MAX_BYTES) for value in values)
+
+        columns = tuple(
+            Column(str(column["dtype"]), sizes([column["itemsize"]])[0], sizes(column["shape"]))
+            for column in record["columns"]
+        )
+        schema = cls.fitted(settings, sizes(record["lanes"]), columns, record["structure"])
+        if schema.capacity != record["capacity"] or sum(schema.files().values()) > MAX_BYTES:
+            raise ValueError("the capacity does not fit the settings")
+        return schema
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def widths(self) -> list[int]:
+        return [column.width for column in self.columns]
+
+    @property
+    def piece_rows(self) -> int:
+        """The most rows that one operation writes, which bounds a journal's size."""
+        return min(self.capacity, -(-PIECE_BYTES // max(1, sum(self.widths))))
+
+    def files(self) -> dict[str, int]:
+        """The ring's files and their sizes. Keys never become file names."""
+        widths = {str(number): width for number, width in enumerate(self.widths)}
+        widths |= {"streams": WORD, "stamps": WORD}
+        return {name: width * self.capacity for name, width in widths.items()}

@@ -1,0 +1,1 @@
+"""Folders in shared memory: who may open them, how long they live, and whether they fit."""

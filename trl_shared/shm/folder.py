@@ -1,0 +1,131 @@
+"""Folders that go away when nobody needs them (G7).
+
+A folder is needed while a process holds it, with a shared file lock that dies with the process,
+or while it is published: its record then has a second hard link outside it. Making that link
+is atomic and never replaces, so of several racing folders exactly one is published.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import time
+import weakref
+from multiprocessing import util
+from pathlib import Path
+
+from trl_shared.shm.records import open_own
+
+RECORD = "meta.json"
+
+_PATIENCE = 10.0  # seconds for another process to finish removing a folder
+
+
+class Folder:
+    """A hold on a folder. A forked child shares the lock, and so holds the folder too."""
+
+    def __init__(self, path: Path) -> None:
+        fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _lock_shared(fd, path)
+        except BaseException:
+            os.close(fd)
+            raise
+        self.path = path
+        self._finalizer = weakref.finalize(self, _release, fd, path)
+        self._finalizer.atexit = False  # children may outlast atexit; see _release_at_exit
+        _held.add(self)
+
+    @classmethod
+    def make(cls, path: Path) -> "Folder":
+        """Makes the folder, or joins whoever is making it."""
+        while True:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+            with contextlib.suppress(FileNotFoundError):  # swept before it was held
+                return cls(path)
+
+    def publish(self, link: Path) -> bool:
+        """Returns False if `link` is taken."""
+        try:
+            os.link(self.path / RECORD, link)
+        except FileExistsError:
+            return False
+        return True
+
+    def release(self) -> None:
+        # Calling the finalizer itself would do nothing once the interpreter is exiting.
+        if detached := self._finalizer.detach():
+            _release(*detached[2])
+
+
+def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
+    """Removes the matching folders that nobody needs, such as those of killed processes."""
+    for entry in os.listdir(parent):
+        if pattern.fullmatch(entry):
+            _remove_if_unneeded(parent / entry)
+
+
+def _lock_shared(fd: int, path: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not _try_lock(fd, fcntl.LOCK_SH):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"a paused process is removing {str(path)!r}; resume or end it")
+        time.sleep(0.001)
+    if not os.path.samestat(os.fstat(fd), os.stat(path)):
+        raise FileNotFoundError(f"{str(path)!r} was removed")
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_published(path: Path) -> bool:
+    try:
+        return os.stat(path / RECORD).st_nlink > 1
+    except FileNotFoundError:
+        return False
+
+
+def _remove_if_unneeded(path: Path) -> None:
+    # Whatever cannot be removed now is left to the next sweep.
+    with contextlib.suppress(OSError):
+        if _is_published(path):
+            return
+        fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            locked = _try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
+            if locked and not _is_published(path):
+                (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
+                shutil.rmtree(path)
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a fork in another thread may share the lock
+            os.close(fd)
+
+
+def _release(fd: int, path: Path) -> None:
+    os.close(fd)
+    _remove_if_unneeded(path)
+
+
+_held: weakref.WeakSet[Folder] = weakref.WeakSet()
+
+
+def _release_all() -> None:
+    for folder in list(_held):
+        folder.release()
+
+
+def _release_at_exit(_: object = None) -> None:
+    # Unlike atexit, this runs in multiprocessing's children too, and after they are joined.
+    util.Finalize(None, _release_all, exitpriority=-100)
+
+
+_release_at_exit()
+os.register_at_fork(after_in_child=_release_at_exit)
+util.register_after_fork(_held, _release_at_exit)  # multiprocessing drops inherited finalizers

@@ -1,0 +1,151 @@
+"""A segment is the folder of one buffer. Its path never changes; a name is a link to its record."""
+
+import errno
+import os
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trl_shared.shm.folder import RECORD, Folder, sweep
+from trl_shared.shm.records import damaged, read_record, write_record
+
+MAX_NAME_BYTES = 200
+
+# Writes a new segment's files, and returns its record.
+Furnish = Callable[[Path], dict[str, Any]]
+
+_pinned: dict[Path, Folder] = {}
+os.register_at_fork(after_in_child=_pinned.clear)
+
+
+class Segment:
+    """This process's hold on a segment. A pickle of it refers to the same segment (G6)."""
+
+    def __init__(self, path: Path, *, is_new: bool = False) -> None:
+        try:
+            self._folder = Folder(path)
+            self.record = read_record(path / RECORD)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                "this buffer is gone, or is on another machine. An unnamed buffer ends with its "
+                "last user; give it a name to keep it",
+                str(path),
+            ) from None
+        self.path = path
+        self.is_new = is_new
+
+    @classmethod
+    def create(cls, furnish: Furnish, parent: str | os.PathLike[str] | None = None) -> "Segment":
+        folder = _furnished(furnish, _root() if parent is None else Path(parent).resolve(), None)
+        return cls(folder.path, is_new=True)
+
+    @classmethod
+    def find(cls, name: str) -> "Segment":
+        link = _link(name)
+        while True:
+            try:
+                record = read_record(link)
+            except FileNotFoundError:
+                raise _no_such_name(link, name) from None
+            folder = record.get("folder")
+            if not isinstance(folder, str) or not _folders().fullmatch(folder):
+                raise damaged(link, "it names no folder")
+            try:
+                return cls(link.parent / folder)
+            except FileNotFoundError:
+                # Unless the name was unlinked just now, somebody removed the folder by hand.
+                if link.exists() and read_record(link) == record:
+                    raise damaged(link, "its folder is missing") from None
+
+    @classmethod
+    def find_or_create(cls, name: str, furnish: Furnish) -> "Segment":
+        link = _link(name)
+        while True:
+            try:
+                return cls.find(name)
+            except FileNotFoundError:
+                folder = _furnished(furnish, link.parent, name)
+            if folder.publish(link):
+                return cls(folder.path, is_new=True)
+            folder.release()
+
+    @property
+    def name(self) -> str | None:
+        return self.record.get("name")
+
+    def close(self) -> None:
+        self._folder.release()
+
+    def __reduce__(self) -> tuple[type["Segment"], tuple[Path]]:
+        # Nobody can tell when a pickle will be opened, so its maker holds on until it ends.
+        if self.name is None and self.path not in _pinned:
+            _pinned[self.path] = Folder(self.path)
+        return Segment, (self.path,)
+
+
+def unlink(name: str) -> None:
+    """Removes a buffer's name. Its memory is freed once the processes attached to it let go.
+
+    Raises:
+        FileNotFoundError: no buffer has this name.
+
+    Example:
+        >>> import trl_shared
+        >>> trl_shared.SharedReplayBuffer(1000, name="old-run").close()
+        >>> trl_shared.unlink("old-run")
+    """
+    link = _link(name)
+    try:
+        link.unlink()
+    except FileNotFoundError:
+        raise _no_such_name(link, name) from None
+    sweep(link.parent, _folders())
+
+
+def _root() -> Path:
+    return Path(os.environ.get("TRL_SHARED_DIR") or "/dev/shm").resolve()
+
+
+def _prefix() -> str:
+    return f"trl_shared-{os.geteuid()}-"
+
+
+def _folders() -> re.Pattern[str]:
+    return re.compile(_prefix() + "[0-9a-f]{32}")
+
+
+def _link(name: str) -> Path:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    is_plain = name not in ("", ".", "..") and "/" not in name and name.isprintable()
+    if not is_plain or len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(
+            f"{name[:MAX_NAME_BYTES]!r} cannot be a buffer's name; use 1 to {MAX_NAME_BYTES} "
+            "bytes of printable text with no '/', such as 'run1'"
+        )
+    return _root() / f"{_prefix()}name-{name}"
+
+
+def _no_such_name(link: Path, name: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        errno.ENOENT,
+        f"no buffer is named {name!r}; create it with SharedReplayBuffer(max_size, name=...), "
+        "and check that all processes have the same user and TRL_SHARED_DIR",
+        str(link),
+    )
+
+
+def _furnished(furnish: Furnish, parent: Path, name: str | None) -> Folder:
+    parent.mkdir(0o700, parents=True, exist_ok=True)
+    sweep(parent, _folders())
+    folder = Folder.make(parent / (_prefix() + secrets.token_hex(16)))
+    try:
+        record = {**furnish(folder.path), "folder": folder.path.name, "name": name}
+        write_record(folder.path / RECORD, record)
+    except BaseException:
+        folder.release()
+        raise
+    return folder
