@@ -24,6 +24,9 @@ def format(folder: bytes, /) -> int:
 def is_in_memory(path: bytes, /) -> bool:
     """Whether files under `path` take RAM."""
 
+def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
+    """Tries to back a part of a file in memory with huge pages; `offset` is aligned to them."""
+
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
 

@@ -68,12 +68,18 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
     char **addresses = addresses_from(ring, sources, &width);
     if (!addresses) return NULL;
     const Table *table = atomic_load(&ring->table);
-    if (request->rows == 0 || request->rows > table->max_rows) {
-        PyMem_Free(addresses);
-        return PyErr_Format(PyExc_ValueError, "cannot write %lu rows at once", request->rows);
+    bool sound = request->rows > 0 && request->rows <= table->max_rows;
+    for (size_t c = 0; c < table->count; c++) {
+        if (addresses[c])
+            addresses[c] += start * table->columns[c].width;
+        else if (request->kind == APPEND && table->columns[c].width && c + 1 < table->count)
+            sound = false;
     }
-    for (size_t c = 0; c < table->count; c++)
-        if (addresses[c]) addresses[c] += start * table->columns[c].width;
+    if (!sound) {
+        PyMem_Free(addresses);
+        return PyErr_Format(PyExc_ValueError, "a column has no memory for its %lu rows; clone it",
+                            request->rows);
+    }
     request->sources = addresses;
 
     Reply reply;
@@ -241,6 +247,16 @@ static PyObject *is_in_memory(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(os_is_in_memory(path));
 }
 
+static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    uint64_t offset, length;
+    if (!PyArg_ParseTuple(args, "ikk", &fd, &offset, &length)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    os_prefer_huge_pages(fd, offset, length);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
 static PyObject *fill_slots(PyObject *Py_UNUSED(module), PyObject *args) {
     uint64_t address, ticket, count, capacity;
     if (!PyArg_ParseTuple(args, "kkkk", &address, &ticket, &count, &capacity)) return NULL;
@@ -280,6 +296,7 @@ static PyType_Spec core_spec = {
 static PyMethodDef functions[] = {
     {"format", format, METH_VARARGS, NULL},
     {"is_in_memory", is_in_memory, METH_VARARGS, NULL},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {0},
 };

@@ -20,6 +20,43 @@
 static uint64_t pid; /* cached: getpid is a system call, and every write records it */
 static pthread_mutex_t pristine;
 
+#define HUGE_PAGE ((size_t)2 << 20)
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* A huge page of the file is mapped as one only at an address that is aligned likewise. */
+static void *map_aligned(int fd, size_t offset, size_t length) {
+    int access = PROT_READ | PROT_WRITE;
+    if (length < HUGE_PAGE) return mmap(NULL, length ? length : 1, access, MAP_SHARED, fd, 0);
+
+    size_t span = (length + 2 * HUGE_PAGE - 1) & ~(HUGE_PAGE - 1);
+    char *area = mmap(NULL, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (area == MAP_FAILED) return MAP_FAILED;
+    char *start = area + -(uintptr_t)area % HUGE_PAGE;
+    if (mmap(start, length, access, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED) {
+        munmap(area, span);
+        return MAP_FAILED;
+    }
+    char *end = start + length + -length % (size_t)sysconf(_SC_PAGESIZE);
+    if (start > area) munmap(area, (size_t)(start - area));
+    munmap(end, (size_t)(area + span - end));
+    return start;
+}
+
+/* Linux makes a huge page on request even where tmpfs would never choose one. It needs a small
+ * page to start from, and fills the rest with zeros. */
+void os_prefer_huge_pages(int fd, size_t offset, size_t length) {
+    length -= length % HUGE_PAGE;
+    char *start = length ? map_aligned(fd, offset, length) : MAP_FAILED;
+    if (start == MAP_FAILED) return;
+    for (size_t done = 0; done < length; done += HUGE_PAGE)
+        if (fallocate(fd, 0, (off_t)(offset + done + HUGE_PAGE - 1), 1) != 0 ||
+            madvise(start + done, HUGE_PAGE, MADV_COLLAPSE) != 0)
+            break;
+    munmap(start, length);
+}
+
 void *os_map(const char *path, size_t needed, size_t length) {
     int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
     if (fd < 0) return NULL;
@@ -28,7 +65,7 @@ void *os_map(const char *path, size_t needed, size_t length) {
     void *address = MAP_FAILED;
     if (fstat(fd, &file) == 0) {
         if (S_ISREG(file.st_mode) && (size_t)file.st_size >= needed)
-            address = mmap(NULL, length ? length : 1, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+            address = map_aligned(fd, 0, length);
         else
             errno = EBADMSG;
     }

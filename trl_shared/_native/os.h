@@ -13,6 +13,8 @@
 void *os_map(const char *path, size_t needed, size_t length);
 void os_unmap(void *address, size_t length);
 bool os_is_in_memory(const char *path);
+/* Only tries. `offset` is a multiple of 2 MiB. */
+void os_prefer_huge_pages(int fd, size_t offset, size_t length);
 
 bool os_mutex_init(pthread_mutex_t *mutex);
 bool os_mutex_is_intact(const pthread_mutex_t *mutex);

@@ -7,11 +7,11 @@
 
 /* Rows are checked a chunk at a time, so that a long read gets through beside fast writers. */
 #define CHUNK_ROWS 256
-#define CHUNK_BYTES (256 << 10)
+#define CHUNK_BYTES (1 << 20)
 #define ROUNDS 64 /* then the caller looks at its clock and its signals */
 
-#define PREFETCH_ROWS 16
-#define PREFETCH_BYTES 256 /* the hardware follows a longer row by itself */
+#define PREFETCH_BYTES 256  /* of each row: the hardware follows a longer one by itself */
+#define PREFETCH_AHEAD 4096 /* about this many bytes of rows are asked for in advance */
 
 typedef struct {
     uint64_t position; /* in the caller's indices */
@@ -55,7 +55,8 @@ static Outcome find_in_journals(Ring *ring, const View *view, Row *rows, size_t 
     return DONE;
 }
 
-static inline void prefetch(const char *part, size_t width) {
+/* Unless it is inlined first, GCC finds that this has no effect and drops it. */
+__attribute__((always_inline)) static inline void prefetch(const char *part, size_t width) {
     size_t bytes = width < PREFETCH_BYTES ? width : PREFETCH_BYTES;
     for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(part + offset);
     if (bytes > sizeof(uint64_t)) __builtin_prefetch(part + bytes - 1);
@@ -63,11 +64,12 @@ static inline void prefetch(const char *part, size_t width) {
 
 static inline void copy_parts(char *to, const char *from, size_t width, const int64_t *indices,
                               const Row *rows, size_t count) {
-    for (size_t r = 0; r < count && r < PREFETCH_ROWS; r++)
+    size_t ahead = 2 + PREFETCH_AHEAD / (width + 2 * CACHE_LINE);
+    for (size_t r = 0; r < count && r < ahead; r++)
         prefetch(from + (size_t)indices[rows[r].position] * width, width);
     for (size_t r = 0; r < count; r++) {
-        if (r + PREFETCH_ROWS < count)
-            prefetch(from + (size_t)indices[rows[r + PREFETCH_ROWS].position] * width, width);
+        if (r + ahead < count)
+            prefetch(from + (size_t)indices[rows[r + ahead].position] * width, width);
         memcpy(to + rows[r].position * width, from + (size_t)indices[rows[r].position] * width,
                width);
     }

@@ -3,6 +3,8 @@
 The private methods that it overrides are in the subclasses themselves.
 """
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ __all__ = [
     "pin_memory_output",
     "tensorclass_parts",
     "tree_map",
+    "try_set_per_row",
 ]
 
 CPU = torch.device("cpu")
@@ -36,13 +39,32 @@ TORCH_LIBRARY: str = torch._C.__file__
 
 def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = None) -> Any:
     """Skips the checks of shape and device, which the schema has made needless."""
-    return TensorDict._new_unsafe(values, batch_size, CPU, names, nested=False)
+    tensordict = object.__new__(TensorDict)  # as TensorDict._new_unsafe does, in a third the time
+    tensordict.__dict__ = {
+        "_device": CPU,
+        "_tensordict": values,
+        "_batch_size": batch_size,
+        "_td_dim_names": names,
+    }
+    return tensordict
 
 
-def entries(tensordict: Any) -> dict[str, Any]:
-    """The dict inside a plain TensorDict."""
-    values: dict[str, Any] = tensordict._tensordict
-    return values
+def try_set_per_row(data: Any, key: str, value: torch.Tensor) -> bool:
+    """`data.set(key, value)`, if `data` is so plain that most of its checks can be skipped."""
+    if (
+        type(data) is TensorDict
+        and not data._is_locked
+        and data._device in (None, CPU)
+        and value.shape == data._batch_size
+    ):
+        if data._tensordict.get(key) is not value:
+            data._set_str(key, value, inplace=False, validated=True)
+        return True
+    return False
+
+
+# The dict inside a plain TensorDict.
+entries: Callable[[Any], dict[str, Any]] = attrgetter("_tensordict")
 
 
 def new_tensorclass(cls: Any, tensordict: Any) -> Any:

@@ -157,7 +157,7 @@ class SharedBuffer(Handle):
                 if wait or len(self):  # the buffer was empty only for a moment
                     continue
                 raise
-            self._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
+            self._storage._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
             return sample
 
     def _increment_counter(self, name: str, increment: int) -> None:
@@ -166,7 +166,7 @@ class SharedBuffer(Handle):
 
     @_compat.pin_memory_output
     def _sample(self, batch_size: int) -> _Sample:
-        rows = self._rows
+        rows = self._storage._rows
         if type(self._sampler) is RandomSampler and self._storage.ndim == 1:
             data, index, generations = rows.draw(batch_size, self._rng)
             info = {"index": index, "index_generation": generations}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trl_shared.replay import tree
 from trl_shared.replay._compat import CPU
+from trl_shared.replay.express import Express
 from trl_shared.replay.inference import Inference
 from trl_shared.replay.values import Key, as_tensor, conform, describe, dtype_to_store, stack
 from trl_shared.ring.schema import Column, Schema, Settings
@@ -30,6 +31,7 @@ class Layout:
         """Raises KeyError, TypeError or ValueError if the schema contradicts itself."""
         self.schema = schema
         self.lanes = schema.lanes
+        self.lane_count = math.prod(schema.lanes)
         self.leaves: list[tree.Leaf] = []
         self.root = tree.from_record(schema.structure, self.leaves)
         self.dtypes = [_dtype(column) for column in schema.columns]
@@ -39,9 +41,15 @@ class Layout:
             and self.root.kind == "tensordict"
             and not self.root.class_name
         )
+        self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
+        self.express = Express(self.root, list(zip(self.dtypes, self.shapes, strict=True)))
         keys = [leaf.key for leaf in self.leaves]
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
-        self._prototypes = [torch.empty(0, dtype=dtype, device=CPU) for dtype in self.dtypes]
+        self._row_makers = [
+            (torch.empty(0, dtype=dtype, device=CPU).new_empty, shape)
+            for dtype, shape, _ in self._specs
+        ]
+        self._lane_makers = [(new, shape[len(self.lanes) :]) for new, shape in self._row_makers]
 
     @classmethod
     def infer(cls, data: Any, settings: Settings, form: Form) -> "Layout":
@@ -76,22 +84,18 @@ class Layout:
     def columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
         """A batch as one checked tensor per column, and its number of rows."""
         values = _gather(self.root, self.leaves, data, form)
-        lead: tuple[int, ...] = ()
-        if form.batched:
-            if form.time_dim:
-                values = [
-                    _transposed(as_tensor(value, leaf.key), form.time_dim, leaf.key)
-                    for value, leaf in zip(values, self.leaves, strict=True)
-                ]
-            first = values[0]
-            if type(first) is not Tensor or first.is_nested:
-                first = values[0] = as_tensor(first, self.leaves[0].key)
-            if not (lead := (*first.shape,)[:1]):
-                raise _too_few_dimensions(0, 1, self.leaves[0].key)
-        dims = len(lead)
         tensors = [
-            conform(value, dtype, lead + shape, key, dims)
-            for value, (dtype, shape, key) in zip(values, self._specs, strict=True)
+            as_tensor(value, leaf.key) for value, leaf in zip(values, self.leaves, strict=True)
+        ]
+        if form.batched:
+            tensors = [
+                _transposed(tensor, form.time_dim, leaf.key)
+                for tensor, leaf in zip(tensors, self.leaves, strict=True)
+            ]
+        lead = (len(tensors[0]),) if form.batched else ()
+        tensors = [
+            conform(tensor, dtype, lead + shape, key, len(lead))
+            for tensor, (dtype, shape, key) in zip(tensors, self._specs, strict=True)
         ]
         return tensors, lead[0] if lead else 1
 
@@ -100,7 +104,7 @@ class Layout:
         values = _split(self.root, len(self.leaves), data, Form(labelled=labelled), partial=True)
         return {column: value for column, value in enumerate(values) if value is not tree.ABSENT}
 
-    def conform(self, column: int, value: Any, shape: tuple[int, ...]) -> Tensor:
+    def conform(self, column: int, value: Tensor, shape: tuple[int, ...]) -> Tensor:
         dtype, row, key = self._specs[column]
         return conform(value, dtype, shape, key, max(0, len(shape) - len(row)))
 
@@ -108,15 +112,12 @@ class Layout:
         self, lead: tuple[int, ...], columns: Sequence[int] | None = None, by_lane: bool = False
     ) -> list[Tensor]:
         """Room for rows, or with `by_lane` for single transitions."""
-        skip = len(self.lanes) if by_lane else 0
-        return [
-            self._prototypes[column].new_empty(lead + self.shapes[column][skip:])
-            for column in (range(len(self.shapes)) if columns is None else columns)
-        ]
-
-    @property
-    def lane_count(self) -> int:
-        return math.prod(self.lanes)
+        makers = self._lane_makers if by_lane else self._row_makers
+        if columns is not None:
+            makers = [makers[column] for column in columns]
+        if not lead:
+            return [new(shape) for new, shape in makers]
+        return [new(*(lead + shape)) for new, shape in makers]  # torch parses a tuple more slowly
 
 
 def clean(data: Any, ndim: int, batched: bool) -> Any:
@@ -153,7 +154,7 @@ def _time_first(dimensions: list[Any], ndim: int, form: Form, key: Key) -> list[
 def _transposed(tensor: Tensor, time_dim: int, key: Key) -> Tensor:
     if tensor.ndim <= time_dim:
         raise _too_few_dimensions(tensor.ndim, time_dim + 1, key)
-    return tensor.transpose(0, time_dim)
+    return tensor.transpose(0, time_dim) if time_dim else tensor
 
 
 def _too_few_dimensions(found: int, needed: int, key: Key, batched: bool = True) -> ValueError:

@@ -56,19 +56,28 @@ class Rows:
         return self.known_layout or Layout.infer(data, self.ring.settings, form)
 
     @torch.compiler.disable
-    def append(self, data: Any, form: Form, timeout: float | None = None, at: int = -1) -> Tensor:
+    def append(
+        self, data: Any, batched: bool, time_dim: int, timeout: float | None = None, at: int = -1
+    ) -> Tensor:
         """Returns the slots of the new rows."""
+        layout = None if time_dim else self._layout
+        tensors, count = (
+            layout and layout.express.columns_of(data, batched, self.labelled)
+        ) or self._columns_of(data, Form(batched, time_dim, self.labelled))
+        slots = _INTEGERS.new_empty(count)
+        self.ring.append(list(map(Tensor.data_ptr, tensors)), count, slots.data_ptr(), timeout, at)
+        return slots
+
+    def _columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
+        """Defines the schema, if `data` is the first write and is good (G5)."""
         if form.batched and _has_no_rows(data, form.time_dim):
-            return _INTEGERS.new_empty(0)
-        layout = self._layout or self.layout_for(data, form)
-        tensors, count = layout.columns_of(data, form)  # first, so that bad data fixes no schema
+            return [], 0
+        layout = self.layout_for(data, form)
+        tensors, count = layout.columns_of(data, form)
         is_first = layout is not self._layout and count > 0
         if is_first and self.ring.define(layout.schema, count) != layout.schema:
-            tensors, count = self.layout.columns_of(data, form)  # another process was quicker
-
-        slots = _INTEGERS.new_empty(count)
-        self.ring.append([t.data_ptr() for t in tensors], count, slots.data_ptr(), timeout, at=at)
-        return slots
+            return self.layout.columns_of(data, form)  # another process was quicker
+        return tensors, count
 
     @torch.compiler.disable
     def read(
@@ -84,7 +93,9 @@ class Rows:
         self.ring.read(
             indices.data_ptr(),
             indices.numel(),
-            self._addresses(tensors, columns),
+            list(map(Tensor.data_ptr, tensors))
+            if columns is None
+            else self._addresses(tensors, columns),
             generations.data_ptr(),
             layout.lane_count if by_lane else 1,
         )
@@ -96,9 +107,7 @@ class Rows:
         addresses = self._addresses(list(tensors.values()), list(tensors))
         return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
 
-    def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
-        if columns is None:
-            return [tensor.data_ptr() for tensor in tensors]
+    def _addresses(self, tensors: list[Tensor], columns: Sequence[int]) -> list[int]:
         addresses = [0] * len(self.layout.leaves)
         for column, tensor in zip(columns, tensors, strict=True):
             addresses[column] = tensor.data_ptr()
@@ -107,18 +116,23 @@ class Rows:
     def build(self, tensors: list[Tensor], slots: Tensor, by_lane: bool = False) -> Any:
         """The rows that `read` returned, in their container, with "index" if it carries one."""
         layout = self._layout or self.layout
-        lead = slots.shape if by_lane or not layout.lanes else slots.shape + layout.lanes
-        data = layout.root.build(tensors, lead)
+        has_lanes = layout.lanes and not by_lane
+        data = layout.root.build(tensors, slots.shape + layout.lanes if has_lanes else slots.shape)
         if self.labelled and layout.is_tensordict:
-            _compat.entries(data).setdefault("index", spread(slots, data.batch_size))
+            label = spread(slots, data.batch_size) if has_lanes or layout.batch_shape else slots
+            _compat.entries(data).setdefault("index", label)
         return data
 
+    @torch.compiler.disable
     def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows, their slots and generations. The draws are those of `RandomSampler`."""
         while size := self.ring.size():
-            slots = torch.randint(size, (count,), generator=generator, device=CPU)
+            slots = _INTEGERS.new_empty(count).random_(size, generator=generator)
+            generations = _INTEGERS.new_empty(count)
+            tensors = (self._layout or self.layout).allocate((count,))
+            targets = list(map(Tensor.data_ptr, tensors))
             try:
-                tensors, generations = self.read(slots)
+                self.ring.read(slots.data_ptr(), count, targets, generations.data_ptr())
             except DeadSlot:  # emptied meanwhile
                 continue
             return self.build(tensors, slots), slots, generations

@@ -125,7 +125,7 @@ class SharedStorage(TensorStorage):
         try:
             if len(index) > 1 or slots != [(start + row) % capacity for row in range(count)]:
                 raise Conflict
-            rows.append(data, form, at=start)
+            rows.append(data, form.batched, 0, at=start)
         except Conflict:
             raise IndexError(
                 "set() can only append at the shared cursor, which is not at these slots; write "

@@ -4,12 +4,11 @@ import warnings
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
-from trl_shared.replay import _compat
-from trl_shared.replay._compat import has_steps
+from trl_shared.replay._compat import CPU, has_steps, try_set_per_row
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.layout import clean
 from trl_shared.replay.rows import spread
@@ -27,8 +26,8 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         if (data := self._to_write(data, batched=False)) is None:
             return self._no_indices()
         index = writer.add(data, timeout=timeout)
-        if isinstance(data, TensorDictBase):
-            self._label(data, torch.as_tensor(index), batched=False)
+        if type(data) is not dict:
+            self._label(data, torch.as_tensor(index, device=CPU), batched=False)
         return index
 
     def extend(
@@ -45,8 +44,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         if (data := self._to_write(tensordicts, batched=True)) is None:
             return self._no_indices()
         index = writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
-        if isinstance(data, TensorDictBase):
-            self._label(data, index, batched=True)
+        self._label(data, index, batched=True)
         return index
 
     def _to_write(self, data: Any, batched: bool) -> Any:
@@ -72,6 +70,11 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def _label(self, data: Any, index: Tensor, batched: bool) -> None:
         """As TorchRL does, tells the caller's TensorDict where it went. The write is committed,
         so one that cannot take the label goes without."""
+        is_plain = self._storage.ndim == 1 and not self._dim_extend
+        if is_plain and try_set_per_row(data, "index", index):
+            return
+        if not isinstance(data, TensorDictBase):
+            return
         shape, time_dim = data.batch_size, self._dim_extend * batched
         if self._storage.ndim > 1 and index.numel():
             lanes = self._rows.layout.lanes
@@ -98,8 +101,9 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
         data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
-        if include_info is not False and isinstance(data, TensorDictBase):
-            _add_info(data, info)
+        for key, value in info.items() if include_info is not False else ():
+            if not (type(value) is Tensor and try_set_per_row(data, key, value)):
+                _set_info(data, key, value)
         return (data, info) if return_info else data
 
 
@@ -107,20 +111,14 @@ def _fits(label: Tensor, shape: torch.Size) -> bool:
     return label.shape == shape or label.shape[: len(shape)] == shape[: label.ndim]
 
 
-def _add_info(data: Any, info: dict[str, Any]) -> None:
-    if was_locked := data.is_locked:
-        data.unlock_()
-    for key, value in info.items():
-        if type(data) is TensorDict and _compat.entries(data).get(key) is value:
-            continue
-        if not isinstance(value, Tensor):
-            value = torch.stack(value, -1) if isinstance(value, tuple) else torch.as_tensor(value)
-        shape = data.batch_size
-        if not _fits(value, shape):
-            raise RuntimeError(
-                f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "
-                f"{tuple(shape)}; use a ReplayBuffer and sample(return_info=True)"
-            )
-        data.set(key, spread(value, shape))
-    if was_locked:
-        data.lock_()
+def _set_info(data: Any, key: str, value: Any) -> None:
+    if not isinstance(data, TensorDictBase):
+        return
+    value = torch.stack(value, -1) if isinstance(value, tuple) else torch.as_tensor(value)
+    if not _fits(value, data.batch_size):
+        raise RuntimeError(
+            f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "
+            f"{tuple(data.batch_size)}; use a ReplayBuffer and sample(return_info=True)"
+        )
+    with data.unlock_():
+        data.set(key, spread(value, data.batch_size))

@@ -57,28 +57,22 @@ class Keyed:
         else:
             given = entries_of(data, self.key)
 
-        found = 0
         for name, child in self.children.items():
-            if name in given:
-                found += 1
+            if name not in given:
+                if not partial:
+                    raise KeyError(
+                        f"{describe(child.key)} is missing; every write needs all the keys that "
+                        "the buffer's first write had"
+                    )
+            elif type(child) is Leaf:
+                values[child.column] = given[name]
+            else:
                 child.split(given[name], values, partial)
-        if found != len(given) or found != len(self.children):
-            self._check_keys(given, partial, ignored)
-
-    def _check_keys(
-        self, given: Mapping[Any, Any], partial: bool, ignored: tuple[str, ...]
-    ) -> None:
-        for name in given:
+        for name in given if partial or len(given) != len(self.children) else ():
             if name not in self.children and name not in ignored:
                 raise KeyError(
                     f"{describe((*self.key, name))} is not in this buffer, whose first write had "
                     f"the keys {list(self.children)[:20]} here; leave it out, or start a new buffer"
-                )
-        for name in () if partial else self.children:
-            if name not in given:
-                raise KeyError(
-                    f"{describe((*self.key, name))} is missing; every write needs all the keys "
-                    "that the buffer's first write had"
                 )
 
     def _split_stack(
@@ -94,7 +88,11 @@ class Keyed:
                 values[leaf.column] = stack(parts, leaf.key, data.stack_dim)
 
     def build(self, tensors: Tensors, lead: torch.Size) -> Any:
-        values = {name: child.build(tensors, lead) for name, child in self.children.items()}
+        values = {}
+        for name, child in self.children.items():
+            values[name] = (
+                tensors[child.column] if type(child) is Leaf else child.build(tensors, lead)
+            )
         if self.kind == "dict":
             return values
         if self.kind == "ordered dict":

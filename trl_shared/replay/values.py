@@ -24,25 +24,19 @@ def describe(key: Key) -> str:
     return f"column {key[0] if len(key) == 1 else key!r}" if key else "the data"
 
 
-def conform(value: Any, dtype: torch.dtype, shape: tuple[int, ...], key: Key, lead: int) -> Tensor:
-    """A tensor whose memory is just the values, in order. The first `lead` dimensions are rows."""
-    if (
-        not (type(value) is Tensor and value.is_cpu and value.layout is torch.strided)
-        or value.is_nested
-    ):
-        value = as_tensor(value, key)
-    tensor: Tensor = value
+def conform(
+    tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], key: Key, lead: int
+) -> Tensor:
+    """What `as_tensor` gave, as its column stores it. The first `lead` dimensions are rows."""
     if tensor.shape != shape:
         raise ValueError(
             f"{describe(key)} has shape {tuple(tensor.shape)}, but {tuple(shape)} is needed, as "
             f"this buffer stores {tuple(shape[lead:])} per row; reshape or expand it, since "
             "nothing is broadcast"
         )
-    is_lazy = tensor.is_neg() or tensor.is_conj()
-    if tensor.dtype is dtype and tensor.is_contiguous() and not is_lazy:
+    if tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
     with OneThread():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
         if tensor.dtype is not dtype:
             tensor = _cast(tensor, dtype, key)
         return as_bits(tensor).contiguous().view(dtype)
@@ -114,11 +108,19 @@ def _dense(tensor: Tensor, key: Key) -> Tensor:
         raise _ragged(key, "it is a nested tensor")
     if tensor.is_meta or tensor.is_quantized:
         raise _not_numbers("a meta or quantized tensor", key)
-    with OneThread():
-        tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+    if (
+        tensor.layout is not torch.strided
+        or not tensor.is_cpu
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        with OneThread():
+            tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
     if tensor.numel() and not tensor.data_ptr():
         raise _not_numbers(f"a {type(tensor).__name__} with no memory of its own", key)
-    return tensor.as_subclass(Tensor)
+    if type(tensor) is Tensor and not tensor.requires_grad:
+        return tensor
+    return tensor.detach().as_subclass(Tensor)
 
 
 def _ragged(key: Key, detail: object) -> ValueError:

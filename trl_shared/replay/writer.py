@@ -8,7 +8,6 @@ from torchrl.data import Writer
 
 from trl_shared.replay import indexing
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints
 
@@ -47,14 +46,12 @@ class SharedWriter(Writer):
 
     def add(self, data: Any, *, timeout: float | None = None) -> int | Tensor:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
-        rows = self._storage._rows
-        slots = rows.append(data, Form(False, 0, rows.labelled), timeout)
+        slots = self._storage._rows.append(data, False, 0, timeout)
         return int(slots) if self._storage.ndim == 1 else self._per_transition(slots)
 
     def extend(self, data: Any, *, timeout: float | None = None, time_dim: int = 0) -> Tensor:
         """Writes the rows along `time_dim` side by side, and returns their indices."""
-        rows = self._storage._rows
-        slots = rows.append(data, Form(True, time_dim, rows.labelled), timeout)
+        slots = self._storage._rows.append(data, True, time_dim, timeout)
         return slots if self._storage.ndim == 1 else self._per_transition(slots)
 
     def generations_of(self, index: Any) -> Tensor:

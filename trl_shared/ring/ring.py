@@ -123,7 +123,8 @@ class Ring:
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         """Returns the ring's schema: this one, unless another was defined first."""
-        self._check_writable()
+        if self.readonly:
+            raise _read_only()
         if self.state().shut_down:
             raise ShutDown()
         if self.schema is None:
@@ -161,7 +162,6 @@ class Ring:
         rows: int,
         slots: int = 0,
         timeout: float | None = None,
-        *,
         at: int = _ANY_SLOT,
         dropped: int = 0,
     ) -> None:
@@ -221,17 +221,12 @@ class Ring:
         except ShutDown:
             return
 
-    def _check_writable(self) -> None:
-        if self.readonly:
-            raise PermissionError(
-                errno.EACCES, "this handle is read-only; attach without readonly=True to write"
-            )
-
     def _commit(
         self, attempt: Callable[..., _Reply], arguments: tuple[Any, ...], timeout: float | None
     ) -> int:
         """Repeats an attempt until it commits. One that fails has changed nothing (G5)."""
-        self._check_writable()
+        if self.readonly:
+            raise _read_only()
         deadline = None
         while True:
             outcome, value, journal = attempt(*arguments)
@@ -307,3 +302,9 @@ class Ring:
         if outcome == core.DEAD_SLOT:
             return DeadSlot(f"an index names no row; the buffer holds {self.size()} rows")
         return damaged(self.segment.path, "the control file or a journal")
+
+
+def _read_only() -> PermissionError:
+    return PermissionError(
+        errno.EACCES, "this handle is read-only; attach without readonly=True to write"
+    )

@@ -9,8 +9,10 @@ from pathlib import Path, PurePosixPath
 from trl_shared._native import core
 from trl_shared.shm.records import open_own
 
+_STEP = 64 << 20  # reserved at a time, so that Ctrl-C is answered
+
 _MORE_SPACE = (
-    "enlarge it (docker run --shm-size, or a memory-backed emptyDir in Kubernetes), "
+    "enlarge the file system (docker run --shm-size, or a memory-backed emptyDir in Kubernetes), "
     "set TRL_SHARED_DIR to a folder with more room, or use a smaller buffer"
 )
 _MORE_MEMORY = (
@@ -27,8 +29,9 @@ def reserve(folder: Path, files: dict[str, int], *, spare: int = 0) -> None:
 
     Files never shrink, so any number of processes may reserve the same ones at once.
     """
+    in_memory = core.is_in_memory(os.fsencode(folder))
     # Measured before the files are, so that what a rival reserves meanwhile is not counted twice.
-    limits = list(_limits(folder))
+    limits = [*_space(folder), *(memory_limits(Path("/")) if in_memory else ())]
     needed = spare + sum(max(0, size - _reserved(folder / name)) for name, size in files.items())
     for free, place, remedy in limits:
         if needed > free:
@@ -37,11 +40,14 @@ def reserve(folder: Path, files: dict[str, int], *, spare: int = 0) -> None:
     for name, size in files.items():
         fd = open_own(folder / name, os.O_RDWR | os.O_CREAT)
         try:
-            if size:
-                os.posix_fallocate(fd, 0, size)
+            for offset in range(0, size, _STEP):
+                length = min(_STEP, size - offset)
+                if in_memory:
+                    core.prefer_huge_pages(fd, offset, length)
+                os.posix_fallocate(fd, offset, length)
         except OSError as error:
-            message = _no_room(needed, *next(_limits(folder)))
-            raise OSError(error.errno, f"{message} ({error.strerror})") from None
+            message = f"the buffer needs {_bytes(needed)}, and was refused them ({error.strerror})"
+            raise OSError(error.errno, f"{message}; {_MORE_SPACE}", str(folder)) from None
         finally:
             os.close(fd)
 
@@ -61,13 +67,11 @@ def _reserved(path: Path) -> int:
         return 0
 
 
-def _limits(folder: Path) -> Iterator[tuple[int, str, str]]:
+def _space(folder: Path) -> Iterator[tuple[int, str, str]]:
     system = os.statvfs(folder)
     if system.f_blocks:  # a tmpfs with no size reports none
         mount = next(path for path in (folder, *folder.parents) if os.path.ismount(path))
         yield system.f_bavail * system.f_frsize, f"the file system {str(mount)!r}", _MORE_SPACE
-    if core.is_in_memory(os.fsencode(folder)):
-        yield from memory_limits(Path("/"))
 
 
 def memory_limits(root: Path) -> Iterator[tuple[int, str, str]]:

@@ -1,0 +1,78 @@
+"""The three measurements: calls alone, a learner beside writers, and memory."""
+
+import multiprocessing
+import random
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import Call
+from benchmarks.workloads import EXTEND_ROWS, Workload
+
+CALLS_PER_TURN = 20
+WRITERS = 5
+
+
+def microseconds(call: Call, count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter_ns()
+        _batch = call()  # kept until the next one comes, as in a training loop
+        times.append((time.perf_counter_ns() - start) / 1000)
+    return times
+
+
+def medians(calls: dict[str, Call], seconds: float) -> dict[str, float]:
+    """The contenders take short turns in random order, so that noise falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order, end = random.Random(0), time.monotonic() + seconds
+    while time.monotonic() < end:
+        for name in order.sample(list(calls), len(calls)):
+            times[name] += microseconds(calls[name], CALLS_PER_TURN)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _write(extend: Call, stop: Any, batches: Any, number: int) -> None:
+    while not stop.value:
+        extend()
+        batches[number] += 1
+
+
+def beside_writers(contender: Any, seconds: float) -> dict[str, float]:
+    """One learner samples while five processes extend without a pause."""
+    context = multiprocessing.get_context("fork")
+    stop, batches = context.RawValue("b"), context.RawArray("q", WRITERS)
+    arguments = contender.extend(EXTEND_ROWS), stop, batches
+    writers = [context.Process(target=_write, args=(*arguments, n)) for n in range(WRITERS)]
+    for writer in writers:
+        writer.start()
+    time.sleep(seconds / 2)  # each child faults its pages in anew
+
+    times: list[float] = []
+    start, batches_before = time.monotonic(), sum(batches)
+    while (elapsed := time.monotonic() - start) < seconds:
+        times += microseconds(contender.sample, CALLS_PER_TURN)
+    rows = (sum(batches) - batches_before) * EXTEND_ROWS
+    stop.value = True
+    for writer in writers:
+        writer.join()
+    return {
+        "samples/s": len(times) / elapsed,
+        "median µs": statistics.median(times),
+        "p99 µs": statistics.quantiles(times, n=100)[-1],
+        "rows written/s": rows / elapsed,
+    }
+
+
+def memory(contender: Any, workload: Workload) -> dict[str, float]:
+    """What the buffer's files really take."""
+    folder: Path = contender.buffer.storage._rows.ring.segment.path
+    sizes = {path: path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file()}
+    journals = sum(size for path, size in sizes.items() if path.name.startswith("journal"))
+    per_row = (sum(sizes.values()) - journals) / workload.capacity
+    return {
+        "row bytes": workload.row_bytes,
+        "more bytes per row": per_row - workload.row_bytes,
+        "journals KiB": journals / 1024,
+    }
