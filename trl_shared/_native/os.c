@@ -2,7 +2,7 @@
 #error "trl_shared supports only Linux: it needs robust mutexes and futexes."
 #endif
 
-#define _GNU_SOURCE
+#define _GNU_SOURCE 1
 #include "os.h"
 
 #include <errno.h>

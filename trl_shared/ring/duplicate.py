@@ -24,6 +24,7 @@ def duplicate(ring: Ring) -> Ring:
         except DeadSlot:  # emptied meanwhile
             continue
         copy.new_ids(ring.new_ids(0))
+        copy.end_stream()
         copy.count_samples(*ring.count_samples(0, 0))
         return copy
 

@@ -96,7 +96,7 @@ class Ring:
 
     def _after_fork(self) -> None:
         self.is_creator = False
-        self._stream = 0
+        self.end_stream()
 
     # The schema
 
@@ -104,21 +104,23 @@ class Ring:
     def schema(self) -> Schema | None:
         """None until some process has written."""
         if self._schema is None:
-            bind = self._core.bind
+            has_rows = self.state().cursor > 0  # first, as rows come only after a schema
             if found := files.read_schema(self.segment.path, self.settings):
                 schema, columns = found
                 arguments = schema.capacity, schema.piece_rows, schema.widths
-                if bind(os.fsencode(columns), *arguments) != DONE:
+                if self._core.bind(os.fsencode(columns), *arguments) != DONE:
                     raise damaged(columns, "a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows
                 self._lanes, self.columns = math.prod(schema.lanes), columns
                 self._schema = schema  # last, as other threads go by it
+            elif has_rows:
+                raise damaged(self.segment.path, "it has rows but no schema")
         return self._schema
 
     def require_schema(self) -> Schema:
         """For when the ring is known to hold rows."""
         if (schema := self.schema) is None:
-            raise damaged(self.segment.path, "it has rows but no schema")
+            raise damaged(self.segment.path, "its schema is missing")
         return schema
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
@@ -148,6 +150,10 @@ class Ring:
     def new_ids(self, count: int = 1) -> int:
         """The last of `count` numbers that no process has had from this ring before."""
         return self._core.count(core.IDS, count)
+
+    def end_stream(self) -> None:
+        """The next rows that this handle appends get a new stream id."""
+        self._stream = 0
 
     def count_samples(self, calls: int, rows: int) -> tuple[int, int]:
         """Adds to the totals of all processes, and returns them."""

@@ -1,0 +1,23 @@
+"""The tests of the ring and the protocol again, under AddressSanitizer and UBSan."""
+
+import subprocess
+
+from tests.builds import build, copy_project, run_tests
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def test_no_sanitizer_objects(tmp_path):
+    project = copy_project(tmp_path)
+    build(project, *SANITIZERS.split(), "-Wall", "-Wextra", "-Wconversion", "-Werror")
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True, timeout=60)
+    environment = {
+        "CFLAGS": SANITIZERS,
+        "LD_PRELOAD": runtime.strip(),
+        "ASAN_OPTIONS": "detect_leaks=0",  # CPython keeps memory until it exits
+        "PYTHONMALLOC": "malloc",
+    }
+    selection = "tests/ring", "tests/native/test_steps.py", "-k", "not empty_is and not 1024"
+    result = run_tests(project, "-s", *selection, env=environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Sanitizer" not in result.stderr

@@ -1,0 +1,117 @@
+"""Real processes for tests. Every wait has a deadline, and every process is ended by its pid."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+
+DEADLINE = 60
+
+
+def wait_for(condition, seconds=DEADLINE):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.001)
+
+
+def is_stopped(pid):
+    with open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()[0] == "T"
+
+
+def is_asleep_on_a_futex(pid):
+    with open(f"/proc/{pid}/wchan") as file:
+        return "futex" in file.read()
+
+
+def shared_integers(count):
+    """With no lock, so that a killed process cannot block the test."""
+    return multiprocessing.RawArray("q", count)
+
+
+def _report(pipe, function, args):
+    try:
+        outcome = True, function(*args)
+    except BaseException as error:
+        traceback.print_exc()
+        outcome = False, error
+    pipe.send_bytes(pickle.dumps(outcome))
+
+
+class Child:
+    def __init__(self, function, args, method):
+        context = multiprocessing.get_context(method)
+        self._pipe, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=_report, args=(theirs, function, args))
+        self.process.start()
+        self.pid = self.process.pid
+        theirs.close()
+
+    def result(self):
+        """What the function returned or raised."""
+        assert self._pipe.poll(DEADLINE), "the child hangs"
+        returned, value = pickle.loads(self._pipe.recv_bytes())
+        self.process.join(DEADLINE)
+        if not returned:
+            raise value
+        return value
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_for(lambda: is_stopped(self.pid))
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join(DEADLINE)
+
+
+class Processes:
+    def __init__(self):
+        self._started = []
+
+    def start(self, function, *args, method="fork"):
+        self._started.append(Child(function, args, method))
+        return self._started[-1]
+
+    def call(self, function, *args, method="fork"):
+        return self.start(function, *args, method=method).result()
+
+    def program(self, source, *args, wrapper=(), env=None):
+        """A separate Python program, which shares nothing with this one."""
+        command = [*wrapper, sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self._started.append(subprocess.Popen(command, text=True, env=env, **pipes))
+        return self._started[-1]
+
+    def end(self):
+        for process in self._started:
+            process.kill()
+        for process in self._started:
+            if isinstance(process, subprocess.Popen):
+                process.communicate(timeout=DEADLINE)
+
+
+def output_of(program):
+    out, errors = program.communicate(timeout=2 * DEADLINE)
+    assert program.returncode == 0, errors
+    return out
+
+
+def can_unshare(*options):
+    return subprocess.run(["unshare", *options, "true"], timeout=DEADLINE).returncode == 0
+
+
+def innermost(pid):
+    """The last of a chain of processes that each started the next."""
+    with open(f"/proc/{pid}/task/{pid}/children") as file:
+        children = file.read().split()
+    return innermost(int(children[0])) if children else pid
