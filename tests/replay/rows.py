@@ -23,13 +23,17 @@ def ids_in(data):
     return data["id"].tolist()
 
 
+def _bytes(tensor):
+    as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(as_integers.get(tensor.element_size(), tensor.dtype)).numpy().tobytes()
+
+
 def assert_same(ours, theirs):
     """Equal containers, dtypes, shapes and bytes."""
     assert type(ours) is type(theirs) or isinstance(theirs, torch.Tensor)
     if isinstance(theirs, torch.Tensor):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        as_bytes = [x.reshape(-1).contiguous().view(torch.uint8) for x in (ours, theirs)]
-        assert torch.equal(*as_bytes)
+        assert _bytes(ours) == _bytes(theirs)
     elif isinstance(theirs, tuple | list):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)

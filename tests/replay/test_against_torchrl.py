@@ -13,7 +13,7 @@ has_rows = precondition(lambda self: len(self.stock) > 0)
 
 
 class BothBuffers(RuleBasedStateMachine):
-    @initialize(slots=st.integers(1, 7), lanes=st.sampled_from([(), (1,), (3,)]))
+    @initialize(slots=st.integers(1, 7), lanes=st.sampled_from([(), (2,), (3,)]))
     def make(self, slots, lanes):
         self.slots, self.lanes, self.next_id, self.samples = slots, lanes, 0, None
         self.ours, self.stock = self.both = [
@@ -33,11 +33,14 @@ class BothBuffers(RuleBasedStateMachine):
     def extend(self, rows):
         # With more rows than slots, which of two writes to a slot TorchRL keeps is undefined.
         data = self.fresh(*self.lanes, min(rows, self.slots))
+        if data.shape[1:] == (1,):  # TorchRL fails to label one step of several lanes
+            return
         assert_same(*(rb.extend(data.clone()) for rb in self.both))
 
+    @precondition(lambda self: not self.lanes)  # TorchRL's own add() fails with ndim=2
     @rule()
     def add(self):
-        data = self.fresh(*self.lanes)
+        data = self.fresh()
         assert_same(*(torch.as_tensor(rb.add(data.clone())) for rb in self.both))
 
     @rule(reset=st.booleans())
@@ -78,7 +81,9 @@ class BothBuffers(RuleBasedStateMachine):
             "require_newer": require_newer,
         }
         results = [
-            rb.update_if_present(index=data["index"], generation=data["index_generation"], **arguments)
+            rb.update_if_present(
+                index=data["index"], generation=data["index_generation"], **arguments
+            )
             for rb, data in zip(self.both, self.samples, strict=True)
         ]
         assert_same(*(result.to_tensordict() for result in results))

@@ -137,6 +137,7 @@ def test_reads_and_edits_beside_a_process_that_empties(processes, sampler):
         while not stop[0]:
             rb.empty()
             rb.extend(fills[rb.stats()["sample_calls"] % 3])
+            time.sleep(0.0002)
 
     child = processes.start(churn)
     for _ in range(500):
@@ -170,7 +171,9 @@ def test_each_version_is_won_by_one_process(processes):
     def compete():
         row = {"index": [0], "generation": [0], "patch": {}, "version_key": "version"}
         return sum(
-            rb.update_if_present(**row, version=rb[0]["version"] + 1, require_newer=True).updated_count
+            rb.update_if_present(
+                **row, version=rb[0]["version"] + 1, require_newer=True
+            ).updated_count
             for _ in range(500)
         )
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import re
 import threading
 from pathlib import Path
@@ -44,7 +45,7 @@ def patch_of(data, value):
 def test_every_public_name_is_covered_here():
     tested = set(re.findall(r"\w+", Path(__file__).read_text()))
     public = {name for name in dir(SharedReplayBuffer(1)) if not name.startswith("_")}
-    assert public - tested == {"as_remote"}  # makes a Ray actor class; see test_routes.py
+    assert public <= tested  # but for as_remote, which needs Ray and is in test_routes.py
 
 
 def test_new_buffer(make):
@@ -271,8 +272,7 @@ def test_shutdown_ends_the_run_for_all(make, processes):
 
 def test_close_detaches_only_this_handle(make):
     with make(8, batch_size=2, prefetch=1) as rb:
-        other = copy.copy(rb)
-        other.set_storage(copy.deepcopy(rb.storage))
+        other = pickle.loads(pickle.dumps(rb))
         rb.extend(batch([1]))
         rb.sample()
     rb.close()
@@ -343,7 +343,15 @@ def test_two_dimensions(make):
     assert_same(rb.storage.flatten()[:]["id"], expected["id"].T.flatten())
 
     mask = expected["id"] % 3 == 0
-    for index in (1, (1, 2), (slice(None), 3), (0, slice(1, 3)), (..., [2, 2]), ([0, 2], [3, 1]), mask):
+    for index in (
+        1,
+        (1, 2),
+        (slice(None), 3),
+        (0, slice(1, 3)),
+        (..., [2, 2]),
+        ([0, 2], [3, 1]),
+        mask,
+    ):
         assert_same(rb[index].exclude("index"), expected[index])
         rb[index] = expected[index] = batch(expected[index]["id"] + 20)
         assert_same(rb[:].exclude("index"), expected)
@@ -431,7 +439,15 @@ def test_checkpoints_are_refused_and_write_nothing(make, tmp_path):
     rb = make(4)
     rb.register_save_hook(print)
     rb.register_load_hook(print)
-    for call in (rb.dumps, rb.dump, rb.save, rb.loads, rb.load, rb.load_state_dict, rb.storage.dumps):
+    for call in (
+        rb.dumps,
+        rb.dump,
+        rb.save,
+        rb.loads,
+        rb.load,
+        rb.load_state_dict,
+        rb.storage.dumps,
+    ):
         with pytest.raises(NotImplementedError, match="checkpoint"):
             call(tmp_path / "checkpoint")
     with pytest.raises(NotImplementedError, match="checkpoint"):

@@ -80,7 +80,10 @@ def containers(children):
 def test_pytrees_round_trip(data):
     storage = SharedStorage(8, name="tree")
     try:
-        rb, rows = ReplayBuffer(storage=storage), [_pytree.tree_map(lambda x, i=i: x[i], data) for i in range(3)]
+        rb, rows = (
+            ReplayBuffer(storage=storage),
+            [_pytree.tree_map(lambda x, i=i: x[i], data) for i in range(3)],
+        )
         rb.extend(data)
         rb.add(rows[0])
         rb.extend(rows[1:])
@@ -128,7 +131,10 @@ def test_class_is_never_imported_on_a_buffers_say_so(processes):
         (Column("load", 1, ()), None),
         (Column("uint8", 1, ()), {"kind": "dict", "items": [["a", None], ["b", None]]}),
         (Column("uint8", 1, ()), {"kind": "dict", "items": [["a", None], ["a", None]]}),
-        (Column("uint8", 1, ()), {"kind": "sequence", "class": "", "context": "exit()", "items": [None]}),
+        (
+            Column("uint8", 1, ()),
+            {"kind": "sequence", "class": "", "context": "exit()", "items": [None]},
+        ),
         (Column("uint8", 1, ()), {"kind": "tensordict", "shape": [9], "items": [["a", None]]}),
         (Column("uint8", 1, ()), 7),
     ],
@@ -152,7 +158,20 @@ def test_lazy_stacks():
 
 
 def test_keys_stay_text(shared_dir):
-    keys = ["a/b", ".", "..", "../../x", "with space", "é", "e\u0301", "Key", "key", "", "\0", "\udcff"]
+    keys = [
+        "a/b",
+        ".",
+        "..",
+        "../../x",
+        "with space",
+        "é",
+        "e\u0301",
+        "Key",
+        "key",
+        "",
+        "\0",
+        "\udcff",
+    ]
     data = TensorDict({key: {key: torch.full((2,), n)} for n, key in enumerate(keys)}, [2])
     data["empty"] = TensorDict(batch_size=[2])
     SharedReplayBuffer(4, name="run").extend(data)

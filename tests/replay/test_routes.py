@@ -63,9 +63,11 @@ def test_ray(monkeypatch):
         try:
             task = ray.remote(write_and_draw)
             ray.get([task.remote(rb, 1), task.remote(ray.put(rb), 2)], timeout=2 * DEADLINE)
+            actor = TensorDictReplayBuffer.as_remote({"num_cpus": 0}).remote(storage=rb.storage)
+            ray.get(actor.extend.remote(batch([3])), timeout=2 * DEADLINE)
         finally:
             ray.shutdown()
-    assert sorted(ids_in(rb[:])) == [1, 2]
+    assert sorted(ids_in(rb[:])) == [1, 2, 3]
 
 
 def test_four_separate_programs_use_one_buffer(processes):
@@ -106,7 +108,9 @@ def test_no_two_handles_draw_the_same_stream(processes, seeded):
 def test_same_seed_gives_the_same_run(processes):
     def run(generator):
         torch.manual_seed(0)
-        rb = SharedReplayBuffer(1000, batch_size=16, generator=generator and generator.manual_seed(1))
+        rb = SharedReplayBuffer(
+            1000, batch_size=16, generator=generator and generator.manual_seed(1)
+        )
         rb.extend(batch(range(1000)))
         return ids_in(rb.sample()), ids_in(processes.call(rb.sample))
 

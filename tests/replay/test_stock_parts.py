@@ -147,7 +147,9 @@ def test_users_subclass_keeps_its_overrides():
 
 
 @pytest.mark.parametrize("cls", [ReplayBuffer, TensorDictReplayBuffer])
-@pytest.mark.parametrize("options", [{"shared": True}, {"delayed_init": True}, {"compilable": True}])
+@pytest.mark.parametrize(
+    "options", [{"shared": True}, {"delayed_init": True}, {"compilable": True}]
+)
 def test_constructor_flags(cls, options, processes):
     rb = cls(storage=lambda: SharedStorage(8), batch_size=2, **options)
     rb.extend(batch([1]))
@@ -188,6 +190,7 @@ def test_storage_and_writer_on_their_own():
     assert (3 in storage, 4 in storage, storage._last_cursor_index) == (True, False, 0)
     with pytest.raises(TypeError, match="SharedStorage"):
         writer.register_storage(LazyTensorStorage(4))
+    assert (storage.cleanup(), storage.cleanup()) == (True, False)
 
 
 def test_stock_writer_that_got_round_attach_overwrites_nothing():

@@ -142,7 +142,9 @@ def test_names_stay_text(shared_dir, name):
     assert not os.listdir(shared_dir)
 
 
-@pytest.mark.parametrize("name", ["", ".", "..", "../x", "/x", "a\0", "a\n", "\udcff", "é" * 101, 7])
+@pytest.mark.parametrize(
+    "name", ["", ".", "..", "../x", "/x", "a\0", "a\n", "\udcff", "é" * 101, 7]
+)
 def test_bad_name_makes_nothing(shared_dir, name):
     for call in (lambda: make_ring(8, name=name), lambda: trl_shared.unlink(name)):
         with pytest.raises((TypeError, ValueError), match="name"):

@@ -12,6 +12,7 @@ from trl_shared.replay import _compat, conditional, edits, indexing, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.rows import NoRows, no_rows_to_sample
+from trl_shared.replay.threads import OneThread
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import MAX_SIZE, whole_number
@@ -168,7 +169,7 @@ class SharedBuffer(Handle):
     def _sample(self, batch_size: int) -> _Sample:
         rows = self._storage._rows
         if type(self._sampler) is RandomSampler and self._storage.ndim == 1:
-            data, index, generations = rows.draw(batch_size, self._rng)
+            data, index, generations = rows.draw(batch_size, self._sampler._rng)
             info = {"index": index, "index_generation": generations}
         else:
             data, info = rows.steadily(lambda: self._ask_sampler(batch_size))
@@ -240,9 +241,10 @@ class SharedBuffer(Handle):
         require_newer: bool = False,
     ) -> Any:
         """Patches the rows that still have these generations, whichever process wrote them."""
-        updated, rejected = conditional.update_if_present(
-            self._rows, index, generation, patch, version_key, version, require_newer
-        )
+        with OneThread():
+            updated, rejected = conditional.update_if_present(
+                self._rows, index, generation, patch, version_key, version, require_newer
+            )
         return _compat.ConditionalUpdateResult(
             updated=updated, version_rejected=rejected, batch_size=updated.shape
         )

@@ -83,10 +83,11 @@ class Handle(ReplayBuffer):
         return previous
 
     def set_rng(self, generator: torch.Generator | None) -> None:
+        self._rng = generator
         # Processes often have the same global seed, so only the buffer's maker draws from it.
         if generator is None and not self._rows.ring.is_creator:
             generator = self._own_generator(torch.initial_seed())
-        self._rng = self._storage._generator = self._sampler._rng = self._writer._rng = generator
+        self._storage._generator = self._sampler._rng = self._writer._rng = generator
 
     def _own_generator(self, seed: int) -> torch.Generator:
         """G6: a stream that no other handle has."""
@@ -119,7 +120,7 @@ class Handle(ReplayBuffer):
 
     def _become_copy(self, seed: int | None) -> None:
         self._renew()
-        self.set_rng(self._own_generator(torch.initial_seed() if seed is None else seed))
+        self.set_rng(None if seed is None else self._own_generator(seed))
         if isinstance(self._sampler, SamplerWithoutReplacement):
             self._sampler._empty()  # or both would go through the same permutation
 

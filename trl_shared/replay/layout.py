@@ -36,6 +36,7 @@ class Layout:
         self.root = tree.from_record(schema.structure, self.leaves)
         self.dtypes = [_dtype(column) for column in schema.columns]
         self.shapes = [column.shape for column in schema.columns]
+        _check_tree(self.root, schema)
         self.is_tensordict = (
             isinstance(self.root, tree.Keyed)
             and self.root.kind == "tensordict"
@@ -164,6 +165,19 @@ def _too_few_dimensions(found: int, needed: int, key: Key, batched: bool = True)
         f"{describe(key)} has {found} batch dimensions, but needs {needed}; set the batch_size of "
         "a TensorDict, and use add() for one row and extend() for several"
     )
+
+
+def _check_tree(root: tree.Node, schema: Schema) -> None:
+    if root.columns != list(range(len(schema.columns))):
+        raise ValueError("the keys and the columns differ in number")
+    for node in tree.nodes(root):
+        lead = (*schema.lanes, *getattr(node, "batch_shape", ()))
+        for column in node.columns:
+            if (shape := schema.columns[column].shape)[: len(lead)] != lead:
+                raise ValueError(
+                    f"a tensor in {describe(node.key)} has shape {shape} per row, but the batch "
+                    f"dimensions around it need it to start with {lead}"
+                )
 
 
 def _dtype(column: Column) -> torch.dtype:

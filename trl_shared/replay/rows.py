@@ -10,6 +10,7 @@ from trl_shared.replay import _compat
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.threads import OneThread
+from trl_shared.ring.deadline import check_timeout
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
 from trl_shared.shm.records import damaged
@@ -60,6 +61,8 @@ class Rows:
         self, data: Any, batched: bool, time_dim: int, timeout: float | None = None, at: int = -1
     ) -> Tensor:
         """Returns the slots of the new rows."""
+        if timeout is not None:
+            check_timeout(timeout)
         layout = None if time_dim else self._layout
         tensors, count = (
             layout and layout.express.columns_of(data, batched, self.labelled)

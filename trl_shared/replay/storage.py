@@ -1,6 +1,7 @@
 """The TorchRL storage whose rows every process shares."""
 
 import copy
+import operator
 import os
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from trl_shared.replay.adoption import adopt
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
+from trl_shared.replay.threads import OneThread
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.ring import Ring
@@ -105,6 +107,13 @@ class SharedStorage(TensorStorage):
         """Detaches this handle. Other handles, here and elsewhere, go on."""
         self._rows.ring.close()
 
+    def cleanup(self) -> bool:
+        """`LazyMemmapStorage`'s name for `close`. Returns whether that freed any rows' memory."""
+        ring = self._rows.ring
+        had_columns = ring.columns is not None and ring.columns.exists()
+        ring.close()
+        return had_columns and not ring.segment.path.exists()
+
     # Reads and writes
 
     def get(self, index: Any) -> Any:
@@ -132,6 +141,11 @@ class SharedStorage(TensorStorage):
                 "through a ReplayBuffer built on this storage, or edit with storage[index] = data"
             ) from None
 
+    def _init(self, row: Any) -> None:
+        """Fixes the schema by one row, and writes nothing."""
+        layout = self._rows.layout_for(row, Form(False, 0, self._rows.labelled))
+        self._rows.ring.define(layout.schema)
+
     def _empty(self) -> None:
         self._rows.ring.restart()
 
@@ -152,10 +166,9 @@ class SharedStorage(TensorStorage):
         """With `ndim` above 1, a private copy of the transitions that are live now."""
         if self.ndim == 1:
             return self
-        flat = _compat.tree_map(
-            lambda part: part.flatten(0, self.ndim - 1), self[:], is_leaf=is_tensor_collection
-        )
-        return TensorStorage(flat)
+        flatten = operator.methodcaller("flatten", 0, self.ndim - 1)
+        with OneThread():
+            return TensorStorage(_compat.tree_map(flatten, self[:], is_leaf=is_tensor_collection))
 
     # Sizes, all read from shared memory
 

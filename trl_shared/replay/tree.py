@@ -2,7 +2,7 @@
 
 import ast
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -82,7 +82,7 @@ class Keyed:
         members = [[ABSENT] * len(values) for _ in data.tensordicts]
         for member, tensordict in zip(members, data.tensordicts, strict=True):
             self.split(tensordict, member, partial, ignored)
-        for leaf in leaves(self):
+        for leaf in (node for node in nodes(self) if isinstance(node, Leaf)):
             parts = [member[leaf.column] for member in members]
             if any(part is not ABSENT for part in parts):
                 values[leaf.column] = stack(parts, leaf.key, data.stack_dim)
@@ -154,11 +154,12 @@ def from_record(record: Any, found: list[Leaf], key: Key = ()) -> Node:
     return Keyed(key, record, children)
 
 
-def leaves(node: Node) -> list[Leaf]:
-    if isinstance(node, Leaf):
-        return [node]
-    children = node.children.values() if isinstance(node, Keyed) else node.children
-    return [leaf for child in children for leaf in leaves(child)]
+def nodes(node: Node) -> Iterator[Node]:
+    """`node` and all below it."""
+    yield node
+    if not isinstance(node, Leaf):
+        for child in node.children.values() if isinstance(node, Keyed) else node.children:
+            yield from nodes(child)
 
 
 def find(node: Node, key: Key) -> Node:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 from trl_shared._native import core
 from trl_shared._native.core import DONE
 from trl_shared.ring import files
-from trl_shared.ring.deadline import Deadline, check_timeout
+from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.shm.forks import renew_after_fork
@@ -177,8 +177,6 @@ class Ring:
             at: raise `Conflict` unless the cursor is at this slot.
             dropped: tickets to pass over first. Nobody may read until later rows fill the ring.
         """
-        if timeout is not None:
-            check_timeout(timeout)
         if not self._stream:
             self._stream = self.new_ids()
         capacity = self._capacity

@@ -71,9 +71,6 @@ class Schema:
                 f"with ndim={settings.ndim}, a row needs {settings.ndim - 1} leading dimensions "
                 f"that are not empty, but this one has {lanes}"
             )
-        for column in columns:
-            if column.shape[: len(lanes)] != lanes:
-                raise ValueError(f"a column of shape {column.shape} does not start with {lanes}")
         return cls(-(-settings.max_size // math.prod(lanes)), lanes, columns, structure)
 
     @classmethod
