@@ -1,9 +1,7 @@
 """The guarantees as users meet them: through TorchRL's methods, from processes and threads."""
 
-import contextlib
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -14,7 +12,7 @@ import pytest
 import torch
 from torchrl.data import SamplerWithoutReplacement, TensorDictReplayBuffer
 
-from tests.processes import DEADLINE, is_asleep_on_a_futex, shared_integers, wait_for
+from tests.processes import DEADLINE, shared_integers, wait_for
 from tests.replay.rows import batch, ids_in
 from trl_shared import SharedReplayBuffer, SharedStorage, attach
 
@@ -179,30 +177,6 @@ def test_each_version_is_won_by_one_process(processes):
 
     wins = [child.result() for child in [processes.start(compete) for _ in range(3)]]
     assert sum(wins) == rb[0]["version"]
-
-
-def test_waiter_answers_ctrl_c(processes):
-    rb = SharedReplayBuffer(4, batch_size=2)
-
-    def wait():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with contextlib.suppress(KeyboardInterrupt):
-            rb.sample(wait=True)
-        return "interrupted"
-
-    child = processes.start(wait)
-    wait_for(lambda: is_asleep_on_a_futex(child.pid))
-    os.kill(child.pid, signal.SIGINT)
-    assert child.result() == "interrupted"
-
-
-def test_waiter_is_woken_rather_than_left_to_look_again(processes, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 10 * DEADLINE)
-    rb = SharedReplayBuffer(4, batch_size=1)
-    child = processes.start(lambda: rb.sample(wait=True))
-    wait_for(lambda: is_asleep_on_a_futex(child.pid))
-    rb.add(batch(1))
-    assert ids_in(child.result()) == [1]
 
 
 def test_closing_wakes_this_handles_waiters():

@@ -69,6 +69,12 @@ def test_racing_first_writers_need_room_for_one_set_of_columns(processes):
     assert output_of(processes.program(program, wrapper=CONTAINER)) == "6\n"
 
 
+def test_every_byte_is_reserved_at_once():
+    ring = make_ring(5_000, words=100)
+    for name, size in ring.schema.files().items():
+        assert (ring.columns / name).stat().st_blocks * 512 >= size
+
+
 def test_absurd_size_is_refused_and_leaves_nothing():
     ring = Ring.open(Settings(1 << 40))
     with pytest.raises(OSError, match="needs") as caught:

@@ -50,7 +50,7 @@ class Ring:
         self.segment = segment
         self.readonly = readonly
         self.settings = files.read_settings(segment)
-        self.is_creator = segment.is_new
+        self._creator = os.getpid() if segment.is_new else None
         self.columns: Path | None = None
         self._schema: Schema | None = None
         self._capacity = self._piece_rows = self._lanes = 0
@@ -87,6 +87,10 @@ class Ring:
         self.segment.close()
 
     @property
+    def is_creator(self) -> bool:
+        return self._creator == os.getpid()
+
+    @property
     def closed(self) -> bool:
         return isinstance(self._core, _Closed)
 
@@ -95,7 +99,6 @@ class Ring:
         return Ring, (self.segment, self.readonly)
 
     def _after_fork(self) -> None:
-        self.is_creator = False
         self.end_stream()
 
     # The schema

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CORE := trl_shared/_native/core.abi3.so
+
+.PHONY: demo test lint bench model
+
+demo: $(VENV)/.has-demo $(CORE)
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-dev $(CORE)
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.has-bench $(CORE)
+	$(BIN)/python -m benchmarks
+
+model: $(VENV)/.has-dev
+	MODEL=all $(BIN)/python -m pytest -v tests/model
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
+
+$(CORE): setup.py $(wildcard trl_shared/_native/*.[ch]) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --editable .

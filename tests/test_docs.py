@@ -1,0 +1,52 @@
+"""The demo, the docstrings' examples and the Python blocks of the docs all run."""
+
+import doctest
+import os
+import re
+
+import pytest
+
+import trl_shared
+from tests.conftest import ROOT
+from tests.processes import can_unshare, output_of
+from tests.shm.test_room import CONTAINER
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+RUN_AS_SCRIPT = (
+    "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
+
+def test_demo_in_a_default_containers_shared_memory(processes):
+    wrapper = CONTAINER if can_unshare("--mount") else ()
+    demo = processes.program(
+        RUN_AS_SCRIPT, ROOT / "examples/demo.py", "--seconds=2", wrapper=wrapper
+    )
+    output = output_of(demo)
+    assert "actors 4" in output
+    assert "Verified: 0 wrong rows; 0 lost or doubled" in output
+
+
+@pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
+def test_blocks_of_a_page_run_in_order(page, processes, tmp_path, shared_dir):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(BLOCKS[page]))
+    output_of(processes.program(RUN_AS_SCRIPT, script))
+    assert not os.listdir(shared_dir)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", trl_shared.__all__)
+def test_docstring_example(name):
+    example = doctest.DocTestParser().get_doctest(
+        getattr(trl_shared, name).__doc__, {}, name, "", 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0

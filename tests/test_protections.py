@@ -1,0 +1,138 @@
+"""Each guarantee's test fails when its protection is removed from a copy of the source."""
+
+import pytest
+
+from tests.builds import build, copy_project, run_tests
+
+STEPS = "native/test_steps.py::test_"
+STRESS = "ring/test_stress.py::test_"
+
+# What is removed: (file, its text, the replacement, a test that must then fail).
+REMOVALS = {
+    "G1 commit by compare-and-swap": (
+        "_native/write.c",
+        "return atomic_compare_exchange_strong(&control->commit, &base,",
+        "return 1 | atomic_exchange(&control->commit,",
+        STEPS + "paused_append_blocks_nobody_and_goes_on[marked]",
+    ),
+    "G1 spare descriptor": (
+        "_native/write.c",
+        "journal_of(base) == j && descriptor_of(base) == 0",
+        "0",
+        STEPS + "descriptor_that_the_word_names_is_not_rewritten",
+    ),
+    "G2 floor check": (
+        "_native/read.c",
+        "row->ticket < now.floor",
+        "false",
+        STEPS + "reader_that_is_lapped_returns_the_new_row",
+    ),
+    "G2 floor check, under load": (
+        "_native/read.c",
+        "row->ticket < now.floor",
+        "false",
+        STRESS + "kills_and_pauses_on_a_small_ring",
+    ),
+    "G2 stamps": (
+        "_native/read.c",
+        "now.edits != view->state.edits &&",
+        "false &&",
+        STEPS + "reader_never_mixes_two_edits",
+    ),
+    "G2 journal check": (
+        "_native/read.c",
+        "row->pending && !is_pending(control, row->pending->word)",
+        "false",
+        STEPS + "reader_notices_that_its_journal_was_reused",
+    ),
+    "G2 waiting for a writer of the same slots": (
+        "_native/write.c",
+        "if (request->kind == APPEND) return BLOCKED;",
+        "if (request->kind == APPEND) return DONE;",
+        STEPS + "blocked_writer_sleeps_then_goes_on[finish]",
+    ),
+    "G2 conditional edits": (
+        "_native/write.c",
+        "> request->since) return CONFLICT;",
+        "> request->since) return DONE;",
+        STRESS + "no_conditional_edit_is_lost",
+    ),
+    "G3 the mark": (
+        "_native/write.c",
+        "if (atomic_load(status) == unmarked)",
+        "if (false)",
+        STEPS + "killed_append_is_whole_or_absent[committed]",
+    ),
+    "G3 recovery": (
+        "_native/write.c",
+        "if (status & COMMITTED || without_phase(status) == named)",
+        "if (false)",
+        STEPS + "killed_append_is_recovered_by_the_next_write[copying]",
+    ),
+    "G3 robust mutex": (
+        "_native/os.c",
+        "PTHREAD_MUTEX_ROBUST",
+        "PTHREAD_MUTEX_STALLED",
+        STEPS + "killed_append_is_recovered_by_the_next_write[copying]",
+    ),
+    "G4 reading from journals": (
+        "_native/read.c",
+        "if (staged < 0) continue;",
+        "continue;",
+        STEPS + "paused_append_blocks_nobody_and_goes_on[committed]",
+    ),
+    "G5 shape check": (
+        "replay/values.py",
+        "if tensor.shape != shape:",
+        "if False:",
+        "replay/test_input.py::test_bad_batch_names_its_key_and_changes_nothing[wrong shape]",
+    ),
+    "G6 a random stream for each copy": (
+        "replay/handle.py",
+        "{self._rows.ring.new_ids()}",
+        "",
+        "replay/test_routes.py::test_no_two_handles_draw_the_same_stream",
+    ),
+    "G7 reserving": (
+        "shm/room.py",
+        "os.posix_fallocate(fd, offset, length)",
+        "os.ftruncate(fd, size)",
+        "shm/test_room.py::test_every_byte_is_reserved_at_once",
+    ),
+    "G7 sweeping": (
+        "shm/folder.py",
+        "if pattern.fullmatch(entry):",
+        "if False:",
+        "shm/test_lifetime.py::test_next_buffer_frees_what_killed_processes_left",
+    ),
+    "G8 waking": (
+        "_native/write.c",
+        "announce(ring->control);",
+        "",
+        "ring/test_waits.py::test_waiter_is_woken_rather_than_left_to_look_again",
+    ),
+    "G9 private folders": (
+        "shm/folder.py",
+        "0o700",
+        "0o777",
+        "shm/test_access.py::test_nothing_is_open_to_other_users_whatever_the_umask",
+    ),
+    "G9 file sizes": (
+        "_native/os.c",
+        "(size_t)file.st_size >= needed",
+        "true",
+        "ring/test_damage.py::test_file_cut_short_or_missing",
+    ),
+}
+
+
+@pytest.mark.parametrize("protection", REMOVALS)
+def test_removal_is_noticed(tmp_path, protection):
+    file, text, replacement, test = REMOVALS[protection]
+    source = copy_project(tmp_path) / "trl_shared" / file
+    assert source.read_text().count(text) == 1
+    source.write_text(source.read_text().replace(text, replacement))
+    if source.suffix == ".c":
+        build(tmp_path)
+    result = run_tests(tmp_path, f"tests/{test}")
+    assert "1 failed" in result.stdout, result.stdout + result.stderr
