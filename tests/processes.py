@@ -64,7 +64,7 @@ class Child:
 
     def pause(self):
         os.kill(self.pid, signal.SIGSTOP)
-        wait_for(lambda: is_stopped(self.pid))
+        wait_for(lambda: not self.process.is_alive() or is_stopped(self.pid))
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)

@@ -47,8 +47,8 @@ REMOVALS = {
     ),
     "G2 waiting for a writer of the same slots": (
         "_native/write.c",
-        "if (request->kind == APPEND) return BLOCKED;",
-        "if (request->kind == APPEND) return DONE;",
+        "other->change.kind == APPEND) return BLOCKED;",
+        "other->change.kind == APPEND) return DONE;",
         STEPS + "blocked_writer_sleeps_then_goes_on[finish]",
     ),
     "G2 conditional edits": (

@@ -7,6 +7,7 @@
  *
  * -DFIRST, -DSECOND and -DTHIRD choose each writer's operation. The ring starts with one
  * row, so the second row appended wraps round. Each -DNO_... removes one protection.
+ * Not modelled: edits of several rows, and progress (only safety and deadlock are checked).
  * Memory is sequentially consistent here; the C code labels the fences that make it so.
  */
 #define SLOTS 2
@@ -108,7 +109,7 @@ taken:
 }
 
 proctype writer(byte kind, value) {
-    byte held = JOURNALS, j, other, w, seen, ticket, since;
+    byte held = JOURNALS, j, other, w, seen, ticket, since, checked;
     Extent state;
     Change mine, theirs;
 
@@ -139,7 +140,9 @@ plan:
             if :: state.cursor - state.floor > SLOTS -> state.floor = state.cursor - SLOTS :: else fi
         :: kind == EDIT ->
             mine.first = ticket; mine.count = (ticket >= state.floor); mine.edit = 1;
-            state.edits++
+            state.edits++;
+            /* An edit checks again only if another edit has come since it last did. */
+            if :: checked == state.edits -> goto propose :: else -> checked = state.edits fi
         :: kind == EMPTY ->
             state.cursor = (state.cursor + SLOTS - 1) / SLOTS * SLOTS; state.floor = state.cursor
         fi
@@ -154,7 +157,7 @@ plan:
         :: STILL(other, seen) &&
            (TOUCHES(mine, 0) && TOUCHES(theirs, 0) || TOUCHES(mine, 1) && TOUCHES(theirs, 1)) ->
             phase[j] = IDLE; status[j] = 0; mutex[j] = FREE; held = JOURNALS;
-            CLEAR(mine); CLEAR(theirs); FORGET(state); w = 0
+            CLEAR(mine); CLEAR(theirs); FORGET(state); w = 0; checked = 0
         :: else -> seen = 0; CLEAR(theirs); goto clear
         fi
     }
@@ -170,6 +173,7 @@ clear:
         :: else
         fi
     }
+propose:
     atomic { phase[j] = IDLE; status[j] = 0 }
     atomic {
 #ifdef NO_SECOND_DESCRIPTOR
@@ -215,7 +219,7 @@ dead:       mutex[held] = ORPHANED
         :: else
         fi;
         running--;
-        held = 0; j = 0; other = 0; w = 0; seen = 0; ticket = 0; since = 0; value = 0;
+        held = 0; j = 0; other = 0; w = 0; seen = 0; ticket = 0; since = 0; value = 0; checked = 0;
         FORGET(state); CLEAR(mine)
     }
 }
@@ -252,17 +256,20 @@ proctype reader() {
     od;
     got_a = (seen && !theirs.edit -> staged[j] : a[slot]);
     got_b = (seen -> staged[j] : b[slot]);
-#ifndef NO_JOURNAL_CHECK
-    atomic { if :: seen && !STILL(j, seen) -> goto done :: else fi }
-#endif
-    /* A second view, taken as the first one was. */
+    /* The state again. One step will do, as the first reading shows that it cannot tear. */
     atomic {
         SET_STATE(state, states[DESCRIPTOR(word)]);
-        if
 #ifndef NO_FLOOR_CHECK
-        :: ticket < state.floor
+        if :: ticket < state.floor -> goto done :: else fi;
 #endif
-        :: state.edits != edits && stamp[slot] > NUMBER(w)
+        edits = (state.edits != edits); FORGET(state)
+    }
+    atomic { if :: edits && stamp[slot] > NUMBER(w) -> goto done :: else fi }
+    atomic {
+        if
+#ifndef NO_JOURNAL_CHECK
+        :: seen && !STILL(j, seen)
+#endif
         :: else -> assert(got_a == want_a && got_b == want_b) /* G2, and G3's whole or absent */
         fi;
 done:   slot = 0; w = 0; ticket = 0; j = 0; seen = 0; edits = 0;

@@ -124,6 +124,22 @@ def test_blocked_writer_sleeps_then_goes_on(ring, stop_at, processes, fate):
     assert contents(ring)[0] == [102, 103, *range(50, 56)]
 
 
+def test_append_waits_only_for_the_slots_of_an_edit_that_wraps_round(ring, stop_at):
+    append(ring, range(7, 12))
+    stop_at("committed", "edit(ring, [7, 10], [8, 11], 1)")  # slots 7 and 2
+    ring.restart()
+    append(ring, [50, 51], timeout=0)
+    with pytest.raises(TimeoutError):
+        append(ring, [52], timeout=0)
+
+
+def test_blocked_writer_does_not_stage_a_large_batch(stop_at):
+    ring = make_ring(8, words=10_000, name="ring")
+    stop_at("committed", APPEND)
+    with pytest.raises(AssertionError, match="TimeoutError"):
+        stop_at("staging", "append(ring, range(1, 9), timeout=0.1)")
+
+
 def test_empty_does_not_let_a_writer_past_a_paused_one(ring, stop_at):
     victim = stop_at("committed", "append(ring, [101])")
     ring.restart()

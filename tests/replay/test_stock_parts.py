@@ -188,6 +188,8 @@ def test_storage_and_writer_on_their_own():
     storage[1] = 6
     assert storage[:].tolist() == [5, 6, 3, 4]
     assert (3 in storage, 4 in storage, storage._last_cursor_index) == (True, False, 0)
+    with pytest.raises(IndexError, match="int64"):
+        writer.generations_of(torch.zeros(4, dtype=torch.bool))
     with pytest.raises(TypeError, match="SharedStorage"):
         writer.register_storage(LazyTensorStorage(4))
     assert (storage.cleanup(), storage.cleanup()) == (True, False)

@@ -67,6 +67,15 @@ def test_every_state_between_pieces_is_a_whole_ring(monkeypatch):
     assert seen == [[1, 2], [1, 2, 3, 4], [2, 3, 4, 5, 6], [3, 4, 5, 6, 7]]
 
 
+def test_pieces_of_an_edit_go_by_the_columns_that_it_writes(monkeypatch):
+    monkeypatch.setattr(schema, "PIECE_BYTES", 800)
+    ring, tickets = make_ring(100), np.arange(100)
+    append(ring, tickets + 1)
+    before = ring.state().operation
+    ring.edit([0, 0, tickets.ctypes.data], 100, tickets.ctypes.data)
+    assert ring.state().operation == before + 1
+
+
 def test_edit_skips_rows_that_were_overwritten():
     ring = make_ring(3)
     append(ring, [1, 2, 3, 4])

@@ -69,10 +69,13 @@ def test_kills_and_pauses_on_a_small_ring(processes, seed):
         *[lambda: processes.start(keep_emptying, ring, stop)] * seed,
     ]
     children = [start() for start in roles]
+
+    def none_failed():
+        return all(child.process.is_alive() or child.result() for child in children)
+
     for _ in range(120):
         time.sleep(choice.random() / 100)
         number = choice.randrange(len(roles))
-        assert children[number].process.is_alive(), children[number].result()
         if choice.random() < 0.4:
             children[number].pause()
             with contextlib.suppress(DeadSlot):
@@ -83,7 +86,7 @@ def test_kills_and_pauses_on_a_small_ring(processes, seed):
             children[number].kill()
             children[number] = roles[number]()
         before = sum(acknowledged), rounds[0]
-        wait_for(lambda b=before: sum(acknowledged) > b[0] and rounds[0] > b[1])
+        wait_for(lambda b=before: none_failed() and sum(acknowledged) > b[0] and rounds[0] > b[1])
     stop[0] = True
     for child in children:
         child.result()
@@ -126,6 +129,24 @@ def test_no_conditional_edit_is_lost(processes):
     for child in [processes.start(count_up) for _ in range(3)]:
         child.result()
     assert contents(ring)[1] == [0, 6000, 6000, 0]
+
+
+def test_long_edit_beside_quick_ones_ends(processes):
+    ring, rows = make_ring(1_000_000, words=0), np.arange(1, 1_000_000)
+    append(ring, np.arange(1, 1_000_001))
+
+    def edit_the_first_row():
+        while True:
+            edit(ring, [0], [1], 1)
+
+    def edit_the_rest():
+        with contextlib.suppress(TimeoutError):
+            edit(ring, rows, rows + 1, 1, ring.state().operation, timeout=0.1)
+
+    processes.start(edit_the_first_row)
+    wait_for(lambda: read(ring, [0])[2])
+    processes.call(edit_the_rest)
+    assert len(set(read(ring, rows)[2])) == 1
 
 
 @pytest.mark.parametrize("seed", range(8))

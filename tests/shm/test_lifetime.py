@@ -3,14 +3,17 @@
 import os
 import pickle
 import signal
+import threading
 
 import pytest
 
 import trl_shared
 from tests.processes import output_of, shared_integers, wait_for
 from tests.ring.rows import append, contents, make_ring, reopen
+from trl_shared._native import core
 from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import Settings
+from trl_shared.ring.schema import Column, Schema, Settings
+from trl_shared.shm import segment
 
 OWNER = """
     import pickle, sys
@@ -43,6 +46,33 @@ def test_forked_child_keeps_it_alive_and_frees_it(processes, shared_dir):
     ring.close()
     go[0] = 1
     assert child.result() == [1, 2]
+    assert not os.listdir(shared_dir)
+
+
+def test_threads_of_a_child_hold_it_until_they_end(processes, shared_dir):
+    rows = shared_integers(1)
+
+    def write_late(ring):
+        threading.main_thread().join(60)
+        rows[0] = len(append(ring, [1, 2]))
+
+    processes.call(lambda: threading.Thread(target=write_late, args=[make_ring(8)]).start())
+    assert (rows[0], os.listdir(shared_dir)) == (2, [])
+
+
+def test_columns_of_a_killed_first_writer_go_before_others_are_reserved():
+    ring = Ring.open(Settings(1 << 40))
+    (ring.segment.path / f"columns-{'0' * 32}").mkdir()
+    with pytest.raises(OSError, match="needs"):
+        ring.define(Schema.fitted(ring.settings, (), (Column("int64", 8, ()),), None))
+    assert not list(ring.segment.path.glob("columns-*"))
+
+
+def test_network_file_system_is_refused(shared_dir, monkeypatch):
+    here = core.file_system(bytes(shared_dir))
+    monkeypatch.setitem(segment._NETWORK_FILE_SYSTEMS, here, "NFS")
+    with pytest.raises(OSError, match="cannot be on NFS"):
+        make_ring(8)
     assert not os.listdir(shared_dir)
 
 

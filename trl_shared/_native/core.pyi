@@ -3,6 +3,7 @@ from typing import Final
 # Outcomes. A failed system call raises OSError instead.
 DONE: Final[int]
 BLOCKED: Final[int]
+OUTRUN: Final[int]
 NEEDS_ROOM: Final[int]
 UNBOUND: Final[int]
 CONFLICT: Final[int]
@@ -21,8 +22,8 @@ CONTROL_BYTES: Final[int]
 def format(folder: bytes, /) -> int:
     """Makes the zeroed control file in `folder` that of an empty ring."""
 
-def is_in_memory(path: bytes, /) -> bool:
-    """Whether files under `path` take RAM."""
+def file_system(path: bytes, /) -> int:
+    """The magic number that statfs gives for `path`, or 0."""
 
 def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
     """Tries to back a part of a file in memory with huge pages; `offset` is aligned to them."""
@@ -39,7 +40,9 @@ class Core:
     """
 
     def open(self, folder: bytes, /) -> int: ...
-    def bind(self, columns: bytes, capacity: int, max_rows: int, widths: list[int], /) -> int: ...
+    def bind(
+        self, columns: bytes, capacity: int, max_journal: int, widths: list[int], /
+    ) -> int: ...
     def append(
         self, sources: list[int], start: int, rows: int, dropped: int, stream: int, slot: int, /
     ) -> tuple[int, int, int]: ...

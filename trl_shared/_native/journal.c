@@ -25,7 +25,7 @@ static size_t header_bytes(const Table *table, const Request *request) {
 }
 
 static bool is_staged(const Request *request, size_t column) {
-    return request->kind == APPEND || !request->sources || request->sources[column];
+    return request->kind == APPEND || request->sources[column];
 }
 
 size_t journal_bytes(const Table *table, const Request *request) {
@@ -84,7 +84,7 @@ int64_t staged_row(const Table *table, const Change *change, const char *journal
     return -1;
 }
 
-static uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {
+uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {
     return header_word(journal, table->count + row) % table->capacity;
 }
 

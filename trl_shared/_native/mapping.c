@@ -77,16 +77,15 @@ static bool map_table(Table *table, const char *folder) {
     return table->stamps != NULL;
 }
 
-Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, uint64_t max_rows,
+Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, size_t max_journal,
                   const uint64_t *widths, size_t count) {
     Table *table = calloc(1, sizeof(Table) + (count + 1) * sizeof(Column));
     if (!table) return FAILED;
     table->capacity = capacity;
-    table->max_rows = max_rows;
+    table->max_journal = max_journal;
     table->count = count + 1;
     for (size_t c = 0; c <= count; c++)
         table->columns[c].width = c < count ? widths[c] : sizeof(uint64_t);
-    table->max_journal = journal_bytes(table, &(Request){.kind = EDIT, .rows = max_rows});
 
     Outcome outcome = map_table(table, columns) ? DONE : failure();
     Table *none = NULL;
@@ -110,8 +109,7 @@ Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t byt
         if (!fresh) return failure();
         if (!atomic_compare_exchange_strong(&mapping->data, &none, fresh))
             os_unmap(fresh, table->max_journal);
-        /* Release [mapped]. */
-        atomic_store_explicit(&mapping->checked, bytes, memory_order_release);
+        raise_to(&mapping->checked, bytes); /* Release [mapped]. */
     }
     *data = atomic_load_explicit(&mapping->data, memory_order_relaxed);
     return DONE;

@@ -68,19 +68,19 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
     char **addresses = addresses_from(ring, sources, &width);
     if (!addresses) return NULL;
     const Table *table = atomic_load(&ring->table);
-    bool sound = request->rows > 0 && request->rows <= table->max_rows;
+    bool sound = request->rows > 0 && request->rows <= table->capacity;
     for (size_t c = 0; c < table->count; c++) {
         if (addresses[c])
             addresses[c] += start * table->columns[c].width;
         else if (request->kind == APPEND && table->columns[c].width && c + 1 < table->count)
             sound = false;
     }
-    if (!sound) {
+    request->sources = addresses;
+    if (!sound || journal_bytes(table, request) > table->max_journal) {
         PyMem_Free(addresses);
-        return PyErr_Format(PyExc_ValueError, "a column has no memory for its %lu rows; clone it",
+        return PyErr_Format(PyExc_ValueError, "a column has no memory, or %lu rows are too many",
                             request->rows);
     }
-    request->sources = addresses;
 
     Reply reply;
     PyThreadState *thread = unlock_for(width * request->rows);
@@ -215,14 +215,14 @@ static PyObject *core_open(PyObject *self, PyObject *args) {
 
 static PyObject *core_bind(PyObject *self, PyObject *args) {
     const char *folder;
-    uint64_t capacity, max_rows;
+    uint64_t capacity, max_journal;
     PyObject *list;
-    if (!PyArg_ParseTuple(args, "ykkO!", &folder, &capacity, &max_rows, &PyList_Type, &list))
+    if (!PyArg_ParseTuple(args, "ykkO!", &folder, &capacity, &max_journal, &PyList_Type, &list))
         return NULL;
     size_t count = (size_t)PyList_Size(list);
     uint64_t *widths = words_from(list, count);
     if (!widths) return NULL;
-    Outcome outcome = ring_bind(ring_of(self), folder, capacity, max_rows, widths, count);
+    Outcome outcome = ring_bind(ring_of(self), folder, capacity, max_journal, widths, count);
     PyObject *result = outcome_or_errno(outcome, folder);
     PyMem_Free(widths);
     return result;
@@ -241,10 +241,10 @@ static PyObject *format(PyObject *Py_UNUSED(module), PyObject *args) {
     return outcome_or_errno(ring_format(folder), folder);
 }
 
-static PyObject *is_in_memory(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *file_system(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
-    return PyBool_FromLong(os_is_in_memory(path));
+    return PyLong_FromUnsignedLong(os_file_system(path));
 }
 
 static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -295,7 +295,7 @@ static PyType_Spec core_spec = {
 
 static PyMethodDef functions[] = {
     {"format", format, METH_VARARGS, NULL},
-    {"is_in_memory", is_in_memory, METH_VARARGS, NULL},
+    {"file_system", file_system, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {0},
@@ -314,6 +314,7 @@ static const struct {
 } constants[] = {
     {"DONE", DONE},
     {"BLOCKED", BLOCKED},
+    {"OUTRUN", OUTRUN},
     {"NEEDS_ROOM", NEEDS_ROOM},
     {"UNBOUND", UNBOUND},
     {"CONFLICT", CONFLICT},

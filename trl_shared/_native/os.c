@@ -9,7 +9,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -79,9 +78,9 @@ void os_unmap(void *address, size_t length) {
     if (address) munmap(address, length ? length : 1);
 }
 
-bool os_is_in_memory(const char *path) {
+uint32_t os_file_system(const char *path) {
     struct statfs system;
-    return statfs(path, &system) == 0 && system.f_type == TMPFS_MAGIC;
+    return statfs(path, &system) == 0 ? (uint32_t)system.f_type : 0;
 }
 
 bool os_mutex_init(pthread_mutex_t *mutex) {

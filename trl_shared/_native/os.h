@@ -12,7 +12,8 @@
  * fewer than `needed` bytes, which would be a SIGBUS later. */
 void *os_map(const char *path, size_t needed, size_t length);
 void os_unmap(void *address, size_t length);
-bool os_is_in_memory(const char *path);
+/* The kernel's number for the kind of file system, or 0. */
+uint32_t os_file_system(const char *path);
 /* Only tries. `offset` is a multiple of 2 MiB. */
 void os_prefer_huge_pages(int fd, size_t offset, size_t length);
 

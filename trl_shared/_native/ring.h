@@ -25,6 +25,7 @@
 typedef enum {
     DONE,
     BLOCKED,    /* another process is copying to these slots, or holds every journal */
+    OUTRUN,     /* other edits keep coming first */
     NEEDS_ROOM, /* the journal's file is too small */
     UNBOUND,    /* there are rows, but this handle has not mapped the columns */
     CONFLICT,   /* the operation's condition no longer holds */
@@ -41,8 +42,7 @@ typedef struct {
 
 typedef struct {
     uint64_t capacity;
-    uint64_t max_rows;  /* of one operation */
-    size_t max_journal; /* the bytes that such an operation stages */
+    size_t max_journal; /* the most bytes that one operation stages */
     Word *stamps;       /* per slot, the number of the last operation that edited it */
     size_t count;
     Column columns[]; /* the last holds stream ids */
@@ -50,7 +50,7 @@ typedef struct {
 
 typedef struct {
     _Atomic(char *) data;
-    _Atomic size_t checked; /* the file is known to have this many bytes */
+    Word checked; /* the file is known to have this many bytes */
 } Mapping;
 
 typedef struct {
@@ -103,10 +103,16 @@ typedef struct {
     int64_t *generations;   /* optional */
 } Gather;
 
+static inline void raise_to(Word *word, uint64_t value) {
+    uint64_t seen = atomic_load(word);
+    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
+    }
+}
+
 /* mapping.c */
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
-Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, uint64_t max_rows,
+Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, size_t max_journal,
                   const uint64_t *widths, size_t count);
 void ring_close(Ring *ring);
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
@@ -123,6 +129,7 @@ size_t journal_bytes(const Table *table, const Request *request);
 void stage(const Table *table, const Request *request, char *journal);
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
+uint64_t edited_slot(const Table *table, const char *journal, uint64_t row);
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);
 

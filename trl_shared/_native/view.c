@@ -37,7 +37,7 @@ Outcome check_change(const Table *table, const Change *change) {
     if (change->skip == change->rows) return DONE;
     if (!table) return UNBOUND;
     bool sound = change->kind <= EDIT && change->skip < change->rows &&
-                 change->rows <= table->max_rows && change->bytes <= table->max_journal &&
+                 change->rows <= table->capacity && change->bytes <= table->max_journal &&
                  change->bytes >= (table->count + change->rows) * sizeof(uint64_t);
     return sound ? DONE : DAMAGED;
 }

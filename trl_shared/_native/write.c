@@ -7,11 +7,8 @@
 
 #include "ring.h"
 
-static void raise_to(Word *word, uint64_t value) {
-    uint64_t seen = atomic_load(word);
-    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
-    }
-}
+#define MAX_RECHECKS 16 /* then the caller looks at its clock and its signals */
+#define BYTES_WORTH_A_LOOK (256 << 10)
 
 static void store_words(Word *to, const void *from, size_t count) {
     for (size_t i = 0; i < count; i++) {
@@ -140,17 +137,25 @@ static bool spans_share_a_slot(const Change *a, const Change *b, uint64_t capaci
 static Outcome check_overlap(Ring *ring, const Table *table, const Request *request,
                              const Change *change, const Pending *other) {
     if (!change->span || !spans_share_a_slot(change, &other->change, table->capacity)) return DONE;
-    if (request->kind == APPEND) return BLOCKED;
+    if (request->kind == APPEND && other->change.kind == APPEND) return BLOCKED;
 
     char *journal;
     Outcome outcome =
         map_journal(ring, table, journal_of(other->word), other->change.bytes, &journal);
-    for (uint64_t row = change->skip; outcome == DONE && row < request->rows; row++)
-        if (staged_row(table, &other->change, journal, request->tickets[row]) >= 0)
-            outcome = BLOCKED;
+    if (outcome != DONE) return outcome;
+    bool shared = false;
+    if (request->kind == EDIT) {
+        for (uint64_t row = change->skip; !shared && row < request->rows; row++)
+            shared = staged_row(table, &other->change, journal, request->tickets[row]) >= 0;
+    } else {
+        for (uint64_t row = other->change.skip; !shared && row < other->change.rows; row++) {
+            Change edited = {.first = edited_slot(table, journal, row), .span = 1};
+            shared = spans_share_a_slot(change, &edited, table->capacity);
+        }
+    }
     /* Acquire [reuse]: a journal that was reused meanwhile had finished. */
     atomic_thread_fence(memory_order_acquire);
-    return outcome;
+    return shared ? BLOCKED : DONE;
 }
 
 /* G2: two operations never copy to one slot at once. G3: a dead one is finished on the spot. */
@@ -203,7 +208,8 @@ static bool swap(Control *control, uint64_t base, uint64_t word) {
     if (atomic_load(status) == unmarked)
         atomic_compare_exchange_strong(status, &unmarked, base | COMMITTED);
     STEP("marked");
-    return atomic_compare_exchange_strong(&control->commit, &base, word); /* Release [descriptor]. */
+    /* Release [descriptor]. */
+    return atomic_compare_exchange_strong(&control->commit, &base, word);
 }
 
 /* Repeats only when another writer has committed, so some writer always gets through. */
@@ -212,12 +218,14 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
     View view;
     State state;
     uint64_t checked_at = UINT64_MAX;
+    unsigned rechecks = 0;
     for (;;) {
         Outcome outcome = take_view(ring, &view);
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
         /* Only another edit can get in an edit's way anew. Checking each time round would
          * starve a long edit beside quick appends. */
         if (outcome == DONE && (request->kind != EDIT || checked_at != view.state.edits)) {
+            if (request->kind == EDIT && rechecks++ == MAX_RECHECKS) return OUTRUN;
             outcome = clear_the_way(ring, &view, request, change, reply);
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
             checked_at = view.state.edits;
@@ -232,6 +240,15 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
     }
 }
 
+/* G8: spares a blocked writer from staging a large batch again after every nap. */
+static Outcome look_ahead(Ring *ring, const Request *request, Change change, Reply *reply) {
+    View view;
+    State state;
+    Outcome outcome = take_view(ring, &view);
+    if (outcome == DONE) outcome = plan(&view, request, &state, &change);
+    return outcome == DONE ? clear_the_way(ring, &view, request, &change, reply) : outcome;
+}
+
 static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
     Change change = {.kind = request->kind, .rows = request->rows};
     if (request->rows) {
@@ -243,6 +260,8 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, Rep
         }
         char *journal;
         Outcome outcome = map_journal(ring, table, j, change.bytes, &journal);
+        if (outcome == DONE && change.bytes >= BYTES_WORTH_A_LOOK)
+            outcome = look_ahead(ring, request, change, reply);
         if (outcome != DONE) return outcome;
         stage(table, request, journal);
     }

@@ -12,7 +12,7 @@ from trl_shared.replay import _compat, conditional, edits, indexing, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.rows import NoRows, no_rows_to_sample
-from trl_shared.replay.threads import OneThread
+from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import MAX_SIZE, whole_number
@@ -241,10 +241,8 @@ class SharedBuffer(Handle):
         require_newer: bool = False,
     ) -> Any:
         """Patches the rows that still have these generations, whichever process wrote them."""
-        with OneThread():
-            updated, rejected = conditional.update_if_present(
-                self._rows, index, generation, patch, version_key, version, require_newer
-            )
+        arguments = self._rows, index, generation, patch, version_key, version, require_newer
+        updated, rejected = on_one_thread(lambda: conditional.update_if_present(*arguments))
         return _compat.ConditionalUpdateResult(
             updated=updated, version_rejected=rejected, batch_size=updated.shape
         )

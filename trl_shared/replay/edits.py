@@ -14,7 +14,7 @@ from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.values import Key, as_bits, as_tensor, stack
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import Conflict
+from trl_shared.ring.errors import Conflict, edits_outrun
 from trl_shared.ring.ring import PATIENCE
 
 # Alters copies of some rows' columns, given their generations. Returns which rows to write.
@@ -121,9 +121,7 @@ def modify(rows: Rows, slots: Tensor, columns: Sequence[int], change: _Change) -
         except Conflict:
             continue
         return torch.zeros_like(slots, dtype=torch.bool).index_fill_(0, written, True)
-    raise TimeoutError(
-        f"for {PATIENCE} s, other edits kept changing these rows; edit fewer at once"
-    )
+    raise edits_outrun(PATIENCE)
 
 
 def _write(

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_shared.replay import _compat
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout
-from trl_shared.replay.threads import OneThread
+from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring.deadline import check_timeout
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
@@ -88,8 +88,9 @@ class Rows:
     ) -> tuple[list[Tensor], Tensor]:
         """The columns and generations of rows, or with `by_lane` of single transitions.
 
-        `indices` is a contiguous int64 tensor on the CPU, of any shape.
+        `indices` may have any shape.
         """
+        _check_integers(indices)
         layout = self._layout or self.layout
         tensors = layout.allocate((*indices.shape,), columns, by_lane)
         generations = torch.empty_like(indices)
@@ -107,6 +108,7 @@ class Rows:
     @torch.compiler.disable
     def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: int | None = None) -> int:
         """`Ring.edit`, for ascending `tickets` and tensors that conform to their columns."""
+        _check_integers(tickets)
         addresses = self._addresses(list(tensors.values()), list(tensors))
         return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
 
@@ -146,8 +148,7 @@ class Rows:
         while True:
             restarts = self.ring.state().restarts
             try:
-                with OneThread():
-                    return attempt()
+                return on_one_thread(attempt)
             except (IndexError, RuntimeError, ValueError):
                 if self.ring.state().restarts == restarts:
                     raise
@@ -162,6 +163,11 @@ def spread(values: Tensor, shape: torch.Size) -> Tensor:
     if (extra := len(shape) - values.ndim) <= 0:
         return values
     return values[(..., *[None] * extra)].expand(shape)
+
+
+def _check_integers(tensor: Tensor) -> None:
+    if not (tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()):
+        raise IndexError(f"slots must be contiguous int64 on the CPU, not {tensor.dtype}")
 
 
 def _has_no_rows(data: Any, time_dim: int) -> bool:

@@ -18,7 +18,7 @@ from trl_shared.replay.adoption import adopt
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
-from trl_shared.replay.threads import OneThread
+from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.ring import Ring
@@ -167,8 +167,9 @@ class SharedStorage(TensorStorage):
         if self.ndim == 1:
             return self
         flatten = operator.methodcaller("flatten", 0, self.ndim - 1)
-        with OneThread():
-            return TensorStorage(_compat.tree_map(flatten, self[:], is_leaf=is_tensor_collection))
+        return TensorStorage(
+            on_one_thread(lambda: _compat.tree_map(flatten, self[:], is_leaf=is_tensor_collection))
+        )
 
     # Sizes, all read from shared memory
 

@@ -12,7 +12,7 @@ from trl_shared.replay._compat import CPU, has_steps, try_set_per_row
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.layout import clean
 from trl_shared.replay.rows import spread
-from trl_shared.replay.threads import OneThread
+from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import Key
 
 
@@ -115,8 +115,9 @@ def _fits(label: Tensor, shape: torch.Size) -> bool:
 def _set_info(data: Any, key: str, value: Any) -> None:
     if not isinstance(data, TensorDictBase):
         return
-    with OneThread():
-        value = torch.stack(value, -1) if isinstance(value, tuple) else torch.as_tensor(value)
+    if isinstance(value, tuple):
+        value = on_one_thread(lambda: torch.stack(value, -1))
+    value = torch.as_tensor(value)
     if not _fits(value, data.batch_size):
         raise RuntimeError(
             f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.threads import OneThread
+from trl_shared.replay.threads import on_one_thread
 
 Key = tuple[Any, ...]
 
@@ -36,10 +36,7 @@ def conform(
         )
     if tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
-    with OneThread():
-        if tensor.dtype is not dtype:
-            tensor = _cast(tensor, dtype, key)
-        return as_bits(tensor).contiguous().view(dtype)
+    return on_one_thread(lambda: as_bits(_cast(tensor, dtype, key)).contiguous().view(dtype))
 
 
 def as_bits(tensor: Tensor) -> Tensor:
@@ -78,10 +75,9 @@ def stack(values: Sequence[Any], key: Key, dim: int = 0) -> Tensor:
     tensors = [as_tensor(value, key) for value in values]
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
         raise _ragged(key, f"its shapes are {sorted(shapes)[:4]}")
-    with OneThread():
-        if len({tensor.dtype for tensor in tensors}) > 1:
-            return torch.stack(tensors, dim)
-        return torch.stack([as_bits(tensor) for tensor in tensors], dim).view(tensors[0].dtype)
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        return on_one_thread(lambda: torch.stack(tensors, dim))
+    return on_one_thread(lambda: torch.stack([*map(as_bits, tensors)], dim).view(tensors[0].dtype))
 
 
 def first_item(value: Any) -> Any:
@@ -114,8 +110,9 @@ def _dense(tensor: Tensor, key: Key) -> Tensor:
         or tensor.is_conj()
         or tensor.is_neg()
     ):
-        with OneThread():
-            tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+        tensor = on_one_thread(
+            lambda: tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+        )
     if tensor.numel() and not tensor.data_ptr():
         raise _not_numbers(f"a {type(tensor).__name__} with no memory of its own", key)
     if type(tensor) is Tensor and not tensor.requires_grad:
@@ -145,6 +142,8 @@ def _kind(dtype: torch.dtype) -> int | None:
 
 def _cast(tensor: Tensor, dtype: torch.dtype, key: Key) -> Tensor:
     """Floats may round. No value may change its kind, overflow or stop being whole."""
+    if tensor.dtype is dtype:
+        return tensor
     if not tensor.numel():
         return tensor.new_empty(tensor.shape, dtype=dtype)
     have, want = _kind(tensor.dtype), _kind(dtype)

@@ -18,3 +18,7 @@ class ShutDown(RuntimeError):
         "but those it holds can still be read",
     ) -> None:
         super().__init__(message)
+
+
+def edits_outrun(seconds: float | None) -> TimeoutError:
+    return TimeoutError(f"for {seconds} s, other edits kept coming first; edit fewer rows at once")

@@ -50,8 +50,9 @@ def publish_schema(segment: Path, schema: Schema, first_rows: int) -> None:
     record = schema.to_record()
     folder = Folder.make(_column_folder(segment, record))
     try:
+        sweep(segment, _COLUMN_FOLDERS)  # what killed first writers reserved
         # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
-        first_journal = min(first_rows, schema.piece_rows) * (sum(schema.widths) + WORD) + _PAGE
+        first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
         reserve(folder.path, schema.files(), spare=first_journal)
         write_record(folder.path / RECORD, record)
         folder.publish(segment / _SCHEMA)

@@ -16,7 +16,7 @@ from trl_shared._native import core
 from trl_shared._native.core import DONE
 from trl_shared.ring import files
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
+from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown, edits_outrun
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.shm.forks import renew_after_fork
 from trl_shared.shm.records import damaged
@@ -110,10 +110,10 @@ class Ring:
             has_rows = self.state().cursor > 0  # first, as rows come only after a schema
             if found := files.read_schema(self.segment.path, self.settings):
                 schema, columns = found
-                arguments = schema.capacity, schema.piece_rows, schema.widths
+                arguments = schema.capacity, schema.max_journal, schema.widths
                 if self._core.bind(os.fsencode(columns), *arguments) != DONE:
                     raise damaged(columns, "a column is missing or cut short")
-                self._capacity, self._piece_rows = schema.capacity, schema.piece_rows
+                self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
                 self._lanes, self.columns = math.prod(schema.lanes), columns
                 self._schema = schema  # last, as other threads go by it
             elif has_rows:
@@ -212,8 +212,9 @@ class Ring:
             How many of the first rows have left the ring, and so do not hold the edit.
         """
         gone, since = 0, _ANY_EDIT if since is None else since
-        for start in range(0, rows, self._piece_rows):
-            arguments = sources, start, min(rows - start, self._piece_rows), tickets, since
+        piece = self.require_schema().piece_rows(c for c, address in enumerate(sources) if address)
+        for start in range(0, rows, piece):
+            arguments = sources, start, min(rows - start, piece), tickets, since
             if skipped := self._commit(self._core.edit, arguments, timeout):
                 gone = start + skipped
         return gone
@@ -239,9 +240,12 @@ class Ring:
             outcome, value, journal = attempt(*arguments)
             if outcome == DONE:
                 return value
+            deadline = deadline or Deadline(PATIENCE if timeout is None else timeout)
             if outcome == core.BLOCKED:
-                deadline = deadline or Deadline(PATIENCE if timeout is None else timeout)
                 self._wait_for_writer(value, journal, deadline)
+            elif outcome == core.OUTRUN:
+                if not deadline.nap():
+                    raise edits_outrun(deadline.timeout)
             elif outcome == core.NEEDS_ROOM:
                 size = files.grow_journal(self.segment.path, journal, value)
                 self._core.journal_grew(journal, size)

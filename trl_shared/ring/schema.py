@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -94,10 +95,19 @@ class Schema:
     def widths(self) -> list[int]:
         return [column.width for column in self.columns]
 
+    def piece_rows(self, columns: Iterable[int] | None = None) -> int:
+        """The most rows that one operation writes, to all columns or to these."""
+        widths = self.widths
+        width = sum(widths if columns is None else (widths[column] for column in columns))
+        return min(self.capacity, -(-PIECE_BYTES // max(1, width)))
+
     @property
-    def piece_rows(self) -> int:
-        """The most rows that one operation writes, which bounds a journal's size."""
-        return min(self.capacity, -(-PIECE_BYTES // max(1, sum(self.widths))))
+    def max_journal(self) -> int:
+        """Room for any piece, with its tickets or stream ids, its offsets and its padding."""
+        per_row, per_column = 2 * WORD, WORD + 64
+        width = sum(self.widths)
+        data = min(self.capacity * width, PIECE_BYTES + width)
+        return data + per_row * self.piece_rows([]) + per_column * (len(self.columns) + 2)
 
     def files(self) -> dict[str, int]:
         """The ring's files and their sizes. Keys never become file names."""

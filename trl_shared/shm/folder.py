@@ -10,6 +10,7 @@ import fcntl
 import os
 import re
 import shutil
+import threading
 import time
 import weakref
 from multiprocessing import util
@@ -116,7 +117,18 @@ def _release(fd: int, path: Path) -> None:
 _held: weakref.WeakSet[Folder] = weakref.WeakSet()
 
 
+def _other_threads() -> list[threading.Thread]:
+    threads = set(threading.enumerate()) - {threading.current_thread()}
+    return [thread for thread in threads if thread.is_alive() and not thread.daemon]
+
+
 def _release_all() -> None:
+    # A child of multiprocessing gets here before it has joined its threads.
+    if threading.current_thread() is threading.main_thread() and _other_threads():
+        threading.Thread(target=_release_all).start()
+        return
+    for thread in _other_threads():
+        thread.join()
     for folder in list(_held):
         folder.release()
 

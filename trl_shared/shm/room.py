@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from trl_shared._native import core
 from trl_shared.shm.records import open_own
 
+_TMPFS = 0x01021994
 _STEP = 64 << 20  # reserved at a time, so that Ctrl-C is answered
 
 _MORE_SPACE = (
@@ -29,7 +30,7 @@ def reserve(folder: Path, files: dict[str, int], *, spare: int = 0) -> None:
 
     Files never shrink, so any number of processes may reserve the same ones at once.
     """
-    in_memory = core.is_in_memory(os.fsencode(folder))
+    in_memory = core.file_system(os.fsencode(folder)) == _TMPFS
     # Measured before the files are, so that what a rival reserves meanwhile is not counted twice.
     limits = [*_space(folder), *(memory_limits(Path("/")) if in_memory else ())]
     needed = spare + sum(max(0, size - _reserved(folder / name)) for name, size in files.items())

@@ -8,10 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trl_shared._native import core
 from trl_shared.shm.folder import RECORD, Folder, sweep
 from trl_shared.shm.records import damaged, read_record, write_record
 
 MAX_NAME_BYTES = 200
+
+# By the magic numbers of statfs.
+_NETWORK_FILE_SYSTEMS = {
+    0x6969: "NFS",
+    0xFF534D42: "CIFS",
+    0xFE534D42: "SMB",
+    0x00C36400: "Ceph",
+    0x0BD00BD0: "Lustre",
+    0x47504653: "GPFS",
+    0x19830326: "BeeGFS",
+    0x5346414F: "AFS",
+}
 
 # Writes a new segment's files, and returns its record.
 Furnish = Callable[[Path], dict[str, Any]]
@@ -138,8 +151,19 @@ def _no_such_name(link: Path, name: str) -> FileNotFoundError:
     )
 
 
+def _check_local(folder: Path) -> None:
+    if system := _NETWORK_FILE_SYSTEMS.get(core.file_system(os.fsencode(folder))):
+        raise OSError(
+            errno.EOPNOTSUPP,
+            f"a buffer cannot be on {system}, where machines see neither each other's atomic "
+            "writes nor all locks; use a local folder for scratch_dir or TRL_SHARED_DIR",
+            str(folder),
+        )
+
+
 def _furnished(furnish: Furnish, parent: Path, name: str | None) -> Folder:
     parent.mkdir(0o700, parents=True, exist_ok=True)
+    _check_local(parent)
     sweep(parent, _folders())
     folder = Folder.make(parent / (_prefix() + secrets.token_hex(16)))
     try:
