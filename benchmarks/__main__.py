@@ -18,6 +18,8 @@ TARGETS = [
     ("drop-in", 1.0, "TorchRL private", ("small", "wide", "pixels")),
 ]
 MAX_MORE_BYTES_PER_ROW = 32
+MAX_RECOVERY_MS = 100
+KILLS = 50
 
 
 def show(title: str, table: Table) -> None:
@@ -65,14 +67,20 @@ def main() -> None:
         del contenders, samples, extends
 
     ratios = {
-        case: {f"{ours} / {peer}": row[peer] / row[ours] for ours, _, peer, _ in TARGETS}
+        case: {f"{ours} over {peer}": row[peer] / row[ours] for ours, _, peer, _ in TARGETS}
         for case, row in times.items()
     }
     show("Median µs per call", times)
     show("Times as fast", ratios)
     show(f"A learner beside {measure.WRITERS} busy writers", contended)
     show("Memory", memory)
-    if missed := misses(times, memory):
+    recovery = measure.recovery(WORKLOADS["pixels"], KILLS)
+    show("From kill -9 of a writer to the next write of its slots", {"pixels": recovery})
+
+    missed = misses(times, memory)
+    if recovery["longest ms"] > MAX_RECOVERY_MS:
+        missed.append(f"recovery took {recovery['longest ms']:.0f} ms")
+    if missed:
         sys.exit("\nMissed:\n" + "\n".join(missed))
     print("\nEvery target is met.")
 

@@ -1,13 +1,16 @@
-"""The three measurements: calls alone, a learner beside writers, and memory."""
+"""The measurements: calls alone, a learner beside writers, recovery, and memory."""
 
+import dataclasses
 import multiprocessing
+import os
 import random
+import signal
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import Call
+from benchmarks.contenders import Call, ours
 from benchmarks.workloads import EXTEND_ROWS, Workload
 
 CALLS_PER_TURN = 20
@@ -63,6 +66,35 @@ def beside_writers(contender: Any, seconds: float) -> dict[str, float]:
         "p99 µs": statistics.quantiles(times, n=100)[-1],
         "rows written/s": rows / elapsed,
     }
+
+
+def _write_for_ever(extend: Call) -> None:
+    while True:
+        extend()
+
+
+def recovery(workload: Workload, kills: int) -> dict[str, float]:
+    """Milliseconds from killing a writer in mid-copy to the end of a write that needs its slots."""
+    contender = ours(dataclasses.replace(workload, capacity=EXTEND_ROWS))
+    extend, times = contender.extend(EXTEND_ROWS), []
+    while len(times) < kills:
+        victim = multiprocessing.get_context("fork").Process(target=_write_for_ever, args=[extend])
+        written = contender.buffer.write_count
+        victim.start()
+        while contender.buffer.write_count == written:
+            time.sleep(0.001)
+        os.kill(victim.pid, signal.SIGSTOP)
+        os.waitpid(victim.pid, os.WUNTRACED)
+        try:
+            extend(timeout=0)
+        except TimeoutError:  # it stopped while copying
+            start = time.perf_counter()
+            victim.kill()
+            extend()
+            times.append((time.perf_counter() - start) * 1000)
+        victim.kill()
+        victim.join()
+    return {"kills": kills, "median ms": statistics.median(times), "longest ms": max(times)}
 
 
 def memory(contender: Any, workload: Workload) -> dict[str, float]:

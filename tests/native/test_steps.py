@@ -134,7 +134,7 @@ def test_append_waits_only_for_the_slots_of_an_edit_that_wraps_round(ring, stop_
 
 
 def test_blocked_writer_does_not_stage_a_large_batch(stop_at):
-    ring = make_ring(8, words=10_000, name="ring")
+    make_ring(8, words=10_000, name="ring")
     stop_at("committed", APPEND)
     with pytest.raises(AssertionError, match="TimeoutError"):
         stop_at("staging", "append(ring, range(1, 9), timeout=0.1)")

@@ -26,7 +26,7 @@ from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedReplayBuffer, SharedStorage, SharedWriter
 
 INDICES = [
-    *(0, -1, np.int64(2), torch.tensor(3), True, None, ..., (..., None), (2,)),
+    *(0, -1, np.int64(2), torch.tensor(3), True, None, ..., (..., None), (2,), ()),
     *(slice(None), slice(1, 4), slice(None, None, 2), slice(4, 99), slice(3, 3), range(1, 3)),
     *([3, 0, 3], [], np.array([-1, 1]), torch.tensor([[0, 1], [4, 2]]), np.uint8([1, 2])),
     *(torch.tensor([0, 2], dtype=torch.int32), torch.arange(5)[::2], torch.arange(5) % 2 == 0),
@@ -170,7 +170,10 @@ def test_edits_keep_generations_and_counts(make):
     rb["next", "done"] = torch.ones(4, 1, dtype=torch.bool)
     rb[[2, 2]] = {"id": [5, 6]}
     other = batch(range(10, 14))
-    assert rb.update_(other, keys_to_update=[("next", "observation")]) is rb
+    assert (
+        rb.update_(other.clone().set("x", other["id"]), keys_to_update=[("next", "observation")])
+        is rb
+    )
     assert rb["id"].tolist() == [0, 7, 6, 3]
     assert rb["observation"][:, 2].tolist() == [8, 7, 4, 9]
     assert rb["next", "done"].all()
@@ -302,7 +305,8 @@ def test_prefetch(make, processes):
     rb.extend(batch([1]))
     assert ids_in(rb.sample()) == [1, 1]
     assert rb.stats()["prefetch_queue_size"] == 3
-    rb.empty()
+    rb.synchronize()
+    processes.call(rb.empty)
     rb.extend(batch([2]))
     assert ids_in(rb.sample()) == [2, 2]
     assert processes.call(lambda: [ids_in(rb.sample()) for _ in range(5)]) == [[2, 2]] * 5

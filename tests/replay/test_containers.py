@@ -148,7 +148,7 @@ def test_schema_that_contradicts_itself_is_damage(column, structure):
 
 def test_lazy_stacks():
     rb = SharedReplayBuffer(8)
-    rb.extend(lazy_stack([batch(1), batch(2)]))
+    rb.extend(lazy_stack([batch(1).lock_(), batch(2)]))
     assert ids_in(rb[:]) == [1, 2]
     with pytest.raises(KeyError, match="'extra'"):
         rb.extend(lazy_stack([batch(3), batch(4).set("extra", 1)]))

@@ -1,5 +1,6 @@
 """G5: data as users pass it gives the same rows as clean tensors; bad data changes nothing."""
 
+import collections
 import math
 import os
 
@@ -106,6 +107,26 @@ def test_python_numbers_get_torchs_dtypes_and_lose_nothing_later():
         torch.float64,
     ]
     assert (rb["i"][2].item(), rb["d"][2].item()) == (2**62 + 1, 0.1)
+
+
+def test_transform_does_not_round_python_floats():
+    rb = SharedReplayBuffer(4, transform=lambda data: data)
+    rb.add({"x": np.float64(1)})
+    rb.add({"x": 0.1})
+    assert rb["x"].tolist() == [1, 0.1]
+
+
+def test_named_tuples_go_by_their_names_and_tuples_edit_too():
+    rb = SharedReplayBuffer(4, fields=("b", "a"))
+    rb.extend([collections.namedtuple("Row", "a b")(1, 2)] * 2)
+    rb[1] = (3, 4)
+    assert (rb["a"].tolist(), rb["b"].tolist()) == ([1, 4], [2, 3])
+
+
+def test_whoever_attaches_reads_batches_as_the_creator_does():
+    SharedReplayBuffer(8, name="run", ndim=2, dim_extend=0)
+    assert attach("run").dim_extend == SharedReplayBuffer(8, name="run", ndim=2).dim_extend == 0
+    assert attach("run", dim_extend=1).dim_extend == 1
 
 
 def altered(key, value):
@@ -239,7 +260,7 @@ def test_data_at_the_limits(data):
     [
         *({"max_size": size} for size in (0, -1, 2.5, "8", None, True, 2**41, math.inf, math.nan)),
         *({"ndim": 0}, {"ndim": 9}, {"device": "cuda"}, {"scratch_dir": "."}),
-        *({"fields": fields} for fields in ("ab", (), ("a", "a"), ("a", 1))),
+        *({"fields": fields} for fields in ("ab", (), ("a", "a"), ("a", 1), ("index",))),
         *({"prefetch": 2}, {"sampler": 3}, {"typo": 1}),
     ],
     ids=str,

@@ -75,7 +75,10 @@ def test_four_separate_programs_use_one_buffer(processes):
         import sys, trl_shared
         from tests.replay.rows import batch
         first = int(sys.argv[1])
-        rb = trl_shared.SharedReplayBuffer(100, name="run") if first else trl_shared.attach("run", timeout=100)
+        if first:
+            rb = trl_shared.SharedReplayBuffer(100, name="run")
+        else:
+            rb = trl_shared.attach("run", timeout=100)
         rb.extend(batch(range(first, first + 10)))
     """
     for started in [processes.program(program, first) for first in (0, 10, 20, 30)]:
@@ -149,6 +152,7 @@ def test_child_forked_after_openmp_does_not_hang(processes):
             flat[slots] = flat[slots]
             flat.sample(100_000), lanes.sample(100_000), lanes.storage.flatten()
             flat.set_sampler(SamplerWithoutReplacement())
+            flat.append_transform(lambda data: data + 1)
             flat.sample(100_000)
             return torch.get_num_threads()
         processes = Processes()

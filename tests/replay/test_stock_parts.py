@@ -1,5 +1,7 @@
 """Each stock part works across processes, or says what to use instead."""
 
+import copy
+import functools
 import inspect
 import pickle
 
@@ -13,6 +15,7 @@ from torchrl.data.replay_buffers import (
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
+from torchrl.envs.transforms import Compose, MultiStepTransform
 
 from tests.conftest import ROOT
 from tests.replay.rows import batch, ids_in
@@ -157,11 +160,20 @@ def test_constructor_flags(cls, options, processes):
     assert ids_in(rb[:]) == [1, 2]
 
 
-def test_first_call_on_a_delayed_buffer_is_never_lost():
+@pytest.mark.parametrize("options", [{"delayed_init": True}, {"transform_factory": Compose}])
+def test_delayed_buffer_is_shared_from_the_start(options):
+    for storage in (SharedStorage(8), functools.partial(SharedStorage, 8)):
+        rb = TensorDictReplayBuffer(storage=storage, **options)
+        pickle.loads(pickle.dumps(rb)).extend({"id": [1]})
+        assert len(rb) == 1
+    assert not TensorDictReplayBuffer(storage=LazyTensorStorage(8), **options).initialized
+
+
+def test_first_call_on_a_buffer_whose_storage_is_delayed_too():
     storage = SharedStorage(8)
 
     def delayed():
-        return TensorDictReplayBuffer(storage=storage, batch_size=2, delayed_init=True)
+        return TensorDictReplayBuffer(storage=lambda: storage, batch_size=2, delayed_init=True)
 
     delayed().add(batch(1))
     assert ids_in(delayed().sample()) == [1, 1]
@@ -203,6 +215,46 @@ def test_stock_writer_that_got_round_attach_overwrites_nothing():
     with pytest.raises(IndexError, match="shared cursor"):
         rb.extend(torch.tensor([3]))
     assert storage[:].tolist() == [1, 2]
+
+
+def test_private_hooks_of_a_subclass_are_called():
+    class Doubling(ReplayBuffer):
+        def _extend(self, data, *, update_priority=True):
+            return super()._extend(data * 2, update_priority=update_priority)
+
+        def _add(self, data):
+            return super()._add(data * 2)
+
+        def __setstate__(self, state):
+            super().__setstate__(state | {"restored": True})
+
+    rb = Doubling(storage=SharedStorage(4))
+    rb.extend(torch.tensor([1]))
+    rb.add(torch.tensor(2))
+    assert rb[:].tolist() == [2, 4]
+    assert copy.deepcopy(rb).restored
+
+
+def test_storage_subclass_whose_get_would_be_ignored_is_refused():
+    class Zeroing(SharedStorage):
+        def get(self, index):
+            return super().get(index) * 0
+
+    with pytest.raises(TypeError, match="use a transform"):
+        ReplayBuffer(storage=Zeroing(4))
+
+
+def test_copies_do_not_inherit_a_multi_step_transforms_tail(processes):
+    def steps(first):
+        data = batch(range(first, first + 5))
+        data["next", "done"] = data["next", "terminated"] = torch.zeros(5, 1, dtype=torch.bool)
+        return data.set(("next", "reward"), torch.ones(5, 1))
+
+    rb = SharedReplayBuffer(40, transform=MultiStepTransform(3, 0.9))
+    rb.extend(steps(0))
+    processes.call(rb.extend, steps(100))
+    pickle.loads(pickle.dumps(rb)).extend(steps(200))
+    assert rb.storage["id"].tolist() == [0, 1, 100, 101, 200, 201]
 
 
 def test_read_only_handle():

@@ -113,7 +113,8 @@ def test_daemon_child_does_not_keep_it_past_the_parents_exit(processes, shared_d
         import multiprocessing, time
         from tests.ring.rows import *
         ring = make_ring(8)
-        multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,), daemon=True).start()
+        context = multiprocessing.get_context("fork")
+        context.Process(target=time.sleep, args=(60,), daemon=True).start()
     """
     output_of(processes.program(program))
     assert not os.listdir(shared_dir)

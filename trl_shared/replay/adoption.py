@@ -26,6 +26,25 @@ def adopt(buffer: Any) -> None:
         buffer._renew()  # drops the locks of shared=True
 
 
+def adopt_at_construction(storage_class: type) -> None:
+    """Turns `delayed_init` off for buffers that are given such a storage; others are unaffected.
+
+    A delayed buffer shows itself to its storage only inside its first call. That call would run
+    the stock method, and if it is pickling, would change the class under the pickler.
+    """
+    stock_init = ReplayBuffer.__init__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, **kwargs: Any) -> None:
+        storage = kwargs.get("storage")
+        made = storage.func if isinstance(storage, functools.partial) else type(storage)
+        if isinstance(made, type) and issubclass(made, storage_class):
+            kwargs["delayed_init"] = False
+        stock_init(self, **kwargs)
+
+    ReplayBuffer.__init__ = init
+
+
 @functools.cache
 def _shared_class(cls: Any) -> Any:
     stock, shared = ReplayBuffer, SharedBuffer

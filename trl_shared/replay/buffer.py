@@ -12,7 +12,7 @@ from trl_shared.replay import _compat, conditional, edits, indexing, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.rows import NoRows, no_rows_to_sample
-from trl_shared.replay.threads import on_one_thread
+from trl_shared.replay.threads import on_one_thread, run_transform
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import MAX_SIZE, whole_number
@@ -24,7 +24,8 @@ _Sample = tuple[Any, dict[str, Any]]
 class SharedBuffer(Handle):
     """What a `ReplayBuffer` becomes when it is given a `SharedStorage`."""
 
-    _restarts_seen = 0
+    # How often the buffer had been emptied when the epoch, and the prefetching, began.
+    _epoch_restarts = _prefetch_restarts = 0
 
     def __len__(self) -> int:
         return len(self._storage)
@@ -57,7 +58,6 @@ class SharedBuffer(Handle):
 
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, and returns its index. `timeout` is as for `extend`."""
-        writer = self._shared_writer()
         if has_steps(self._transform):
             # As in TorchRL, a transform sees one TensorDict row as a trajectory of one step.
             is_tensordict = is_tensor_collection(data)
@@ -65,37 +65,42 @@ class SharedBuffer(Handle):
             if data is None:
                 return self._no_indices()
             data = data.squeeze(-1) if is_tensordict else data
-        return writer.add(data, timeout=timeout)
+        return self._add(data) if timeout is None else self._add(data, timeout)
 
     def extend(
         self, data: Any, *, update_priority: bool | None = None, timeout: float | None = None
-    ) -> Tensor:
+    ) -> Any:
         """Writes a batch, whole or not at all, and returns its indices.
 
         Args:
             timeout: seconds to wait for a paused writer of the same slots; 20 if not given.
         """
-        writer = self._shared_writer()
         if has_steps(self._transform) and (data := self._inverse(data)) is None:
             return self._no_indices()
-        return writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
+        return self._extend(data) if timeout is None else self._extend(data, timeout=timeout)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drops every row, for all processes. The schema stays."""
         self._writer._empty(empty_write_count=empty_write_count)
         self._sampler._empty()
-        with self._futures_lock:
-            self._clear_prefetch_queue_locked()
 
-    def _shared_writer(self) -> SharedWriter:
-        writer = self._writer
-        if not isinstance(writer, SharedWriter):
-            raise RuntimeError(writer.WRITING_ERR)
-        return writer
+    # Users' overrides of these two know no timeout, so one is passed only when it is given.
+
+    def _add(self, data: Any, timeout: float | None = None) -> Any:
+        if not isinstance(writer := self._writer, SharedWriter):
+            return writer.add(data)
+        return writer.add(data, timeout=timeout)
+
+    def _extend(
+        self, data: Any, *, update_priority: bool | None = True, timeout: float | None = None
+    ) -> Any:
+        if not isinstance(writer := self._writer, SharedWriter):
+            return writer.extend(data)
+        return writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
 
     def _inverse(self, data: Any) -> Any:
         with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
-            return self._transform.inv(data)
+            return run_transform(self._transform.inv, data)
 
     def _no_indices(self) -> Tensor:
         return torch.zeros((0, self._storage.ndim), dtype=torch.int64)
@@ -151,6 +156,7 @@ class SharedBuffer(Handle):
                 raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s")
             try:
                 if not is_direct:
+                    self._drop_stale_prefetches()
                     sample: _Sample = ReplayBuffer.sample(self, size, return_info=True)
                     return sample
                 sample = self._sample(size)
@@ -160,6 +166,12 @@ class SharedBuffer(Handle):
                 raise
             self._storage._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
             return sample
+
+    def _drop_stale_prefetches(self) -> None:
+        with self._futures_lock:
+            if self._prefetch_restarts != (restarts := self._rows.ring.state().restarts):
+                self._prefetch_restarts = restarts
+                self._clear_prefetch_queue_locked()
 
     def _increment_counter(self, name: str, increment: int) -> None:
         is_calls = name == "_sample_call_count_value"
@@ -181,8 +193,8 @@ class SharedBuffer(Handle):
         if state.cursor == state.floor:
             raise no_rows_to_sample()
         with self._replay_lock:
-            if self._restarts_seen != state.restarts:
-                self._restarts_seen = state.restarts
+            if self._epoch_restarts != state.restarts:
+                self._epoch_restarts = state.restarts
                 if isinstance(self._sampler, SamplerWithoutReplacement):
                     self._sampler._empty()  # another process emptied the buffer: a new epoch
             index, info = self._sampler.sample(self._storage, batch_size)
@@ -191,14 +203,14 @@ class SharedBuffer(Handle):
 
     def _forward(self, data: Any) -> Any:
         with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
-            return self._transform(data)
+            return run_transform(self._transform, data)
 
     # Indexing and editing
 
     @_compat.pin_memory_output
     def __getitem__(self, index: Any) -> Any:
         """A copy of the rows; changing it does not change the buffer."""
-        is_partial = isinstance(index, str) or (isinstance(index, tuple) and len(index) > 1)
+        is_partial = isinstance(index, str) or (isinstance(index, tuple) and len(index) != 1)
         if is_partial and has_steps(self._transform):
             return self[:][index]  # a transform may add the key, or need the other dimensions
         data = indexing.get(self._rows, index, self._dim_extend)

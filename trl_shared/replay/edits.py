@@ -1,5 +1,6 @@
 """Changes rows in place. Each edit is one operation of the ring, so it keeps G2 and G3."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,12 +37,13 @@ def assign_key(rows: Rows, key: Key, index: Any, value: Any, time_dim: int = 0) 
 
 def update(rows: Rows, data: Any, keys: Sequence[Key] | None) -> None:
     """Replaces whole columns: those that `data` has, or those of them under `keys`."""
-    layout = rows.layout
-    values = _values_of(rows, data)
     if keys is not None:
-        wanted = {column for key in keys for column in tree.find(layout.root, key).columns}
-        values = {column: value for column, value in values.items() if column in wanted}
-    _assign(rows, slice(None), values, 0, layout.root)
+        data = {key: functools.reduce(_entry, key, data) for key in keys}
+    _assign(rows, slice(None), _values_of(rows, data), 0, rows.layout.root)
+
+
+def _entry(data: Any, name: str) -> Any:
+    return tree.entries_of(tree.unwrapped(data, ()), ())[name]
 
 
 def _values_of(rows: Rows, data: Any) -> dict[int, Any]:

@@ -56,7 +56,8 @@ class Express:
 
             tensors = list(map(found.__getitem__, self._leaves))
             described = list(map(_describe, tensors))
-            lead = (described[0][3][0],) if batched else ()
+            rows = described[0][3][0] if batched else 1
+            lead = (rows,) if batched else ()
             known, expected = self._expected
             if lead != known:
                 expected = [(Tensor, dtype, True, lead + shape) for dtype, shape in self._specs]
@@ -67,7 +68,7 @@ class Express:
                 and not any(map(Tensor.is_neg, tensors))
                 and not (self._has_complex and any(map(Tensor.is_conj, tensors)))
             ):
-                return tensors, lead[0] if batched else 1
+                return tensors, rows
         except (AttributeError, LookupError, RuntimeError):
             pass
         return None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.envs.transforms import MultiStepTransform
 
 from trl_shared.replay import support
 from trl_shared.replay.rows import Rows
@@ -121,8 +122,13 @@ class Handle(ReplayBuffer):
     def _become_copy(self, seed: int | None) -> None:
         self._renew()
         self.set_rng(None if seed is None else self._own_generator(seed))
+        if self._rows.ring.is_creator:  # a deep copy, with rows of its own
+            return
         if isinstance(self._sampler, SamplerWithoutReplacement):
             self._sampler._empty()  # or both would go through the same permutation
+        for transform in self._transform.modules():
+            if isinstance(transform, MultiStepTransform):
+                transform._buffer = None  # the original will write these steps
 
     def _seed(self) -> int | None:
         # Not its state: reading that takes a lock, which a fork may have left held.
@@ -144,9 +150,7 @@ class Handle(ReplayBuffer):
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         self.synchronize()
         clone = memo[id(self)] = type(self).__new__(type(self))
-        clone.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
-        clone._storage._buffers.add(clone)
-        clone._renew()
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         clone.set_rng(None if self._rng is None else self._rng.clone_state())
         return clone
 

@@ -1,7 +1,7 @@
 """A schema as torch sees it: turns users' data into a ring's columns, and columns into data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,10 @@ class Layout:
         self._lane_makers = [(new, shape[len(self.lanes) :]) for new, shape in self._row_makers]
 
     @classmethod
-    def infer(cls, data: Any, settings: Settings, form: Form) -> "Layout":
-        """The layout that `data` would give an empty buffer."""
+    def infer(
+        cls, data: Any, settings: Settings, form: Form, doubles: Container[Key] = ()
+    ) -> "Layout":
+        """The layout that `data` would give an empty buffer; `doubles` keep Python floats whole."""
         is_list = form.batched and isinstance(data, list)
         added = [None] * (is_list or not form.batched)
 
@@ -77,7 +79,7 @@ class Layout:
             tensor = as_tensor(value, leaf.key)
             shape = [*[1] * (not form.batched), *tensor.shape]
             shape = _time_first(shape, settings.ndim, form, leaf.key)
-            dtype = dtype_to_store(original, tensor)
+            dtype = tensor.dtype if leaf.key in doubles else dtype_to_store(original, tensor)
             columns.append(Column(str(dtype).removeprefix("torch."), dtype.itemsize, (*shape[1:],)))
         lanes = columns[0].shape[: settings.ndim - 1] if columns else ()
         return cls(Schema.fitted(settings, lanes, tuple(columns), structure))
@@ -121,10 +123,11 @@ class Layout:
         return [new(*(lead + shape)) for new, shape in makers]  # torch parses a tuple more slowly
 
 
-def clean(data: Any, ndim: int, batched: bool) -> Any:
+def clean(data: Any, ndim: int, batched: bool, stored: Layout | None) -> Any:
     """Dicts, arrays and lists of rows as the TensorDict that they stand for."""
     form = Form(batched, labelled=True)
-    layout = Layout.infer(data, Settings(1, ndim), form)
+    doubles = {key for dtype, _, key in stored._specs if dtype is torch.float64} if stored else ()
+    layout = Layout.infer(data, Settings(1, ndim), form, doubles)
     tensors, rows = layout.columns_of(data, form)
     return layout.root.build(tensors, torch.Size([rows] * form.batched + [*layout.lanes]))
 

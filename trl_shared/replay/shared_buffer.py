@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trl_shared.replay import indexing
+from trl_shared.replay.layout import LABELS
 from trl_shared.replay.storage import SharedStorage, open_ring
 from trl_shared.replay.support import unsupported
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
@@ -54,17 +55,17 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
     ) -> None:
         for keyword in _WITHOUT_EFFECT:
             kwargs.pop(keyword, None)
-        fields = _checked_fields(fields)
+        defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
         def storage(name: str | None) -> SharedStorage:
             arguments = max_size, name, path, ndim, compress, scratch_dir, device
-            return SharedStorage._on(open_ring(*arguments, {"fields": fields}))
+            return SharedStorage._on(open_ring(*arguments, defaults))
 
         # A name outlives this call, so it is made only once every keyword has passed (G5).
         self._build(storage(None), fields, kwargs)
         if name is not None:
             self.set_storage(storage(name), self._collate_fn).close()
-            self._fields = fields or self._stored_fields()
+            self._take_defaults(fields, kwargs)
 
     def _build(
         self, storage: SharedStorage, fields: _Fields | None, kwargs: dict[str, Any]
@@ -73,14 +74,18 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             for keyword in _RATE_LIMIT:
                 if kwargs.pop(keyword, None) is not None:
                     raise unsupported(f"{keyword}=", "pace the processes by rb.stats()")
-            super().__init__(storage=storage, **{**kwargs, "delayed_init": False})
-            self._fields = _checked_fields(fields) or self._stored_fields()
+            super().__init__(storage=storage, **kwargs)
+            self._take_defaults(fields, kwargs)
         except BaseException:
             storage.close()
             raise
 
-    def _stored_fields(self) -> tuple[str | Key, ...] | None:
-        return _checked_fields(self._rows.ring.segment.record["defaults"].get("fields"))
+    def _take_defaults(self, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
+        """What says how to read a batch is the creator's, unless this process says otherwise."""
+        stored = self._rows.ring.segment.record["defaults"]
+        self._fields = _checked_fields(stored.get("fields") if fields is None else fields)
+        if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
+            self._dim_extend = stored["dim_extend"]
 
 
 def attach(
@@ -138,4 +143,6 @@ def _checked_fields(fields: Any) -> tuple[str | Key, ...] | None:
         raise ValueError(
             f"fields must be distinct keys, such as ('state', ('next', 'state')), not {fields!r}"
         )
+    if reserved := {path[0] for path in paths} & set(LABELS):
+        raise ValueError(f"the buffer itself sets {sorted(reserved)}; give that field another name")
     return tuple(path[0] if len(path) == 1 else path for path in paths)

@@ -14,7 +14,7 @@ from torchrl.data import ReplayBuffer, TensorStorage
 
 from trl_shared.replay import _compat, edits, indexing
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.adoption import adopt
+from trl_shared.replay.adoption import adopt, adopt_at_construction
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
@@ -93,6 +93,11 @@ class SharedStorage(TensorStorage):
 
     def attach(self, buffer: Any) -> None:
         """Called by a buffer that is being built. Makes its methods right across processes."""
+        if type(self).get is not SharedStorage.get or type(self).set is not SharedStorage.set:
+            raise TypeError(
+                f"a buffer would not call {type(self).__name__}'s get() or set(), as it reads and "
+                "writes the shared rows in one step; use a transform instead"
+            )
         if isinstance(buffer, ReplayBuffer):
             adopt(buffer)
             self._rows.labelled |= buffer._is_tensordict
@@ -285,6 +290,9 @@ class SharedStorage(TensorStorage):
     def __repr__(self) -> str:
         size = "closed" if self._rows.ring.closed else f"len={len(self)}, max_size={self.max_size}"
         return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
+
+
+adopt_at_construction(SharedStorage)
 
 
 def open_ring(

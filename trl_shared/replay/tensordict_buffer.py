@@ -1,5 +1,6 @@
 """What a `TensorDictReplayBuffer` adds to a shared buffer: labels, and tuples as input."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from trl_shared.replay._compat import CPU, has_steps, try_set_per_row
 from trl_shared.replay.buffer import SharedBuffer
+from trl_shared.replay.indexing import as_key
 from trl_shared.replay.layout import clean
 from trl_shared.replay.rows import spread
 from trl_shared.replay.threads import on_one_thread
@@ -23,10 +25,9 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, as a TensorDict, a dict, or with `fields` a tuple."""
-        writer = self._shared_writer()
         if (data := self._to_write(data, batched=False)) is None:
             return self._no_indices()
-        index = writer.add(data, timeout=timeout)
+        index = self._add(data) if timeout is None else self._add(data, timeout)
         if type(data) is not dict:
             self._label(data, torch.as_tensor(index, device=CPU), batched=False)
         return index
@@ -41,26 +42,36 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
                 tuple of arrays.
             timeout: seconds to wait for a paused writer of the same slots; 20 if not given.
         """
-        writer = self._shared_writer()
         if (data := self._to_write(tensordicts, batched=True)) is None:
             return self._no_indices()
-        index = writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
+        index: Tensor = (
+            self._extend(data) if timeout is None else self._extend(data, timeout=timeout)
+        )
         self._label(data, index, batched=True)
         return index
 
     def _to_write(self, data: Any, batched: bool) -> Any:
         if self._fields is not None:
-            is_rows = batched and isinstance(data, list)
-            data = [self._named(row) for row in data] if is_rows else self._named(data)
+            data = self._all_named(data, batched)
         if not has_steps(self._transform) or (isinstance(data, list) and not data):
             return data
         if not is_tensor_collection(data):
-            data = clean(data, max(self._storage.ndim, self._dim_extend * batched + 1), batched)
+            ndim = max(self._storage.ndim, self._dim_extend * batched + 1)
+            data = clean(data, ndim, batched, self._rows.known_layout)
         return self._inverse(data)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value if as_key(index) else self._all_named(value, True))
+
+    def _all_named(self, data: Any, batched: bool) -> Any:
+        is_rows = batched and isinstance(data, list)
+        return [self._named(row) for row in data] if is_rows else self._named(data)
 
     def _named(self, data: Any) -> Any:
         if self._fields is None or not isinstance(data, tuple | list):
             return data
+        if set(getattr(data, "_fields", ())) == set(self._fields):  # a named tuple, in any order
+            return {name: getattr(data, str(name)) for name in self._fields}
         if len(data) != len(self._fields):
             raise ValueError(
                 f"a tuple has {len(data)} items, but fields names {len(self._fields)}: "
@@ -82,8 +93,9 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
             index = index.reshape(*[-1] * batched, *lanes, 1 + len(lanes)).transpose(0, time_dim)
         elif time_dim:
             return
-        if _fits(index, shape) and not data.is_locked:
-            data.set("index", spread(index, shape))
+        with contextlib.suppress(RuntimeError):  # locked, in whole or in part
+            if _fits(index, shape):
+                data.set("index", spread(index, shape))
 
     def sample(
         self,

@@ -1,6 +1,7 @@
 """Keeps our torch calls off OpenMP's thread pool, which hangs in a child forked after its use."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,6 +13,15 @@ _T = TypeVar("_T")
 
 # Unlike torch.set_num_threads, this touches only the calling thread and builds no new pool.
 _set_threads = ctypes.PyDLL(TORCH_LIBRARY).omp_set_num_threads
+
+
+_forks: list[None] = []
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
+
+def run_transform(transform: Callable[[_T], _T], data: _T) -> _T:
+    """A transform may be heavy, so it keeps its threads wherever they are known to work."""
+    return on_one_thread(lambda: transform(data)) if _forks else transform(data)
 
 
 def on_one_thread(work: Callable[[], _T]) -> _T:

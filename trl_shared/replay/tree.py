@@ -182,7 +182,7 @@ def unwrapped(data: Any, key: Key) -> Any:
     if not is_keyed(data):
         raise TypeError(
             f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
-            "to write tuples, name their items with SharedReplayBuffer(..., fields=...)"
+            "several rows go in a list, and tuples need SharedReplayBuffer(..., fields=...)"
         )
     if not is_tensorclass(data):
         return data

@@ -150,7 +150,8 @@ def _cast(tensor: Tensor, dtype: torch.dtype, key: Key) -> Tensor:
     if have is None or want is None or have > want:
         raise TypeError(
             f"{describe(key)} has dtype {tensor.dtype}, but this buffer stores {dtype}, which "
-            "cannot hold such values; convert it yourself, or start the buffer with a wider dtype"
+            "cannot hold such values; convert it yourself, or give the first write a wider dtype "
+            "(0.0 rather than 0)"
         )
     result = tensor.to(dtype)
     if have != _BOOL and not _survives(tensor, result):
