@@ -1,4 +1,4 @@
-"""The usual batch, a plain TensorDict laid out just as it is stored, checked with few bytecodes.
+"""The usual batch, a TensorDict or dict laid out just as it is stored, checked in few bytecodes.
 
 This only ever says yes or "not sure"; `Layout.columns_of` converts the rest and explains errors.
 """
@@ -6,8 +6,9 @@ This only ever says yes or "not sure"; `Layout.columns_of` converts the rest and
 from operator import attrgetter
 from typing import Any
 
+from numpy import ndarray
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from trl_shared.replay import _compat, tree
 
@@ -37,12 +38,16 @@ class Express:
     def columns_of(
         self, data: Any, batched: bool, labelled: bool
     ) -> tuple[list[Tensor], int] | None:
-        found = [data]
+        found, has_dicts = [data], False
         try:
             for position, keys in self._containers:
-                if type(found[position]) is not TensorDict:
+                entries = found[position]
+                if type(entries) is TensorDict:
+                    entries = _compat.entries(entries)
+                elif type(entries) is dict:
+                    has_dicts = True
+                else:
                     return None
-                entries = _compat.entries(found[position])
                 found += map(entries.__getitem__, keys)
                 # A TensorDict that is written again still has the label from its last write.
                 if (extra := len(entries) - len(keys)) and not (
@@ -55,6 +60,11 @@ class Express:
                     return None
 
             tensors = list(map(found.__getitem__, self._leaves))
+            if has_dicts:
+                tensors = [
+                    from_numpy(value) if type(value) is ndarray and value.flags.writeable else value
+                    for value in tensors
+                ]
             described = list(map(_describe, tensors))
             rows = described[0][3][0] if batched else 1
             lead = (rows,) if batched else ()
@@ -69,6 +79,6 @@ class Express:
                 and not (self._has_complex and any(map(Tensor.is_conj, tensors)))
             ):
                 return tensors, rows
-        except (AttributeError, LookupError, RuntimeError):
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             pass
         return None

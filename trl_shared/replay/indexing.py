@@ -31,7 +31,7 @@ def as_index(index: Any) -> Index:
 
 
 def _as_part(part: Any) -> Any:
-    if part is None or part is ... or isinstance(part, slice):
+    if part is None or part is ... or type(part) in (int, slice):
         return part
     if isinstance(part, Tensor):
         part = part.detach().cpu().numpy()
@@ -55,15 +55,23 @@ def slots_of(part: Any, size: int) -> Tensor:
     """The slots that `part` picks from `size` rows, in the shape that indexing would give."""
     if isinstance(part, slice):
         return torch.from_numpy(np.arange(*part.indices(size), dtype=np.int64))
-    values = part.numpy() if isinstance(part, Tensor) else np.asarray(part)
+    if isinstance(part, int):
+        if not -size <= part < size:
+            raise _out_of_range(part, size)
+        return torch.from_numpy(np.array(part % size))
+    values = part.numpy()
     if values.dtype.kind == "b":
         if values.shape != (size,):
             raise IndexError(f"a mask of shape {values.shape} cannot pick from {size} rows")
         return torch.from_numpy(np.flatnonzero(values))
-    if values.size and not -size <= values.min() <= values.max() < size:
-        worst = values.max() if values.max() >= size else values.min()
-        raise IndexError(f"index {worst} is out of range for {size} rows")
-    return torch.from_numpy(np.where(values < 0, values + size, values))
+    low, high = (int(values.min()), int(values.max())) if values.size else (0, -1)
+    if low < -size or high >= size:
+        raise _out_of_range(high if high >= size else low, size)
+    return torch.from_numpy(values % size if low < 0 else values.copy())
+
+
+def _out_of_range(index: int, size: int) -> IndexError:
+    return IndexError(f"index {index} is out of range for {size} rows")
 
 
 def narrow(index: Index, size: int, time_dim: int) -> tuple[Tensor, Index]:
@@ -108,10 +116,13 @@ def take(rows: Rows, index: Any) -> tuple[Any, Tensor]:
 
 def _get(rows: Rows, index: Index, time_dim: int) -> Any:
     lanes, size = rows.layout.lanes, rows.ring.size()
+    if is_whole_rows(index, time_dim):
+        slots = slots_of(index[0], size)
+        return rows.build(rows.read(slots)[0], slots)
     is_transitions = len(index) == 1 + len(lanes) and all(
         isinstance(part, Tensor) and part.dtype is torch.int64 for part in index
     )
-    if is_whole_rows(index, time_dim) or (is_transitions and not time_dim):
+    if is_transitions and not time_dim:
         return take(rows, index)[0]
     slots, index = narrow(index, size, time_dim)
     return _pick(rows.build(rows.read(slots)[0], slots), index, time_dim)

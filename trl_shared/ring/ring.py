@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
 from trl_shared._native import core
-from trl_shared._native.core import DONE
 from trl_shared.ring import files
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown, edits_outrun
@@ -56,7 +55,7 @@ class Ring:
         self._capacity = self._piece_rows = self._lanes = 0
         self._stream = 0
         self._core = core.Core()
-        if self._core.open(os.fsencode(segment.path)) != DONE:
+        if self._core.open(os.fsencode(segment.path)) != core.DONE:
             raise damaged(segment.path, "the control file, or another C library made it")
         renew_after_fork(self)
 
@@ -111,7 +110,7 @@ class Ring:
             if found := files.read_schema(self.segment.path, self.settings):
                 schema, columns = found
                 arguments = schema.capacity, schema.max_journal, schema.widths
-                if self._core.bind(os.fsencode(columns), *arguments) != DONE:
+                if self._core.bind(os.fsencode(columns), *arguments) != core.DONE:
                     raise damaged(columns, "a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
                 self._lanes, self.columns = math.prod(schema.lanes), columns
@@ -238,7 +237,7 @@ class Ring:
         deadline = None
         while True:
             outcome, value, journal = attempt(*arguments)
-            if outcome == DONE:
+            if outcome == core.DONE:
                 return value
             deadline = deadline or Deadline(PATIENCE if timeout is None else timeout)
             if outcome == core.BLOCKED:
@@ -278,7 +277,7 @@ class Ring:
         while True:
             before = done
             outcome, done = self._core.read(indices, count, parts, targets, generations, done)
-            if outcome != DONE:
+            if outcome != core.DONE:
                 raise self._error(outcome)
             if done == count:
                 return
