@@ -70,7 +70,8 @@ def as_tensor(value: Any, key: Key) -> Tensor:
 
 def stack(values: Sequence[Any], key: Key, dim: int = 0) -> Tensor:
     """One tensor from the values of many rows."""
-    if not any(isinstance(first_item(value), Tensor) for value in values):
+    is_flat = not any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, values)))
+    if is_flat or not any(isinstance(first_item(value), Tensor) for value in values):
         return as_tensor(list(values), key)
     tensors = [as_tensor(value, key) for value in values]
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
