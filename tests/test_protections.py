@@ -89,7 +89,7 @@ REMOVALS = {
     ),
     "G6 a random stream for each copy": (
         "replay/handle.py",
-        "{self._rows.ring.new_ids()}",
+        "{self._rows.ring.new_seed()}",
         "",
         "replay/test_routes.py::test_no_two_handles_draw_the_same_stream",
     ),

@@ -143,7 +143,7 @@ def test_schema_that_contradicts_itself_is_damage(column, structure):
     ring = Ring.open(Settings(4), "run")
     ring.define(Schema.fitted(ring.settings, (), (column,), json.loads(json.dumps(structure))))
     with pytest.raises(OSError, match="damaged"):
-        attach("run")[:]
+        attach("run")
 
 
 def test_lazy_stacks():

@@ -12,7 +12,8 @@ DEAD_SLOT: Final[int]
 DAMAGED: Final[int]
 
 # Counters.
-IDS: Final[int]
+STREAMS: Final[int]
+SEEDS: Final[int]
 SAMPLE_CALLS: Final[int]
 SAMPLED_ROWS: Final[int]
 

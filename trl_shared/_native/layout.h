@@ -54,7 +54,7 @@ typedef struct {
     Descriptor descriptors[2];     /* the commit word may name one, so the other is written */
 } Journal;
 
-typedef enum { IDS, SAMPLE_CALLS, SAMPLED_ROWS, COUNTERS } Counter;
+typedef enum { STREAMS, SEEDS, SAMPLE_CALLS, SAMPLED_ROWS, COUNTERS } Counter;
 
 typedef struct {
     alignas(CACHE_LINE) uint64_t magic;

@@ -92,7 +92,7 @@ class Handle(ReplayBuffer):
 
     def _own_generator(self, seed: int) -> torch.Generator:
         """G6: a stream that no other handle has."""
-        digest = hashlib.sha256(f"{seed} {self._rows.ring.new_ids()}".encode()).digest()
+        digest = hashlib.sha256(f"{seed} {self._rows.ring.new_seed()}".encode()).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
     # Its copies

@@ -85,6 +85,7 @@ class SharedStorage(TensorStorage):
 
     def _use(self, rows: Rows) -> None:
         self._rows = rows
+        _ = rows.known_layout  # so that damage shows on opening
         self._generator: torch.Generator | None = None
         # Weak, so that dropping a buffer frees its memory at once.
         self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()

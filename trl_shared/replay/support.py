@@ -1,6 +1,6 @@
 """Which stock parts are right on a shared storage. The others are refused, with an alternative.
 
-docs/guide.md gives the same decisions as a table.
+docs/torchrl.md gives the same decisions as a table.
 """
 
 from typing import Any, NoReturn
@@ -9,6 +9,7 @@ from torchrl.data.replay_buffers import (
     ConsumingSampler,
     HERReplayBuffer,
     ImmutableDatasetWriter,
+    PrioritizedReplayBuffer,
     PrioritizedSampler,
     PromptGroupSampler,
     RateLimitedReplayBuffer,
@@ -16,18 +17,22 @@ from torchrl.data.replay_buffers import (
     Sampler,
     SliceSampler,
     StalenessAwareSampler,
+    TensorDictPrioritizedReplayBuffer,
     TensorDictRoundRobinWriter,
     Transition,
 )
 
 _UNIFORM = "use RandomSampler, the default, or a LazyMemmapStorage in one process"
+_LOCAL_PRIORITIES = f"its priorities would stay in one process; {_UNIFORM}"
 _WHOLE_EPISODES = (
     "store each episode or window as one row, by extending with a batch of shape [episodes, steps]"
 )
 
 _NOT_YET = {
     SliceSampler: f"its slices would mix the episodes of different writers; {_WHOLE_EPISODES}",
-    PrioritizedSampler: f"its priorities would stay in one process; {_UNIFORM}",
+    PrioritizedSampler: _LOCAL_PRIORITIES,
+    PrioritizedReplayBuffer: _LOCAL_PRIORITIES,
+    TensorDictPrioritizedReplayBuffer: _LOCAL_PRIORITIES,
     ConsumingSampler: f"other processes would not see which rows it has used up; {_UNIFORM}",
     RateLimitedReplayBuffer: "it would count only one process's samples; use a ReplayBuffer, and "
     "pace it by rb.stats()",

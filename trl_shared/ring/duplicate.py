@@ -23,7 +23,7 @@ def duplicate(ring: Ring) -> Ring:
                 _copy_rows(ring, copy, copy.define(schema))
         except DeadSlot:  # emptied meanwhile
             continue
-        copy.new_ids(ring.new_ids(0))
+        copy.new_streams(ring.new_streams(0))
         copy.end_stream()
         copy.count_samples(*ring.count_samples(0, 0))
         return copy

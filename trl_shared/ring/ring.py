@@ -149,9 +149,13 @@ class Ring:
             self.require_schema()
         return rows * self._lanes
 
-    def new_ids(self, count: int = 1) -> int:
-        """The last of `count` numbers that no process has had from this ring before."""
-        return self._core.count(core.IDS, count)
+    def new_streams(self, count: int = 1) -> int:
+        """The last of `count` stream ids that no process has had from this ring before."""
+        return self._core.count(core.STREAMS, count)
+
+    def new_seed(self) -> int:
+        """Counted apart from streams, so that when others write does not change a run's seeds."""
+        return self._core.count(core.SEEDS, 1)
 
     def end_stream(self) -> None:
         """The next rows that this handle appends get a new stream id."""
@@ -180,7 +184,7 @@ class Ring:
             dropped: tickets to pass over first. Nobody may read until later rows fill the ring.
         """
         if not self._stream:
-            self._stream = self.new_ids()
+            self._stream = self.new_streams()
         capacity = self._capacity
         # Of a batch longer than the ring only the last rows need copying, if they go in at once.
         start = rows - capacity if rows > capacity == self._piece_rows else 0
