@@ -60,6 +60,27 @@ def _plain_tensordict(value):
     return TensorDict(x=value if isinstance(value, torch.Tensor) else X, batch_size=[2])
 
 
+def test_usual_batches_take_the_native_check():
+    rb, data = SharedReplayBuffer(8), batch([1, 2])
+    rb.extend(data)
+    express = rb._rows.layout.express
+    for usual in (data, data.to_dict(), data.numpy()):
+        tensors, addresses, rows = express(usual, True, "index")
+        assert (addresses, rows) == ([tensor.data_ptr() for tensor in tensors], 2)
+    assert express(data, True, None) is None
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.data())
+def test_any_view_is_stored_as_its_values(shape, data):
+    base = torch.arange(200.0)
+    strides = data.draw(st.tuples(*[st.integers(0, 9)] * len(shape)))
+    view = base.as_strided(shape, strides, data.draw(st.integers(0, 9)))
+    rb = ReplayBuffer(storage=SharedStorage(len(view)))
+    rb.extend(torch.zeros(shape))
+    rb.extend(view)
+    assert torch.equal(rb[:], view)
+
+
 def test_conjugated_view():
     rb, x = SharedReplayBuffer(4), torch.tensor([1 + 2j])
     for _ in range(2):
@@ -164,6 +185,11 @@ BAD = {
     "list of text": (altered("id", ["a", "b"]), TypeError, "'id'"),
     "none": (altered("id", None), TypeError, "'id'"),
     "masked": (altered("id", np.ma.masked_array([1, 2], [0, 1])), TypeError, "'id'"),
+    "nested tensor": (
+        altered("observation", torch.nested.nested_tensor([X[0], X[0, :1]], layout=torch.jagged)),
+        ValueError,
+        "ragged",
+    ),
     "meta": (batch([8, 9]).to("meta"), TypeError, "'id'"),
     "branch for leaf": (altered("id", {"a": [1, 2]}), TypeError, "'id'"),
     "leaf for branch": (batch([8, 9]).set("next", torch.ones(2)), TypeError, "'next'"),
@@ -171,7 +197,7 @@ BAD = {
     "tuple without fields": ((1, 2), TypeError, "fields="),
     "no memory": (
         batch([8, 9]).set("id", torch._efficientzerotensor(2, dtype=torch.int64)),
-        (TypeError, ValueError),
+        TypeError,
         "memory",
     ),
 }

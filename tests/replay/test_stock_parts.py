@@ -80,7 +80,9 @@ def test_refused_parts(options):
     [
         lambda storage: stock.PrioritizedReplayBuffer(storage=storage, **PRIORITIES),
         lambda storage: stock.TensorDictPrioritizedReplayBuffer(storage=storage, **PRIORITIES),
-        lambda storage: stock.TensorDictPrioritizedReplayBuffer(storage=storage, sync=False, **PRIORITIES),
+        lambda storage: stock.TensorDictPrioritizedReplayBuffer(
+            storage=storage, sync=False, **PRIORITIES
+        ),
         lambda storage: stock.RateLimitedReplayBuffer(storage=storage, samples_per_insert=1),
         lambda storage: stock.HERReplayBuffer(print, storage=storage),
         lambda storage: stock.ReplayBufferEnsemble(ReplayBuffer(storage=storage)),

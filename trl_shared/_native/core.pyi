@@ -1,4 +1,4 @@
-from typing import Final
+from typing import Any, Final
 
 # Outcomes. A failed system call raises OSError instead.
 DONE: Final[int]
@@ -31,6 +31,25 @@ def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
 
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
+
+def match_batch(
+    kinds: tuple[Any, type, type, str, Any],
+    plan: Any,
+    columns: int,
+    data: Any,
+    batched: bool,
+    ignored: str | None,
+    /,
+) -> tuple[list[Any], list[int], int] | None:
+    """If `data` is just what `plan` describes: its tensors, their addresses, and its rows.
+
+    Args:
+        kinds: DLPack's exchange capsule; the tensor type; a type that wraps a dict, and the
+            attribute that holds it; a function that may turn another value into a tensor.
+        plan: nested dicts whose leaves are (column, dtype, shape of a row, *vetoes). A veto
+            takes the tensor, and must return False. Each column appears once.
+        ignored: a key that the outermost dict may have besides the plan's.
+    """
 
 class Core:
     """One process's mappings of a ring, held until the object dies. Call `open` first.

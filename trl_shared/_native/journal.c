@@ -96,8 +96,8 @@ static void copy_past_cache(char *to, const char *from, size_t bytes) {
         size_t done = -(uintptr_t)to % CACHE_LINE, end = bytes - (bytes - done) % CACHE_LINE;
         memcpy(to, from, done);
         for (; done < end; done += sizeof(__m128i))
-            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
-        _mm_sfence(); /* Release [finished]: C's fences do not order these stores. */
+            _mm_stream_si128((__m128i *)(to + done),
+                             _mm_loadu_si128((const __m128i *)(from + done)));
         memcpy(to + end, from + end, bytes - end);
         return;
     }
@@ -110,7 +110,8 @@ static void append_column(const Table *table, const Column *column, const Change
     uint64_t slot = change->first % table->capacity;
     uint64_t head = table->capacity - slot < change->rows ? table->capacity - slot : change->rows;
     copy_past_cache(column->data + slot * column->width, rows, head * column->width);
-    copy_past_cache(column->data, rows + head * column->width, (change->rows - head) * column->width);
+    copy_past_cache(column->data, rows + head * column->width,
+                    (change->rows - head) * column->width);
 }
 
 static void edit_column(const Table *table, const Column *column, const Change *change,
@@ -125,8 +126,8 @@ static void edit_column(const Table *table, const Column *column, const Change *
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal) {
     if (change->kind == EDIT)
         for (uint64_t row = change->skip; row < change->rows; row++)
-            atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)],
-                                  number_of(word), memory_order_relaxed);
+            atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)], number_of(word),
+                                  memory_order_relaxed);
     atomic_thread_fence(memory_order_release); /* Release [overwrite]. */
 
     for (size_t c = 0; c < table->count; c++) {
@@ -141,5 +142,8 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
             edit_column(table, &table->columns[c], change, journal, rows);
         STEP("copying");
     }
+#ifdef __SSE2__
+    _mm_sfence(); /* Release [finished]: C's fences do not order streaming stores. */
+#endif
     return DONE;
 }

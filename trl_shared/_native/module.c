@@ -1,7 +1,6 @@
 /* The Python face of the extension; core.pyi documents it. Memory comes as addresses, which
  * the ring layer takes from buffers whose sizes it has checked. */
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+#include "match.h" /* first, as it includes Python.h */
 
 #include "ring.h"
 
@@ -297,6 +296,7 @@ static PyMethodDef functions[] = {
     {"format", format, METH_VARARGS, NULL},
     {"file_system", file_system, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
+    {"match_batch", match_batch, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {0},
 };

@@ -58,7 +58,8 @@ static Outcome find_in_journals(Ring *ring, const View *view, Row *rows, size_t 
 /* Unless it is inlined first, GCC finds that this has no effect and drops it. */
 __attribute__((always_inline)) static inline void prefetch(const char *part, size_t width) {
     size_t bytes = width < PREFETCH_BYTES ? width : PREFETCH_BYTES;
-    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(part + offset);
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
+        __builtin_prefetch(part + offset);
     if (bytes > sizeof(uint64_t)) __builtin_prefetch(part + bytes - 1);
 }
 
@@ -150,7 +151,8 @@ Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done) {
     while (*done < gather->count) {
         size_t size = gather->count - *done < chunk ? gather->count - *done : chunk;
         size_t left = size;
-        for (size_t r = 0; r < size; r++) rows[r].position = *done + r;
+        for (size_t r = 0; r < size; r++)
+            rows[r].position = *done + r;
 
         for (unsigned round = 0; left && round < ROUNDS; round++) {
             Outcome outcome = read_once(ring, gather, rows, &left);

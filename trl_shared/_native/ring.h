@@ -78,10 +78,10 @@ typedef struct {
 typedef struct {
     Kind kind;
     uint64_t rows;
-    char *const *sources; /* per column, `rows` rows; NULL for a column that an edit keeps */
-    uint64_t stream;      /* APPEND: the id for all rows, if their own have no source */
-    uint64_t dropped;     /* APPEND: rows before these that the same batch overwrites */
-    int64_t slot;         /* APPEND: where the cursor must be, or -1 */
+    char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit keeps */
+    uint64_t stream;         /* APPEND: the id for all rows, if their own have no source */
+    uint64_t dropped;        /* APPEND: rows before these that the same batch overwrites */
+    int64_t slot;            /* APPEND: where the cursor must be, or -1 */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
     uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap */

@@ -18,6 +18,8 @@ from torchrl.data.replay_buffers.utils import pin_memory_output
 
 __all__ = [
     "CPU",
+    "DLPACK_EXCHANGE",
+    "ENTRIES",
     "PYTREE_NODES",
     "TORCH_LIBRARY",
     "ConditionalUpdateResult",
@@ -34,6 +36,7 @@ __all__ = [
 ]
 
 CPU = torch.device("cpu")
+DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 TORCH_LIBRARY: str = torch._C.__file__
 
 
@@ -64,7 +67,8 @@ def try_set_per_row(data: Any, key: str, value: torch.Tensor) -> bool:
 
 
 # The dict inside a plain TensorDict.
-entries: Callable[[Any], dict[str, Any]] = attrgetter("_tensordict")
+ENTRIES = "_tensordict"
+entries: Callable[[Any], dict[str, Any]] = attrgetter(ENTRIES)
 
 
 def new_tensorclass(cls: Any, tensordict: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_shared.replay import tree
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.express import Express
+from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
 from trl_shared.replay.values import Key, as_tensor, conform, describe, dtype_to_store, stack
 from trl_shared.ring.schema import Column, Schema, Settings
@@ -43,7 +43,7 @@ class Layout:
             and not self.root.class_name
         )
         self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
-        self.express = Express(self.root, list(zip(self.dtypes, self.shapes, strict=True)))
+        self.express = express(self.root, self.dtypes, self.shapes)
         keys = [leaf.key for leaf in self.leaves]
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
         self._row_makers = [

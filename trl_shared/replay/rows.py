@@ -64,11 +64,14 @@ class Rows:
         if timeout is not None:
             check_timeout(timeout)
         layout = None if time_dim else self._layout
-        tensors, count = (
-            layout and layout.express.columns_of(data, batched, self.labelled)
-        ) or self._columns_of(data, Form(batched, time_dim, self.labelled))
+        # A TensorDict that is written again still has the label from its last write.
+        if found := layout and layout.express(data, batched, "index" if self.labelled else None):
+            tensors, addresses, count = found
+        else:
+            tensors, count = self._columns_of(data, Form(batched, time_dim, self.labelled))
+            addresses = list(map(Tensor.data_ptr, tensors))
         slots = _INTEGERS.new_empty(count)
-        self.ring.append(list(map(Tensor.data_ptr, tensors)), count, slots.data_ptr(), timeout, at)
+        self.ring.append(addresses, count, slots.data_ptr(), timeout, at)
         return slots
 
     def _columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
@@ -77,9 +80,10 @@ class Rows:
             return [], 0
         layout = self.layout_for(data, form)
         tensors, count = layout.columns_of(data, form)
-        is_first = layout is not self._layout and count > 0
-        if is_first and self.ring.define(layout.schema, count) != layout.schema:
-            return self.layout.columns_of(data, form)  # another process was quicker
+        if layout is not self._layout and count:
+            self.ring.define(layout.schema, count)
+            if self.layout.schema != layout.schema:  # another process was quicker
+                return self.layout.columns_of(data, form)
         return tensors, count
 
     @torch.compiler.disable

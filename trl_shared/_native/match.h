@@ -1,0 +1,9 @@
+#ifndef TRL_MATCH_H
+#define TRL_MATCH_H
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+PyObject *match_batch(PyObject *module, PyObject *args);
+
+#endif
