@@ -21,7 +21,11 @@ def test_no_sanitizer_objects(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",  # CPython keeps memory until it exits
         "PYTHONMALLOC": "malloc",
     }
-    selection = "tests/ring", "tests/native/test_steps.py", "-k", "not empty_is and not 1024"
+    # Starting processes is slow under ASan, so tests that start many and add no C path are out.
+    left_out = (
+        "empty_is or 1024 or creator or small_ring[0] or recovered_by or (edit_is and finish)"
+    )
+    selection = "tests/ring", "tests/native/test_steps.py", "-k", f"not ({left_out})"
     result = run_tests(project, "-s", "tests/replay/test_input.py", *selection, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr

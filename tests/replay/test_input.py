@@ -240,6 +240,17 @@ def test_bad_edit_changes_nothing(edit):
     assert ids_in(rb[:]) == [1, 2, 3]
 
 
+def test_update_with_versions_is_refused_rather_than_split(monkeypatch):
+    monkeypatch.setattr("trl_shared.ring.schema.PIECE_BYTES", 16)
+    rb = SharedReplayBuffer(3)
+    rb.extend(batch([1, 2, 3]))
+    with pytest.raises(ValueError, match="can hold 2 such records"):
+        rb.update_if_present(
+            index=[0, 1, 2], generation=[0] * 3, patch={}, version_key="id", version=9
+        )
+    assert ids_in(rb[:]) == [1, 2, 3]
+
+
 def nested(depth):
     data = torch.ones(2)
     for _ in range(depth):

@@ -39,10 +39,8 @@ def update_if_present(
         )
     values = {c: _per_record(layout, c, value, coordinates) for c, value in values.items()}
 
-    if (
-        version_column is not None
-        and count > (most := layout.schema.piece_rows(values)) < layout.schema.capacity
-    ):
+    most = layout.schema.piece_rows(values)
+    if version_column is not None and most < min(count, layout.schema.capacity):
         # In pieces, an attempt that starts again would meet the versions that it wrote itself.
         raise ValueError(f"an update with versions can hold {most:,} such records; split it")
 
