@@ -64,7 +64,8 @@ def main(seconds):
     torch.set_num_threads(1)
     rb = TensorDictReplayBuffer(storage=SharedStorage(CAPACITY), batch_size=BATCH_SIZE)
 
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gymnasium", "torchrl.data"])  # import once, not five times
     written = context.RawArray("q", ACTORS)  # only to check the buffer's own count
     actors = [
         context.Process(target=actor, args=(rb, number, written), daemon=True)
