@@ -101,9 +101,7 @@ class Rows:
         self.ring.read(
             indices.data_ptr(),
             indices.numel(),
-            list(map(Tensor.data_ptr, tensors))
-            if columns is None
-            else self._addresses(tensors, columns),
+            self._addresses(tensors, columns),
             generations.data_ptr(),
             layout.lane_count if by_lane else 1,
         )
@@ -116,7 +114,9 @@ class Rows:
         addresses = self._addresses(list(tensors.values()), list(tensors))
         return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
 
-    def _addresses(self, tensors: list[Tensor], columns: Sequence[int]) -> list[int]:
+    def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
+        if columns is None:
+            return list(map(Tensor.data_ptr, tensors))
         addresses = [0] * len(self.layout.leaves)
         for column, tensor in zip(columns, tensors, strict=True):
             addresses[column] = tensor.data_ptr()

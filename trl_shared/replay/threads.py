@@ -14,14 +14,20 @@ _T = TypeVar("_T")
 # Unlike torch.set_num_threads, this touches only the calling thread and builds no new pool.
 _set_threads = ctypes.PyDLL(TORCH_LIBRARY).omp_set_num_threads
 
+_is_forked = False
 
-_forks: list[None] = []
-os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def run_transform(transform: Callable[[_T], _T], data: _T) -> _T:
     """A transform may be heavy, so it keeps its threads wherever they are known to work."""
-    return on_one_thread(lambda: transform(data)) if _forks else transform(data)
+    return on_one_thread(lambda: transform(data)) if _is_forked else transform(data)
 
 
 def on_one_thread(work: Callable[[], _T]) -> _T:

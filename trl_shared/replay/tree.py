@@ -58,17 +58,14 @@ class Keyed:
             given = entries_of(data, self.key)
 
         for name, child in self.children.items():
-            if name not in given:
-                if not partial:
-                    raise KeyError(
-                        f"{describe(child.key)} is missing; every write needs all the keys that "
-                        "the buffer's first write had"
-                    )
-            elif type(child) is Leaf:
-                values[child.column] = given[name]
-            else:
+            if name in given:
                 child.split(given[name], values, partial)
-        for name in given if partial or len(given) != len(self.children) else ():
+            elif not partial:
+                raise KeyError(
+                    f"{describe(child.key)} is missing; every write needs all the keys that "
+                    "the buffer's first write had"
+                )
+        for name in given:
             if name not in self.children and name not in ignored:
                 raise KeyError(
                     f"{describe((*self.key, name))} is not in this buffer, whose first write had "
