@@ -19,6 +19,7 @@ setup(
             depends=sorted(glob("trl_shared/_native/*.h")),
             extra_compile_args=["-std=c11", "-O2", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
+            libraries=["m"],
             py_limited_api=True,
         )
     ],

@@ -4,19 +4,31 @@ import argparse
 import sys
 
 import torch
+from torchrl.data import LazyTensorStorage
 
-from benchmarks import measure
-from benchmarks.contenders import CONTENDERS, filled
-from benchmarks.workloads import EXTEND_ROWS, WORKLOADS
+from benchmarks import measure, sampling
+from benchmarks.contenders import CONTENDERS, fill
+from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
+from trl_shared import SharedStorage
 
 Table = dict[str, dict[str, float]]
-
 # Who must be how many times as fast as whom, and on which workloads.
-TARGETS = [
+Targets = list[tuple[str, float, str, tuple[str, ...]]]
+
+UNIFORM_TARGETS = [
     ("SharedReplayBuffer", 4.0, "TorchRL shared", ("small", "wide", "pixels")),
     ("SharedReplayBuffer", 1.5, "cpprb MP", ("small", "wide")),
     ("drop-in", 1.0, "TorchRL private", ("small", "wide", "pixels")),
 ]
+PRIORITY_TARGETS = [
+    ("drop-in", 4.0, "TorchRL private", ("small", "wide", "pixels")),
+    ("drop-in", 2.0, "cpprb MP", ("small", "wide")),
+]
+SLICE_ROWS = 10**4, 10**6, 10**7
+SLICE_TARGET = 10.0
+MAX_SLICE_GROWTH = 2
+MAX_WAKE_US = 1000
+MAX_IDLE = 1  # per cent of a core
 MAX_MORE_BYTES_PER_ROW = 32
 MAX_RECOVERY_MS = 100
 KILLS = 50
@@ -30,56 +42,98 @@ def show(title: str, table: Table) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def misses(times: Table, memory: Table) -> list[str]:
-    found = [
+def too_slow(times: Table, targets: Targets) -> list[str]:
+    """Shows the times and their ratios, and returns the targets that they miss."""
+    ratios = {
+        case: {f"{ours} over {peer}": row[peer] / row[ours] for ours, _, peer, _ in targets}
+        for case, row in times.items()
+    }
+    show("Median µs per call", times)
+    show("Times as fast", ratios)
+    return [
         f"{case}: {ours} is {row[peer] / row[ours]:.2f} times {peer}, not {ratio}"
         for case, row in times.items()
-        for ours, ratio, peer, workloads in TARGETS
+        for ours, ratio, peer, workloads in targets
         if case.endswith(workloads) and row[peer] < ratio * row[ours]
     ]
-    return found + [
-        f"{name}: {row['more bytes per row']:.1f} more bytes per row"
-        for name, row in memory.items()
-        if row["more bytes per row"] > MAX_MORE_BYTES_PER_ROW
+
+
+def too_large(table: Table, column: str, most: float) -> list[str]:
+    return [
+        f"{case}: {row[column]:.1f} {column}" for case, row in table.items() if row[column] > most
     ]
+
+
+def uniform(workloads: list[Workload], seconds: float) -> list[str]:
+    times: Table = {}
+    contended: Table = {}
+    memory: Table = {}
+    for workload in workloads:
+        name = workload.name
+        contenders = {who: fill(make(workload)) for who, make in CONTENDERS.items()}
+        samples = {who: contender.sample for who, contender in contenders.items()}
+        extends = {who: contender.extend(EXTEND_ROWS) for who, contender in contenders.items()}
+        times[f"sample {name}"] = measure.medians(samples, seconds)
+        times[f"extend {name}"] = measure.medians(extends, seconds)
+        memory[name] = measure.memory(contenders["SharedReplayBuffer"], workload)
+        for who in ("SharedReplayBuffer", "TorchRL shared", "cpprb MP"):
+            contended[f"{name}, {who}"] = measure.beside_writers(contenders[who], seconds)
+        del contenders, samples, extends
+
+    missed = too_slow(times, UNIFORM_TARGETS)
+    show(f"A learner beside {measure.WRITERS} busy writers", contended)
+    show("Memory", memory)
+    return missed + too_large(memory, "more bytes per row", MAX_MORE_BYTES_PER_ROW)
+
+
+def recovery(_: list[Workload], seconds: float) -> list[str]:
+    table = {"pixels": measure.recovery(WORKLOADS["pixels"], KILLS)}
+    show("From kill -9 of a writer to the next write of its slots", table)
+    return too_large(table, "longest ms", MAX_RECOVERY_MS)
+
+
+def priorities(workloads: list[Workload], seconds: float) -> list[str]:
+    times = {
+        f"sample and update {workload.name}": measure.medians(
+            sampling.prioritized(workload), seconds
+        )
+        for workload in workloads
+    }
+    return too_slow(times, PRIORITY_TARGETS)
+
+
+def slices(_: list[Workload], seconds: float) -> list[str]:
+    small = WORKLOADS["small"]
+    calls = {f"{rows:,} rows": sampling.slices(SharedStorage(rows), small) for rows in SLICE_ROWS}
+    calls["TorchRL private"] = sampling.slices(LazyTensorStorage(small.capacity), small)
+    times = measure.medians(calls, 2 * seconds)
+    growth = times[f"{SLICE_ROWS[-1]:,} rows"] / times[f"{SLICE_ROWS[0]:,} rows"]
+    target = f"{small.capacity:,} rows", SLICE_TARGET, "TorchRL private", ("slices",)
+    missed = too_slow({"write and sample slices": times}, [target])
+    return missed + [f"slices: the cost grows {growth:.2f} times"] * (growth >= MAX_SLICE_GROWTH)
+
+
+def waiting(_: list[Workload], seconds: float) -> list[str]:
+    table = sampling.waiters(WORKLOADS["small"], seconds)
+    show("Waking a waiter, and what its waiting costs", table)
+    return too_large(table, "median µs", MAX_WAKE_US) + too_large(table, "% of a core", MAX_IDLE)
+
+
+PARTS = {part.__name__: part for part in (uniform, recovery, priorities, slices, waiting)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
     parser.add_argument("--seconds", type=float, default=5, help="for each measurement")
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    times: Table = {}
-    contended: Table = {}
-    memory: Table = {}
-    for name in options.workload or WORKLOADS:
-        print(f"measuring {name}...", file=sys.stderr)
-        contenders = {who: filled(who, WORKLOADS[name]) for who in CONTENDERS}
-        samples = {who: contender.sample for who, contender in contenders.items()}
-        extends = {who: contender.extend(EXTEND_ROWS) for who, contender in contenders.items()}
-        times[f"sample {name}"] = measure.medians(samples, options.seconds)
-        times[f"extend {name}"] = measure.medians(extends, options.seconds)
-        memory[name] = measure.memory(contenders["SharedReplayBuffer"], WORKLOADS[name])
-        for who in ("SharedReplayBuffer", "TorchRL shared", "cpprb MP"):
-            contended[f"{name}, {who}"] = measure.beside_writers(contenders[who], options.seconds)
-        del contenders, samples, extends
-
-    ratios = {
-        case: {f"{ours} over {peer}": row[peer] / row[ours] for ours, _, peer, _ in TARGETS}
-        for case, row in times.items()
-    }
-    show("Median µs per call", times)
-    show("Times as fast", ratios)
-    show(f"A learner beside {measure.WRITERS} busy writers", contended)
-    show("Memory", memory)
-    recovery = measure.recovery(WORKLOADS["pixels"], KILLS)
-    show("From kill -9 of a writer to the next write of its slots", {"pixels": recovery})
-
-    missed = misses(times, memory)
-    if recovery["longest ms"] > MAX_RECOVERY_MS:
-        missed.append(f"recovery took {recovery['longest ms']:.0f} ms")
+    workloads, missed = [WORKLOADS[name] for name in options.workload or WORKLOADS], []
+    for part in options.part or PARTS:
+        print(f"\n## {part}", flush=True)
+        missed += PARTS[part](workloads, options.seconds)
     if missed:
         sys.exit("\nMissed:\n" + "\n".join(missed))
     print("\nEvery target is met.")

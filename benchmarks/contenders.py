@@ -53,12 +53,12 @@ def torchrl_shared(workload: Workload) -> TorchRL:
 
 
 class Cpprb:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, kind: Any = cpprb.MPReplayBuffer) -> None:
         columns = {
             "_".join(key): {"shape": shape or 1, "dtype": np.dtype(dtype)}
             for key, (shape, dtype) in workload.columns.items()
         }
-        self.buffer = cpprb.MPReplayBuffer(workload.capacity, columns)
+        self.buffer = kind(workload.capacity, columns)
         self.workload = workload
         self.sample = partial(self.buffer.sample, workload.batch_size)
 
@@ -74,6 +74,7 @@ class PlainCopy:
         self.ring = np.zeros((workload.capacity, workload.row_bytes), np.uint8)
         self.batch = np.zeros((workload.batch_size, workload.row_bytes), np.uint8)
         self.cursor = 0
+        self.workload = workload
 
     def _next(self, rows: int) -> np.ndarray:
         start = self.cursor if self.cursor + rows <= len(self.ring) else 0
@@ -98,9 +99,9 @@ CONTENDERS: dict[str, Callable[[Workload], Any]] = {
 }
 
 
-def filled(name: str, workload: Workload) -> Any:
-    """A full buffer, every page of which this process has touched."""
-    contender = CONTENDERS[name](workload)
+def fill(contender: Any) -> Any:
+    """Makes it a full buffer, every page of which this process has touched."""
+    workload = contender.workload
     rows = workload.capacity // 500
     extend = contender.extend(rows)
     for _ in range(workload.capacity // rows):

@@ -26,7 +26,7 @@ def build(project, *flags):
         *shlex.split(os.environ.get("CFLAGS", "")),
         *flags,
         *sorted(native.glob("*.c")),
-        *("-o", native / "core.abi3.so"),
+        *("-lm", "-o", native / "core.abi3.so"),
     ]
     subprocess.run(command, check=True, timeout=120)
 

@@ -4,16 +4,30 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
+    from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
     from trl_shared.replay.shared_buffer import SharedReplayBuffer, attach
     from trl_shared.replay.storage import SharedStorage
     from trl_shared.replay.writer import SharedWriter
     from trl_shared.shm.segment import unlink
 
-__all__ = ["SharedReplayBuffer", "SharedStorage", "SharedWriter", "attach", "unlink"]
+__all__ = [
+    "SharedPrioritizedSampler",
+    "SharedPrioritizedSliceSampler",
+    "SharedReplayBuffer",
+    "SharedSliceSampler",
+    "SharedStorage",
+    "SharedWriter",
+    "attach",
+    "unlink",
+]
 
 # Names load on first use, as importing torch takes seconds.
 _HOMES = {
+    "SharedPrioritizedSampler": "replay.samplers.prioritized",
+    "SharedPrioritizedSliceSampler": "replay.samplers.slices",
     "SharedReplayBuffer": "replay.shared_buffer",
+    "SharedSliceSampler": "replay.samplers.slices",
     "SharedStorage": "replay.storage",
     "SharedWriter": "replay.writer",
     "attach": "replay.shared_buffer",

@@ -107,7 +107,7 @@ def test_paused_writer_is_named_once_the_ring_comes_round(ring, stop_at, step):
 
 
 def test_wait_with_no_timeout_ends_too(ring, stop_at, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.ring.PATIENCE", 0.05)
+    monkeypatch.setattr("trl_shared.ring.deadline.PATIENCE", 0.05)
     victim = stop_at("copying", APPEND)
     with pytest.raises(TimeoutError, match=rf"process {victim.pid}\b"):
         append(ring, range(50, 58))

@@ -23,7 +23,13 @@ from torchrl.envs.transforms import RenameTransform
 
 from tests.processes import is_asleep_on_a_futex, wait_for
 from tests.replay.rows import assert_same, batch, ids_in
-from trl_shared import SharedReplayBuffer, SharedStorage, SharedWriter
+from trl_shared import (
+    SharedPrioritizedSampler,
+    SharedReplayBuffer,
+    SharedSliceSampler,
+    SharedStorage,
+    SharedWriter,
+)
 
 INDICES = [
     *(0, -1, np.int64(2), torch.tensor(3), True, None, ..., (..., None), (2,), ()),
@@ -424,6 +430,37 @@ def test_priorities_mean_nothing_to_a_uniform_sampler(make):
     rb.mark_update(0)
     with pytest.warns(UserWarning, match="not prioritized"):
         rb.update_priority(0, 2.0)
+
+
+def test_priorities(make):
+    rb = make(4, batch_size=8, sampler=SharedPrioritizedSampler(alpha=1, eps=0))
+    rb.extend(batch([1, 2, 3]).set("td_error", torch.tensor([0.0, 2.0, 0.0])))
+    data = rb.sample()
+    assert ids_in(data) == [2] * 8
+    rb.update_tensordict_priority(data.set("td_error", torch.zeros(8)))
+    rb.update_priority(2, 1.0)
+    assert ids_in(rb.sample()) == [3] * 8
+
+
+def test_slices(make):
+    rb = make(8, batch_size=40, sampler=SharedSliceSampler(slice_len=2, traj_key="episode"))
+    for ids in ([2, 4], [6]), ([8, 10],):
+        for part in ids:
+            rb.extend(batch(part).set("episode", torch.zeros(len(part))))
+        rb.end_streams()
+    pairs = {tuple(pair) for _ in range(5) for pair in rb.sample()["id"].view(-1, 2).tolist()}
+    assert pairs == {(2, 4), (4, 6), (8, 10)}
+
+
+def test_queue(make):
+    rb = make(4, batch_size=2, consume_after_n_samples=1)
+    rb.extend(batch([1, 2, 3]))
+    with pytest.raises(TimeoutError):
+        rb.extend(batch([4, 5]), timeout=0)
+    assert (ids_in(rb.sample()), len(rb), rb.can_sample()) == ([1, 2], 1, False)
+    rb.extend(batch([4, 5]))
+    rb.shutdown()
+    assert [ids_in(data) for data in rb] == [[3, 4], [5]]
 
 
 def test_export(make):

@@ -177,7 +177,14 @@ def test_keys_stay_text(shared_dir):
     SharedReplayBuffer(4, name="run").extend(data)
     assert_same(attach("run")[:], data)
     names = {path.name for path in next(shared_dir.glob("*/columns-*")).iterdir()}
-    assert names == {"meta.json", "stamps", "streams", *map(str, range(len(keys)))}
+    assert names == {
+        "meta.json",
+        "edited",
+        "priorities",
+        "stamps",
+        "streams",
+        *map(str, range(len(keys))),
+    }
 
 
 def test_300_keys_with_128_descriptors(processes):

@@ -170,5 +170,6 @@ def test_import_loads_no_torch_and_few_names(processes):
         trl_shared.unlink
         print("torch" in sys.modules, dir(trl_shared))
     """
-    names = ["SharedReplayBuffer", "SharedStorage", "SharedWriter", "attach", "unlink"]
+    classes = "PrioritizedSampler PrioritizedSliceSampler ReplayBuffer SliceSampler Storage Writer"
+    names = [*(f"Shared{name}" for name in classes.split()), "attach", "unlink"]
     assert output_of(processes.program(program)) == f"False {names}\n"

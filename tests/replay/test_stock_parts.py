@@ -21,7 +21,17 @@ from tests.conftest import ROOT
 from tests.replay.rows import batch, ids_in
 from trl_shared import SharedReplayBuffer, SharedStorage, SharedWriter, attach
 
-PRIORITIES = {"alpha": 0.7, "beta": 0.5}
+
+class OwnPriorities(stock.PrioritizedSampler):
+    pass
+
+
+class OwnSlices(stock.SliceSampler):
+    pass
+
+
+class OwnQueue(stock.ConsumingSampler):
+    pass
 
 
 class FollowsWrites(stock.RandomSampler):
@@ -49,12 +59,11 @@ class Newest(stock.RandomSampler):
 @pytest.mark.parametrize(
     "options",
     [
-        {"sampler": lambda: stock.PrioritizedSampler(8, **PRIORITIES)},
-        {"sampler": lambda: stock.SliceSampler(num_slices=2)},
+        {"sampler": lambda: OwnPriorities(8, alpha=0.7, beta=0.5)},
+        {"sampler": lambda: OwnSlices(num_slices=2)},
         {"sampler": lambda: stock.SliceSamplerWithoutReplacement(num_slices=2)},
-        {"sampler": lambda: stock.PrioritizedSliceSampler(8, num_slices=2, **PRIORITIES)},
         {"sampler": lambda: stock.StreamingSliceSampler(slice_len=2)},
-        {"sampler": stock.ConsumingSampler},
+        {"sampler": OwnQueue},
         {"sampler": stock.StalenessAwareSampler},
         {"sampler": lambda: stock.PromptGroupSampler(num_groups=2)},
         {"sampler": FollowsWrites},
@@ -62,11 +71,10 @@ class Newest(stock.RandomSampler):
         {"writer": OwnWriter},
         {"sample_unit": stock.Sequence(2)},
         {"sample_unit": stock.SubgoalTriplet()},
-        {"consume_after_n_samples": 1},
     ],
 )
 def test_refused_parts(options):
-    refusal = pytest.raises((NotImplementedError, TypeError), match=r"(use|store|sample,) ")
+    refusal = pytest.raises((NotImplementedError, TypeError), match=r"(use|store) ")
     with refusal:
         TensorDictReplayBuffer(storage=SharedStorage(8), **options)
     ((kind, part),) = options.items()
@@ -78,12 +86,6 @@ def test_refused_parts(options):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda storage: stock.PrioritizedReplayBuffer(storage=storage, **PRIORITIES),
-        lambda storage: stock.TensorDictPrioritizedReplayBuffer(storage=storage, **PRIORITIES),
-        lambda storage: stock.TensorDictPrioritizedReplayBuffer(
-            storage=storage, sync=False, **PRIORITIES
-        ),
-        lambda storage: stock.RateLimitedReplayBuffer(storage=storage, samples_per_insert=1),
         lambda storage: stock.HERReplayBuffer(print, storage=storage),
         lambda storage: stock.ReplayBufferEnsemble(ReplayBuffer(storage=storage)),
     ],
@@ -93,7 +95,7 @@ def test_refused_buffers(build):
         build(SharedStorage(8))
 
 
-@pytest.mark.parametrize("keyword", ["path", "compress", "samples_per_insert", "tolerance"])
+@pytest.mark.parametrize("keyword", ["path", "compress"])
 def test_keywords_that_are_not_built_yet(keyword):
     with pytest.raises(NotImplementedError, match=keyword):
         SharedReplayBuffer(8, **{keyword: "x"})

@@ -9,7 +9,10 @@ import pytest
 
 from tests.ring.rows import append, edit, make_ring, read, reopen
 
-FILES = ["control", "meta.json", "schema.json", "columns-*/1", "columns-*/stamps", "journal-0"]
+FILES = [
+    *("control", "meta.json", "schema.json", "limit.json", "journal-0"),
+    *(f"columns-*/{name}" for name in ("1", "stamps", "edited", "priorities")),
+]
 
 
 @pytest.fixture
@@ -55,7 +58,7 @@ def test_record_that_is_no_object(folder, text):
 
 def test_newer_format_says_to_upgrade(folder):
     record = json.loads((folder / "meta.json").read_text())
-    (folder / "meta.json").write_text(json.dumps(record | {"format": 2}))
+    (folder / "meta.json").write_text(json.dumps(record | {"format": 3}))
     with pytest.raises(OSError, match="upgrade trl_shared"):
         use()
 

@@ -8,10 +8,11 @@ import pytest
 from tests.processes import is_asleep_on_a_futex, wait_for
 from tests.ring.rows import append, make_ring
 from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.gate import wait_for_rows
 
 
 def wait_for_a_row(ring, timeout=None):
-    return ring.wait_until(ring.size, Deadline(timeout), cancelled=bool)
+    return wait_for_rows(ring, 1, ring.size, Deadline(timeout), cancelled=bool)
 
 
 def test_wait_ends_on_time():

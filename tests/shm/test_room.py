@@ -30,7 +30,8 @@ def test_default_container_gets_bytes_needed_bytes_free_and_the_remedy(processes
         append(ring, range(1, 100_001))
     """
     message = output_of(processes.program(program, wrapper=CONTAINER))
-    assert f"needs {100_000 * (1024 + 32) + 4096} bytes" in message
+    rows, log, words, journal = 100_000 * (1024 + 40), 8192 * 8, 160, 4096
+    assert f"needs {rows + log + words + journal} bytes" in message
     assert "'/dev/shm' has 67" in message
     assert "--shm-size" in message
     assert "TRL_SHARED_DIR" in message

@@ -7,6 +7,8 @@ OUTRUN: Final[int]
 NEEDS_ROOM: Final[int]
 UNBOUND: Final[int]
 CONFLICT: Final[int]
+LIMITED: Final[int]
+NOTHING: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
 DAMAGED: Final[int]
@@ -16,7 +18,14 @@ STREAMS: Final[int]
 SEEDS: Final[int]
 SAMPLE_CALLS: Final[int]
 SAMPLED_ROWS: Final[int]
+SAMPLE_WAITS: Final[int]
+SAMPLE_NAPS: Final[int]
+PRIORITIZED: Final[int]
+STALE_UPDATES: Final[int]
 
+MAX_ENDS: Final[int]
+MAX_EPISODE_CELLS: Final[int]
+PRIORITY_HEADER_BYTES: Final[int]
 FORMAT_VERSION: Final[int]
 CONTROL_BYTES: Final[int]
 
@@ -31,6 +40,9 @@ def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
 
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
+
+def find_bad_priority(priorities: int, count: int, /) -> int:
+    """The position of the first of `count` floats that is negative or not finite, or -1."""
 
 def match_batch(
     kinds: tuple[Any, type, type, str, Any],
@@ -61,15 +73,35 @@ class Core:
 
     def open(self, folder: bytes, /) -> int: ...
     def bind(
-        self, columns: bytes, capacity: int, max_journal: int, widths: list[int], /
+        self,
+        columns: bytes,
+        capacity: int,
+        lanes: int,
+        log_length: int,
+        max_journal: int,
+        widths: list[int],
+        /,
     ) -> int: ...
     def append(
-        self, sources: list[int], start: int, rows: int, dropped: int, stream: int, slot: int, /
+        self,
+        sources: list[int],
+        priorities: int,
+        start: int,
+        rows: int,
+        dropped: int,
+        stream: int,
+        slot: int,
+        bound: int,
+        restarts: int,
+        /,
     ) -> tuple[int, int, int]: ...
     def edit(
         self, sources: list[int], start: int, rows: int, tickets: int, since: int, /
     ) -> tuple[int, int, int]: ...
-    def restart(self, ticket: int, written: int, /) -> tuple[int, int, int]: ...
+    def restart(
+        self, ticket: int, written: int, inserted: int, taken: int, /
+    ) -> tuple[int, int, int]: ...
+    def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
     def shutdown(self) -> tuple[int, int, int]: ...
     def read(
         self,
@@ -83,8 +115,8 @@ class Core:
     ) -> tuple[int, int]:
         """Reads from index number `done` on, and returns (outcome, the new `done`)."""
 
-    def state(self) -> tuple[int, int, int, int, int, int]:
-        """(operation number, floor, cursor, written, restarts, shut down), of one moment."""
+    def state(self) -> tuple[int, int, int, int, int, int, int, int]:
+        """The fields of `ring.state.State`, all of one moment."""
 
     def size(self) -> int: ...
     def count(self, counter: int, amount: int, /) -> int:
@@ -94,3 +126,32 @@ class Core:
     def journal_grew(self, journal: int, size: int, /) -> None: ...
     def await_commit(self, number: int, seconds: float, /) -> None: ...
     def await_finish(self, word: int, seconds: float, /) -> None: ...
+    def await_goal(self, number: int, taken: bool, count: int, seconds: float, /) -> None:
+        """Sleeps until the state's `taken`, or else its `inserted`, reaches `count`."""
+
+    def new_index(
+        self, prioritized: bool, marks: tuple[int, int, tuple[int, ...]] | None, /
+    ) -> object:
+        """An index for this ring alone, and one thread at a time. index.h explains it."""
+
+    def sample(
+        self,
+        index: object,
+        rule: tuple[int, int, int, bool, float, float, float, bool],
+        count: int,
+        seed: int,
+        targets: list[int],
+        cells: int,
+        generations: int,
+        weights: int,
+        lengths: int,
+        /,
+    ) -> int:
+        """With a `count` of 0, only finds out whether there is anything to draw."""
+
+    def update_priorities(
+        self, cells: int, generations: int, priorities: int, count: int, /
+    ) -> int: ...
+    def read_priorities(self, cells: int, count: int, priorities: int, /) -> int: ...
+    def running_maximum(self, value: float = ..., /) -> float:
+        """Returns it, having set it to `value` if that is given."""

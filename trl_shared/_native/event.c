@@ -16,6 +16,28 @@ void announce(Control *control) {
         os_wake_all(&control->event);
 }
 
+/* A sleeper that needs many commits names the count that it needs, and is spared the others.
+ * Clearing the goals may lose one, but its sleeper read the futex first and so wakes too. */
+void sound_alarm(Control *control, const State *state, Kind kind) {
+    uint64_t inserted = atomic_load(&control->goals[INSERTED]);
+    uint64_t taken = atomic_load(&control->goals[TAKEN]);
+    if (!inserted && !taken) return;
+    if (kind != RESTART && kind != SHUTDOWN && state->inserted < ~inserted && state->taken < ~taken)
+        return;
+    atomic_store(&control->goals[INSERTED], 0);
+    atomic_store(&control->goals[TAKEN], 0);
+    atomic_fetch_add(&control->alarm, 1);
+    os_wake_all(&control->alarm);
+}
+
+/* Sleeps unless operation `number` is no longer the last. */
+void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, double seconds) {
+    uint32_t alarm = atomic_load(&control->alarm);
+    raise_to(&control->goals[goal], ~count);
+    if (number_of(atomic_load(&control->commit)) == number)
+        os_sleep_while(&control->alarm, alarm, seconds);
+}
+
 void await_commit(Control *control, uint64_t number, double seconds) {
     uint32_t event = ask_to_be_woken(control);
     if (number_of(atomic_load(&control->commit)) == number)

@@ -1,4 +1,5 @@
-/* What a journal holds: each column's offset (0 if absent), an edit's tickets, then the columns.
+/* What a journal holds: each column's offset (0 if absent), an edit's tickets, the columns,
+ * then an append's priorities.
  *
  * A reader may look at a journal that is being reused, and finds out afterwards. So nothing
  * read from one is trusted to be in bounds.
@@ -9,7 +10,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "ring.h"
+#include "priority.h"
 
 #define STREAMING_BYTES 4096
 
@@ -32,11 +33,11 @@ size_t journal_bytes(const Table *table, const Request *request) {
     size_t bytes = header_bytes(table, request);
     for (size_t c = 0; c < table->count; c++)
         if (is_staged(request, c)) bytes += aligned(request->rows * table->columns[c].width);
-    return bytes;
+    return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
 
 /* G3: from here on, anyone can finish the operation without its writer. */
-void stage(const Table *table, const Request *request, char *journal) {
+void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     uint64_t *header = (uint64_t *)journal;
     if (request->kind == EDIT)
@@ -56,6 +57,7 @@ void stage(const Table *table, const Request *request, char *journal) {
         offset += aligned(bytes);
         STEP("staging");
     }
+    if (request->priorities) stage_priorities(table, request, journal, offset, change);
 }
 
 const char *staged_column(const Table *table, const Change *change, const char *journal,
@@ -145,5 +147,5 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
 #ifdef __SSE2__
     _mm_sfence(); /* Release [finished]: C's fences do not order streaming stores. */
 #endif
-    return DONE;
+    return change->priority ? give_priorities(table, change, journal) : DONE;
 }

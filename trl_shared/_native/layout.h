@@ -1,14 +1,15 @@
-/* The control file, as every process maps it. docs/format.md describes the same bytes. */
+/* The shared words, as every process maps them. docs/format.md describes the same bytes. */
 #ifndef TRL_LAYOUT_H
 #define TRL_LAYOUT_H
 
 #include <pthread.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 #define MAX_JOURNALS 256
 #define CACHE_LINE 64
 
@@ -27,17 +28,20 @@ static inline unsigned journal_of(uint64_t word) { return word >> 3 & (MAX_JOURN
 static inline unsigned descriptor_of(uint64_t word) { return word >> 2 & 1; }
 static inline uint64_t without_phase(uint64_t status) { return status & ~(uint64_t)PHASE_BITS; }
 
-/* The ring after an operation. Tickets from `floor` up to `cursor` are live. */
+/* The ring after an operation. Tickets from `floor` up to `cursor` are live. Since the last
+ * restart, `inserted` rows were appended and `taken` transitions claimed. */
 typedef struct {
-    uint64_t floor, cursor, written, edits, restarts, shut_down;
+    uint64_t floor, cursor, written, edits, restarts, shut_down, inserted, taken;
 } State;
 
-typedef enum { APPEND, EDIT, RESTART, SHUTDOWN } Kind;
+typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM } Kind;
 
 /* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
  * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
 typedef struct {
     uint64_t kind, first, span, skip, rows, bytes;
+    uint64_t priority;   /* the rows' largest, tagged with `restarts`; 0 if all have the default */
+    uint64_t priorities; /* where the journal holds each one's, or 0 if all have `priority` */
 } Change;
 
 #define WORDS_IN(type) (sizeof(type) / sizeof(uint64_t))
@@ -54,7 +58,19 @@ typedef struct {
     Descriptor descriptors[2];     /* the commit word may name one, so the other is written */
 } Journal;
 
-typedef enum { STREAMS, SEEDS, SAMPLE_CALLS, SAMPLED_ROWS, COUNTERS } Counter;
+typedef enum {
+    STREAMS,
+    SEEDS,
+    SAMPLE_CALLS,
+    SAMPLED_ROWS,
+    SAMPLE_WAITS,
+    SAMPLE_NAPS,
+    PRIORITIZED,
+    STALE_UPDATES,
+    COUNTERS
+} Counter;
+
+typedef enum { INSERTED, TAKEN, GOALS } Goal;
 
 typedef struct {
     alignas(CACHE_LINE) uint64_t magic;
@@ -62,9 +78,31 @@ typedef struct {
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
+    _Atomic uint32_t alarm;                     /* a futex for those who sleep until a goal */
+    Word goals[GOALS];                          /* the nearest of each, inverted; 0 for none */
     alignas(CACHE_LINE) Word counters[COUNTERS];
     alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* side by side, as each call scans them */
     Journal journals[MAX_JOURNALS];
 } Control;
+
+/* A priority is the bits of a float that is not negative, so priorities compare as integers. */
+typedef uint32_t Priority;
+#define DEFAULT_PRIORITY 0x3f800000u /* 1.0 */
+
+/* A tagged priority holds only for one generation, or between two restarts. Otherwise the
+ * default does, so a word of 0 needs no setting up and an old one no clearing. */
+static inline uint64_t tagged(uint64_t tag, Priority priority) {
+    return (tag + 1) << 32 | priority;
+}
+static inline bool has_tag(uint64_t word, uint64_t tag) {
+    return word >> 32 == (uint32_t)(tag + 1);
+}
+
+/* A cell is one transition's place: slot * lanes + lane. */
+typedef struct {
+    alignas(CACHE_LINE) Word largest; /* the running maximum, tagged with `restarts` */
+    alignas(CACHE_LINE) Word logged;  /* how many entries the log has had */
+    alignas(CACHE_LINE) Word cells[]; /* each tagged with its generation; then the log */
+} Priorities;
 
 #endif

@@ -49,7 +49,7 @@ Outcome ring_open(Ring *ring, const char *folder) {
 
     const Control *control = ring->control = map_control(folder);
     if (!control) return failure();
-    if (control->magic != MAGIC || control->version != FORMAT_VERSION ||
+    if (control->magic != MAGIC || control->version > FORMAT_VERSION ||
         control->fingerprint != fingerprint())
         return DAMAGED;
     for (unsigned j = 0; j < MAX_JOURNALS; j++)
@@ -57,32 +57,42 @@ Outcome ring_open(Ring *ring, const char *folder) {
     return DONE;
 }
 
+static size_t priority_bytes(const Table *table) {
+    return sizeof(Priorities) + (cells_of(table) + table->log_length) * sizeof(Word);
+}
+
 static void free_table(Table *table) {
     if (!table) return;
     for (size_t c = 0; c < table->count; c++)
         os_unmap(table->columns[c].data, table->capacity * table->columns[c].width);
     os_unmap(table->stamps, table->capacity * sizeof(Word));
+    os_unmap(table->edited, table->count * sizeof(Word));
+    os_unmap(table->priorities, priority_bytes(table));
     free(table);
+}
+
+static void *map_whole(const char *folder, const char *name, size_t number, size_t bytes) {
+    return map_file(folder, name, number, bytes, bytes);
 }
 
 static bool map_table(Table *table, const char *folder) {
     for (size_t c = 0; c < table->count; c++) {
         size_t bytes = table->capacity * table->columns[c].width;
         const char *name = c + 1 < table->count ? "%zu" : "streams";
-        table->columns[c].data = map_file(folder, name, c, bytes, bytes);
+        table->columns[c].data = map_whole(folder, name, c, bytes);
         if (!table->columns[c].data) return false;
     }
-    size_t bytes = table->capacity * sizeof(Word);
-    table->stamps = map_file(folder, "stamps", 0, bytes, bytes);
-    return table->stamps != NULL;
+    return (table->stamps = map_whole(folder, "stamps", 0, table->capacity * sizeof(Word))) &&
+           (table->edited = map_whole(folder, "edited", 0, table->count * sizeof(Word))) &&
+           (table->priorities = map_whole(folder, "priorities", 0, priority_bytes(table)));
 }
 
-Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, size_t max_journal,
-                  const uint64_t *widths, size_t count) {
+/* `sizes` has no mappings, and does not count the column of stream ids. */
+Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths) {
+    size_t count = sizes->count;
     Table *table = calloc(1, sizeof(Table) + (count + 1) * sizeof(Column));
     if (!table) return FAILED;
-    table->capacity = capacity;
-    table->max_journal = max_journal;
+    *table = *sizes;
     table->count = count + 1;
     for (size_t c = 0; c <= count; c++)
         table->columns[c].width = c < count ? widths[c] : sizeof(uint64_t);

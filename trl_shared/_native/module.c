@@ -1,20 +1,13 @@
 /* The Python face of the extension; core.pyi documents it. Memory comes as addresses, which
  * the ring layer takes from buffers whose sizes it has checked. */
-#include "match.h" /* first, as it includes Python.h */
+#include "module.h" /* first, as it includes Python.h */
 
-#include "ring.h"
+#include "index.h"
 
 /* Below this, giving up the GIL costs more than the copy. */
 #define BYTES_WORTH_UNLOCKING (64 << 10)
 
-typedef struct {
-    PyObject ob_base;
-    Ring ring;
-} Core;
-
-static Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
-
-static PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
+PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
     if (outcome == FAILED) return PyErr_SetFromErrnoWithFilename(PyExc_OSError, folder);
     return PyLong_FromLong(outcome);
 }
@@ -39,10 +32,16 @@ static uint64_t *words_from(PyObject *list, size_t count) {
     return words;
 }
 
-/* As words_from, for one address per column. Adds the widths of those given to `*width`. */
-static char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
+const Table *mapped_table(Ring *ring) {
     const Table *table = atomic_load(&ring->table);
-    if (!table) return (void *)PyErr_Format(PyExc_ValueError, "the columns are not mapped");
+    if (!table) PyErr_SetString(PyExc_ValueError, "the columns are not mapped");
+    return table;
+}
+
+/* As words_from, for one address per column. Adds the widths of those given to `*width`. */
+char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
+    const Table *table = mapped_table(ring);
+    if (!table) return NULL;
     char **addresses = (char **)words_from(list, table->count - 1);
     for (size_t c = 0; addresses && c < table->count; c++)
         if (addresses[c]) *width += table->columns[c].width;
@@ -75,6 +74,7 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
             sound = false;
     }
     request->sources = addresses;
+    if (request->priorities) request->priorities += start * table->lanes;
     if (!sound || journal_bytes(table, request) > table->max_journal) {
         PyMem_Free(addresses);
         return PyErr_Format(PyExc_ValueError, "a column has no memory, or %lu rows are too many",
@@ -98,10 +98,12 @@ static PyObject *write_state(Ring *ring, const Request *request) {
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
-    uint64_t start;
-    if (!PyArg_ParseTuple(args, "Okkkkl", &sources, &start, &request.rows, &request.dropped,
-                          &request.stream, &request.slot))
+    uint64_t priorities, start;
+    if (!PyArg_ParseTuple(args, "Okkkkklkk", &sources, &priorities, &start, &request.rows,
+                          &request.dropped, &request.stream, &request.slot, &request.bound,
+                          &request.restarts))
         return NULL;
+    request.priorities = (const float *)priorities;
     return write_rows(ring_of(self), &request, sources, start);
 }
 
@@ -117,7 +119,16 @@ static PyObject *core_edit(PyObject *self, PyObject *args) {
 
 static PyObject *core_restart(PyObject *self, PyObject *args) {
     Request request = {.kind = RESTART};
-    if (!PyArg_ParseTuple(args, "kl", &request.ticket, &request.written)) return NULL;
+    if (!PyArg_ParseTuple(args, "klkk", &request.ticket, &request.written, &request.inserted,
+                          &request.taken))
+        return NULL;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_claim(PyObject *self, PyObject *args) {
+    Request request = {.kind = CLAIM};
+    if (!PyArg_ParseTuple(args, "kkk", &request.taken, &request.bound, &request.restarts))
+        return NULL;
     return write_state(ring_of(self), &request);
 }
 
@@ -154,8 +165,8 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
 static PyObject *core_state(PyObject *self, PyObject *Py_UNUSED(args)) {
     State state;
     uint64_t word = read_state(ring_of(self)->control, &state);
-    return Py_BuildValue("kkkkkk", number_of(word), state.floor, state.cursor, state.written,
-                         state.restarts, state.shut_down);
+    return Py_BuildValue("kkkkkkkk", number_of(word), state.floor, state.cursor, state.written,
+                         state.restarts, state.shut_down, state.inserted, state.taken);
 }
 
 static PyObject *core_size(PyObject *self, PyObject *Py_UNUSED(args)) {
@@ -206,6 +217,17 @@ static PyObject *core_await_finish(PyObject *self, PyObject *args) {
     return sleep_in(await_finish, self, args);
 }
 
+static PyObject *core_await_goal(PyObject *self, PyObject *args) {
+    uint64_t number, count;
+    int taken;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "kpkd", &number, &taken, &count, &seconds)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    await_goal(ring_of(self)->control, number, taken ? TAKEN : INSERTED, count, seconds);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
 static PyObject *core_open(PyObject *self, PyObject *args) {
     const char *folder;
     if (!PyArg_ParseTuple(args, "y", &folder)) return NULL;
@@ -214,14 +236,15 @@ static PyObject *core_open(PyObject *self, PyObject *args) {
 
 static PyObject *core_bind(PyObject *self, PyObject *args) {
     const char *folder;
-    uint64_t capacity, max_journal;
+    Table sizes = {0};
     PyObject *list;
-    if (!PyArg_ParseTuple(args, "ykkO!", &folder, &capacity, &max_journal, &PyList_Type, &list))
+    if (!PyArg_ParseTuple(args, "ykkkkO!", &folder, &sizes.capacity, &sizes.lanes,
+                          &sizes.log_length, &sizes.max_journal, &PyList_Type, &list))
         return NULL;
-    size_t count = (size_t)PyList_Size(list);
-    uint64_t *widths = words_from(list, count);
+    sizes.count = (size_t)PyList_Size(list);
+    uint64_t *widths = words_from(list, sizes.count);
     if (!widths) return NULL;
-    Outcome outcome = ring_bind(ring_of(self), folder, capacity, max_journal, widths, count);
+    Outcome outcome = ring_bind(ring_of(self), folder, &sizes, widths);
     PyObject *result = outcome_or_errno(outcome, folder);
     PyMem_Free(widths);
     return result;
@@ -273,6 +296,7 @@ static PyMethodDef core_methods[] = {
     {"append", core_append, METH_VARARGS, NULL},
     {"edit", core_edit, METH_VARARGS, NULL},
     {"restart", core_restart, METH_VARARGS, NULL},
+    {"claim", core_claim, METH_VARARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
@@ -282,6 +306,12 @@ static PyMethodDef core_methods[] = {
     {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
     {"await_commit", core_await_commit, METH_VARARGS, NULL},
     {"await_finish", core_await_finish, METH_VARARGS, NULL},
+    {"await_goal", core_await_goal, METH_VARARGS, NULL},
+    {"new_index", core_new_index, METH_VARARGS, NULL},
+    {"sample", core_sample, METH_VARARGS, NULL},
+    {"update_priorities", core_update_priorities, METH_VARARGS, NULL},
+    {"read_priorities", core_read_priorities, METH_VARARGS, NULL},
+    {"running_maximum", core_running_maximum, METH_VARARGS, NULL},
     {0},
 };
 
@@ -298,6 +328,7 @@ static PyMethodDef functions[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
+    {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
     {0},
 };
 
@@ -318,6 +349,8 @@ static const struct {
     {"NEEDS_ROOM", NEEDS_ROOM},
     {"UNBOUND", UNBOUND},
     {"CONFLICT", CONFLICT},
+    {"LIMITED", LIMITED},
+    {"NOTHING", NOTHING},
     {"SHUT_DOWN", SHUT_DOWN},
     {"DEAD_SLOT", DEAD_SLOT},
     {"DAMAGED", DAMAGED},
@@ -325,6 +358,13 @@ static const struct {
     {"SEEDS", SEEDS},
     {"SAMPLE_CALLS", SAMPLE_CALLS},
     {"SAMPLED_ROWS", SAMPLED_ROWS},
+    {"SAMPLE_WAITS", SAMPLE_WAITS},
+    {"SAMPLE_NAPS", SAMPLE_NAPS},
+    {"PRIORITIZED", PRIORITIZED},
+    {"STALE_UPDATES", STALE_UPDATES},
+    {"MAX_ENDS", MAX_ENDS},
+    {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},
+    {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},
     {"FORMAT_VERSION", FORMAT_VERSION},
     {"CONTROL_BYTES", sizeof(Control)},
 };

@@ -74,6 +74,13 @@ void *os_map(const char *path, size_t needed, size_t length) {
     return address == MAP_FAILED ? NULL : address;
 }
 
+void *os_allocate(size_t length) {
+    void *address = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (address == MAP_FAILED) return NULL;
+    madvise(address, length, MADV_HUGEPAGE);
+    return address;
+}
+
 void os_unmap(void *address, size_t length) {
     if (address) munmap(address, length ? length : 1);
 }

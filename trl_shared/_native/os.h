@@ -12,6 +12,8 @@
  * fewer than `needed` bytes, which would be a SIGBUS later. */
 void *os_map(const char *path, size_t needed, size_t length);
 void os_unmap(void *address, size_t length);
+/* Private memory that is zero and costs nothing until it is used. os_unmap frees it. */
+void *os_allocate(size_t length);
 /* The kernel's number for the kind of file system, or 0. */
 uint32_t os_file_system(const char *path);
 /* Only tries. `offset` is a multiple of 2 MiB. */

@@ -25,10 +25,12 @@
 typedef enum {
     DONE,
     BLOCKED,    /* another process is copying to these slots, or holds every journal */
-    OUTRUN,     /* other edits keep coming first */
+    OUTRUN,     /* other writes keep coming first */
     NEEDS_ROOM, /* the journal's file is too small */
     UNBOUND,    /* there are rows, but this handle has not mapped the columns */
     CONFLICT,   /* the operation's condition no longer holds */
+    LIMITED,    /* the operation would pass its bound */
+    NOTHING,    /* a sampler has nothing to draw */
     SHUT_DOWN,
     DEAD_SLOT,
     DAMAGED,
@@ -41,9 +43,12 @@ typedef struct {
 } Column;
 
 typedef struct {
-    uint64_t capacity;
-    size_t max_journal; /* the most bytes that one operation stages */
-    Word *stamps;       /* per slot, the number of the last operation that edited it */
+    uint64_t capacity, lanes;
+    uint64_t log_length; /* a power of two */
+    size_t max_journal;  /* the most bytes that one operation stages */
+    Word *stamps;        /* per slot, the number of the last operation that edited it */
+    Word *edited;        /* per column, at least the number of the last that edited it */
+    Priorities *priorities;
     size_t count;
     Column columns[]; /* the last holds stream ids */
 } Table;
@@ -82,11 +87,18 @@ typedef struct {
     uint64_t stream;         /* APPEND: the id for all rows, if their own have no source */
     uint64_t dropped;        /* APPEND: rows before these that the same batch overwrites */
     int64_t slot;            /* APPEND: where the cursor must be, or -1 */
+    const float *priorities; /* APPEND: one per transition, or NULL for the running maximum */
+    uint64_t bound;          /* APPEND, CLAIM: the most that `inserted` or `taken` may reach... */
+    uint64_t restarts;       /* ...while the count of restarts is this */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
     uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap */
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
+    uint64_t inserted;       /* RESTART: the new count */
+    uint64_t taken;          /* RESTART: the new count. CLAIM: what to add to it */
 } Request;
+
+#define NO_BOUND UINT64_MAX
 
 /* DONE: `value` is an append's first ticket, or an edit's count of rows already overwritten.
  * BLOCKED: `value` is the operation to wait for. NEEDS_ROOM: `value` is the bytes to reserve. */
@@ -103,6 +115,13 @@ typedef struct {
     int64_t *generations;   /* optional */
 } Gather;
 
+static inline uint64_t cells_of(const Table *table) { return table->capacity * table->lanes; }
+
+/* Of the first row from ticket `floor` on that lies in the cell's slot. */
+static inline uint64_t generation_at(const Table *table, uint64_t floor, uint64_t cell) {
+    return floor / table->capacity + (cell < floor % table->capacity * table->lanes);
+}
+
 static inline void raise_to(Word *word, uint64_t value) {
     uint64_t seen = atomic_load(word);
     while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
@@ -112,8 +131,7 @@ static inline void raise_to(Word *word, uint64_t value) {
 /* mapping.c */
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
-Outcome ring_bind(Ring *ring, const char *columns, uint64_t capacity, size_t max_journal,
-                  const uint64_t *widths, size_t count);
+Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
 void ring_close(Ring *ring);
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
 
@@ -126,7 +144,7 @@ void load_words(void *to, const Word *from, size_t count);
 
 /* journal.c */
 size_t journal_bytes(const Table *table, const Request *request);
-void stage(const Table *table, const Request *request, char *journal);
+void stage(const Table *table, const Request *request, char *journal, Change *change);
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
 uint64_t edited_slot(const Table *table, const char *journal, uint64_t row);
@@ -142,6 +160,8 @@ Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
 
 /* event.c */
 void announce(Control *control);
+void sound_alarm(Control *control, const State *state, Kind kind);
+void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, double seconds);
 void await_commit(Control *control, uint64_t number, double seconds);
 void await_finish(Control *control, uint64_t word, double seconds);
 

@@ -5,7 +5,7 @@
  */
 #include <string.h>
 
-#include "ring.h"
+#include "priority.h"
 
 #define MAX_RECHECKS 16 /* then the caller looks at its clock and its signals */
 #define BYTES_WORTH_A_LOOK (256 << 10)
@@ -81,11 +81,20 @@ static Outcome take_any_journal(Ring *ring, unsigned *taken) {
     return BLOCKED;
 }
 
+/* The caller worked its bound out from the other side's count, which only a restart lowers. */
+static bool passes_bound(const Request *request, const State *state, uint64_t count) {
+    return request->bound != NO_BOUND &&
+           (count > request->bound || state->restarts != request->restarts);
+}
+
 /* G1: the rows get the next tickets, and push the oldest out. */
 static Outcome plan_append(const Table *table, const Request *request, State *state,
                            Change *change) {
     if (request->slot >= 0 && state->cursor % table->capacity != (uint64_t)request->slot)
         return CONFLICT;
+    state->inserted += request->dropped + request->rows;
+    if (passes_bound(request, state, state->inserted)) return LIMITED;
+    plan_priority(table, state->restarts, change);
     change->first = state->cursor + request->dropped;
     change->span = request->rows;
     state->cursor = change->first + request->rows;
@@ -113,17 +122,22 @@ static void plan_restart(const Table *table, const Request *request, State *stat
     uint64_t ticket = (state->cursor + capacity - 1) / capacity * capacity;
     state->floor = state->cursor = request->ticket > ticket ? request->ticket : ticket;
     if (request->written >= 0) state->written = (uint64_t)request->written;
+    state->inserted = request->inserted;
+    state->taken = request->taken;
     state->restarts++;
 }
 
 static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
     *state = view->state;
-    if (state->shut_down) return SHUT_DOWN;
+    if (state->shut_down && request->kind != CLAIM) return SHUT_DOWN;
     switch (request->kind) {
     case APPEND: return plan_append(view->table, request, state, change);
     case EDIT: return plan_edit(request, state, change);
     case RESTART: plan_restart(view->table, request, state); break;
     case SHUTDOWN: state->shut_down = 1; break;
+    case CLAIM:
+        state->taken += request->taken;
+        return passes_bound(request, state, state->taken) ? LIMITED : DONE;
     }
     return DONE;
 }
@@ -185,6 +199,12 @@ static Outcome check_unedited(const Table *table, const Request *request, const 
     return DONE;
 }
 
+/* Before the commit, so that a sampler that sees the edit also sees which columns it has. */
+static void note_edited(const Table *table, const Request *request, uint64_t word) {
+    for (size_t c = 0; request->kind == EDIT && c < table->count; c++)
+        if (request->sources[c]) raise_to(&table->edited[c], number_of(word));
+}
+
 /* Writes the descriptor that `base` does not name, and returns the word that would name it. */
 static uint64_t propose(Control *control, unsigned j, uint64_t base, const State *state,
                         const Change *change) {
@@ -234,8 +254,12 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
         STEP("planned");
 
         *word = propose(ring->control, j, view.word, &state, change);
+        note_edited(view.table, request, *word);
         STEP("proposed");
-        if (swap(ring->control, view.word, *word)) return DONE;
+        if (swap(ring->control, view.word, *word)) {
+            sound_alarm(ring->control, &state, request->kind);
+            return DONE;
+        }
         atomic_store(&ring->control->status[j], IDLE);
     }
 }
@@ -263,7 +287,7 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, Rep
         if (outcome == DONE && change.bytes >= BYTES_WORTH_A_LOOK)
             outcome = look_ahead(ring, request, change, reply);
         if (outcome != DONE) return outcome;
-        stage(table, request, journal);
+        stage(table, request, journal, &change);
     }
     STEP("staged");
 

@@ -9,21 +9,28 @@ import functools
 import inspect
 from typing import Any
 
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import replay_buffers as stock
 
-from trl_shared.replay import _compat, support
+from trl_shared.replay import _compat, stock_buffers, support
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
+
+# The first stock class that a buffer derives from decides.
+_SHARED: dict[type, type] = {
+    stock.TensorDictPrioritizedReplayBuffer: stock_buffers.SharedTensorDictPrioritizedBuffer,
+    stock.PrioritizedReplayBuffer: stock_buffers.SharedPrioritizedBuffer,
+    stock.RateLimitedReplayBuffer: stock_buffers.SharedRateLimitedBuffer,
+    stock.TensorDictReplayBuffer: SharedTensorDictBuffer,
+    stock.ReplayBuffer: SharedBuffer,
+}
 
 
 def adopt(buffer: Any) -> None:
     support.check_class(buffer)
     support.check_sample_unit(buffer._sample_unit)
-    if buffer._consume_after_n_samples is not None:
-        raise support.unsupported("consume_after_n_samples", "sample, then call rb.empty()")
     if not isinstance(buffer, SharedBuffer):
         buffer.__class__ = _shared_class(buffer.__class__)
-        buffer._renew()  # drops the locks of shared=True
+        buffer._take_over()
 
 
 def adopt_at_construction(storage_class: type) -> None:
@@ -32,7 +39,7 @@ def adopt_at_construction(storage_class: type) -> None:
     A delayed buffer shows itself to its storage only inside its first call. That call would run
     the stock method, and if it is pickling, would change the class under the pickler.
     """
-    stock_init = ReplayBuffer.__init__
+    stock_init = stock.ReplayBuffer.__init__
 
     @functools.wraps(stock_init)
     def init(self: Any, **kwargs: Any) -> None:
@@ -42,15 +49,13 @@ def adopt_at_construction(storage_class: type) -> None:
             kwargs["delayed_init"] = False
         stock_init(self, **kwargs)
 
-    ReplayBuffer.__init__ = init
+    stock.ReplayBuffer.__init__ = init
 
 
 @functools.cache
 def _shared_class(cls: Any) -> Any:
-    stock, shared = ReplayBuffer, SharedBuffer
-    if issubclass(cls, TensorDictReplayBuffer):
-        stock, shared = TensorDictReplayBuffer, SharedTensorDictBuffer
-    if cls is stock:
+    base, shared = next(pair for pair in _SHARED.items() if issubclass(cls, pair[0]))
+    if cls is base:
         return shared
 
     def reduce_instance(self: Any, protocol: int) -> Any:
@@ -58,8 +63,8 @@ def _shared_class(cls: Any) -> Any:
 
     namespace = {"__module__": cls.__module__, "__reduce_ex__": reduce_instance}
     # RemoteTensorDictReplayBuffer wraps each stock method to take RRefs, which would hide ours.
-    for name in dir(stock):
-        theirs, ours, inherited = (getattr(owner, name) for owner in (cls, shared, stock))
+    for name in dir(base):
+        theirs, ours, inherited = (getattr(owner, name) for owner in (cls, shared, base))
         both_differ = callable(inherited) and theirs is not inherited and ours is not inherited
         if both_differ and inspect.unwrap(theirs) is inspect.unwrap(inherited):
             namespace[name] = _compat.accept_remote_rref_invocation(ours)

@@ -1,34 +1,37 @@
-"""The methods of TorchRL's `ReplayBuffer` that read and write rows, made right across processes."""
+"""The methods of TorchRL's `ReplayBuffer` that count, write and index, for many processes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from tensordict import is_tensor_collection
 from torch import Tensor
-from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 
-from trl_shared.replay import _compat, conditional, edits, indexing, support
+from trl_shared._native import core
+from trl_shared.replay import _compat, conditional, edits, indexing, priority_updates, support
 from trl_shared.replay._compat import has_steps
-from trl_shared.replay.handle import Handle
-from trl_shared.replay.rows import NoRows, no_rows_to_sample
+from trl_shared.replay.priority_values import Source
+from trl_shared.replay.sampling import Sampling
+from trl_shared.replay.tails import Tails
 from trl_shared.replay.threads import on_one_thread, run_transform
+from trl_shared.replay.values import as_key, as_tensor
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.schema import MAX_SIZE, whole_number
+from trl_shared.ring import priorities
+from trl_shared.ring.limits import NO_LIMIT
 
 _Self = TypeVar("_Self", bound="SharedBuffer")
-_Sample = tuple[Any, dict[str, Any]]
 
 
-class SharedBuffer(Handle):
+class SharedBuffer(Sampling):
     """What a `ReplayBuffer` becomes when it is given a `SharedStorage`."""
 
-    # How often the buffer had been emptied when the epoch, and the prefetching, began.
-    _epoch_restarts = _prefetch_restarts = 0
-
     def __len__(self) -> int:
-        return len(self._storage)
+        """Of a queue, the rows that nobody has taken yet."""
+        ring = self._rows.ring
+        if ring.is_unlimited or not (ring.limit or NO_LIMIT).queue_size:
+            return len(self._storage)
+        state = ring.state()
+        return state.inserted - state.taken
 
     @property
     def write_count(self) -> int:
@@ -38,34 +41,44 @@ class SharedBuffer(Handle):
     def stats(self) -> dict[str, Any]:
         """TorchRL's figures, counted over all processes."""
         ring = self._rows.ring
-        state = ring.state()
+        state, limit = ring.state(), ring.limit or NO_LIMIT
         size, capacity = ring.transitions(state.cursor - state.floor), self._storage.max_size
         calls, returned = ring.count_samples(0, 0)
-        return {
-            "size": size,
+        sampleable = state.inserted - state.taken if limit.queue_size else size
+        stats = {
+            "size": sampleable,
             "storage_size": size,
-            "sampleable_size": size,
+            "sampleable_size": sampleable,
             "write_count": state.written,
             "sample_calls": calls,
-            "samples_returned": returned,
+            "samples_returned": returned if limit == NO_LIMIT else state.taken,
             "prefetch_queue_size": len(self._prefetch_queue),
             "initialized": True,
             "capacity": capacity,
             "utilization": size / capacity,
         }
+        if priorities.are_used(ring):
+            stats["stale_priority_updates"] = ring.count(core.STALE_UPDATES)
+        if limit.samples_per_insert is not None:
+            inserted = ring.transitions(state.inserted)
+            stats |= {
+                "target_samples_per_insert": limit.samples_per_insert,
+                "samples_per_insert": state.taken / inserted if inserted else 0.0,
+                "sample_budget": limit.most_taken(inserted) - state.taken,
+                "reserved_samples": 0,
+                "sample_wait_count": ring.count(core.SAMPLE_WAITS),
+            }
+        return stats
 
     # Appending
 
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, and returns its index. `timeout` is as for `extend`."""
-        if has_steps(self._transform):
-            # As in TorchRL, a transform sees one TensorDict row as a trajectory of one step.
-            is_tensordict = is_tensor_collection(data)
-            data = self._inverse(data.unsqueeze(-1) if is_tensordict else data)
-            if data is None:
-                return self._no_indices()
-            data = data.squeeze(-1) if is_tensordict else data
-        return self._add(data) if timeout is None else self._add(data, timeout)
+        if not has_steps(self._transform):
+            return self._add_row(data, timeout)
+        # As in TorchRL, a transform sees one TensorDict row as a trajectory of one step.
+        as_step = is_tensor_collection(data)
+        return self._transform_and_write(data, lambda row: self._add_row(row, timeout), as_step)
 
     def extend(
         self, data: Any, *, update_priority: bool | None = None, timeout: float | None = None
@@ -73,30 +86,61 @@ class SharedBuffer(Handle):
         """Writes a batch, whole or not at all, and returns its indices.
 
         Args:
-            timeout: seconds to wait for a paused writer of the same slots; 20 if not given.
+            timeout: seconds to wait for room under a rate limit or in a queue, for ever if not
+                given; and for a paused writer of the same slots, 20 if not given.
         """
-        if has_steps(self._transform) and (data := self._inverse(data)) is None:
-            return self._no_indices()
-        return self._extend(data) if timeout is None else self._extend(data, timeout=timeout)
+        if not has_steps(self._transform):
+            return self._add_batch(data, timeout, True)
+        return self._transform_and_write(data, lambda rows: self._add_batch(rows, timeout, True))
+
+    def end_streams(self) -> None:
+        """The next rows that this handle writes continue no earlier episode.
+
+        Call it after dropping steps, or before using trajectory ids anew, as a new collector does.
+        """
+        self._tails = Tails()
+        if isinstance(self._writer, SharedWriter):
+            self._writer._streams.end()
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drops every row, for all processes. The schema stays."""
         self._writer._empty(empty_write_count=empty_write_count)
         self._sampler._empty()
 
-    # Users' overrides of these two know no timeout, so one is passed only when it is given.
+    def _transform_and_write(
+        self, data: Any, write: Callable[[Any], Any], as_step: bool = False
+    ) -> Any:
+        tails, given = self._tails, data.unsqueeze(-1) if as_step else data
+        data, held = tails.run(self._transform, lambda: self._inverse(given))
+        index = self._no_indices() if data is None else write(data.squeeze(-1) if as_step else data)
+        tails.held = held
+        return index
+
+    # Users' overrides of `_add` and `_extend` know no timeout, so it is passed only when given.
+
+    def _add_row(self, data: Any, timeout: float | None) -> Any:
+        return self._add(data) if timeout is None else self._add(data, timeout)
+
+    def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Any:
+        if timeout is not None:
+            return self._extend(data, update_priority=update_priority, timeout=timeout)
+        return self._extend(data) if update_priority else self._extend(data, update_priority=False)
+
+    def _source(self, is_used: bool = True) -> Source | None:
+        return None
 
     def _add(self, data: Any, timeout: float | None = None) -> Any:
         if not isinstance(writer := self._writer, SharedWriter):
             return writer.add(data)
-        return writer.add(data, timeout=timeout)
+        return writer.add(data, timeout=timeout, _source=self._source())
 
     def _extend(
         self, data: Any, *, update_priority: bool | None = True, timeout: float | None = None
     ) -> Any:
         if not isinstance(writer := self._writer, SharedWriter):
             return writer.extend(data)
-        return writer.extend(data, timeout=timeout, time_dim=self._dim_extend)
+        source = self._source(update_priority is not False)
+        return writer.extend(data, timeout=timeout, time_dim=self._dim_extend, _source=source)
 
     def _inverse(self, data: Any) -> Any:
         with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
@@ -105,105 +149,29 @@ class SharedBuffer(Handle):
     def _no_indices(self) -> Tensor:
         return torch.zeros((0, self._storage.ndim), dtype=torch.int64)
 
-    # Sampling
+    # Priorities
 
-    def sample(
-        self,
-        batch_size: int | None = None,
-        return_info: bool = False,
-        *,
-        wait: bool = False,
-        timeout: float | None = None,
-        cancel_event: Any = None,
-    ) -> Any:
-        """Draws a batch. With `wait`, sleeps until some process has written enough to draw one."""
-        data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
-        return (data, info) if return_info else data
+    def update_priority(self, index: Any, priority: Any, *, generation: Any = None) -> None:
+        """Sets priorities for every process, whichever sampler this one has.
 
-    def wait_until_sampleable(
-        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
-    ) -> bool:
-        return self._wait(self._size_of_batch(min_items), Deadline(timeout), cancel_event)
+        Args:
+            generation: the sample's "index_generation". Rows that were overwritten since then are
+                skipped, and counted in `stats()`. Without it, their successors are updated.
+        """
+        if self._dim_extend and (errors := as_tensor(priority, ("priority",))).ndim > 1:
+            # As in TorchRL, they come as the batch did, for the indices that `extend` returned.
+            is_flat = not isinstance(index, tuple) and torch.as_tensor(index).ndim <= 2
+            priority = errors.transpose(0, self._dim_extend) if is_flat else errors
+        self._set_priorities(index, priority, generation)
 
-    def _wait(self, size: int, deadline: Deadline, cancel_event: Any) -> bool:
-        return self._rows.ring.wait_until(
-            lambda: self._sampler.can_sample(self._storage, size),
-            deadline,
-            bool if cancel_event is None else cancel_event.is_set,
-        )
-
-    def _size_of_batch(self, batch_size: int | None) -> int:
-        size = self._batch_size if batch_size is None else batch_size
-        if size is None:
-            raise RuntimeError("batch_size not specified; pass it to this call or to the buffer")
-        if type(size) is int and size > 0:
-            return size
-        return whole_number("batch_size", size, 1, MAX_SIZE)
-
-    def _next_sample(
-        self, batch_size: int | None, wait: bool, timeout: float | None, cancel_event: Any
-    ) -> _Sample:
-        size = self._size_of_batch(batch_size)
-        deadline = Deadline(timeout) if wait else None
-        # TorchRL's own method orders prefetches and submitted updates, and warns of two sizes.
-        is_direct = not (self._prefetch or self._sample_dependency) and (
-            self._batch_size in (size, None) or self._warned_batch_size_conflict
-        )
-        while True:
-            if deadline and not self._wait(size, deadline, cancel_event):
-                if cancel_event is not None and cancel_event.is_set():
-                    raise RuntimeError("Replay-buffer sampling was cancelled.")
-                raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s")
-            try:
-                if not is_direct:
-                    self._drop_stale_prefetches()
-                    sample: _Sample = ReplayBuffer.sample(self, size, return_info=True)
-                    return sample
-                sample = self._sample(size)
-            except NoRows:
-                if wait or len(self):  # the buffer was empty only for a moment
-                    continue
-                raise
-            self._storage._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
-            return sample
-
-    def _drop_stale_prefetches(self) -> None:
-        with self._futures_lock:
-            if self._prefetch_restarts != (restarts := self._rows.ring.state().restarts):
-                self._prefetch_restarts = restarts
-                self._clear_prefetch_queue_locked()
-
-    def _increment_counter(self, name: str, increment: int) -> None:
-        is_calls = name == "_sample_call_count_value"
-        self._rows.ring.count_samples(increment * is_calls, increment * (not is_calls))
-
-    @_compat.pin_memory_output
-    def _sample(self, batch_size: int) -> _Sample:
-        rows = self._storage._rows
-        if type(self._sampler) is RandomSampler and self._storage.ndim == 1:
-            data, index, generations = rows.draw(batch_size, self._sampler._rng)
-            info = {"index": index, "index_generation": generations}
+    def _set_priorities(self, index: Any, priority: Any, generation: Any) -> None:
+        known = {} if generation is None else {"generation": generation}
+        if self._is_prioritized:
+            self._sampler.update_priority(index, priority, storage=self._storage, **known)
+        elif priorities.are_used(self._rows.ring):
+            priority_updates.update(self._rows, index, priority, generation)
         else:
-            data, info = rows.steadily(lambda: self._ask_sampler(batch_size))
-        data = self._sampler._set_sample_names(self._collate_fn(data))
-        return (self._forward(data) if has_steps(self._transform) else data), info
-
-    def _ask_sampler(self, batch_size: int) -> _Sample:
-        state = self._rows.ring.state()
-        if state.cursor == state.floor:
-            raise no_rows_to_sample()
-        with self._replay_lock:
-            if self._epoch_restarts != state.restarts:
-                self._epoch_restarts = state.restarts
-                if isinstance(self._sampler, SamplerWithoutReplacement):
-                    self._sampler._empty()  # another process emptied the buffer: a new epoch
-            index, info = self._sampler.sample(self._storage, batch_size)
-        data, generations = indexing.take(self._rows, index)
-        return data, {**info, "index": index, "index_generation": generations}
-
-    def _forward(self, data: Any) -> Any:
-        with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
-            return run_transform(self._transform, data)
+            self._sampler.update_priority(index, priority, storage=self._storage)
 
     # Indexing and editing
 
@@ -213,14 +181,18 @@ class SharedBuffer(Handle):
         is_partial = isinstance(index, str) or (isinstance(index, tuple) and len(index) != 1)
         if is_partial and has_steps(self._transform):
             return self[:][index]  # a transform may add the key, or need the other dimensions
-        data = indexing.get(self._rows, index, self._dim_extend)
+        is_time_last = self._dim_extend == self._storage.ndim - 1
+        if has_steps(self._transform) and is_time_last and self._reads_neighbours():
+            data, places = indexing.get_with_places(self._rows, index, self._dim_extend)
+        else:
+            data, places = indexing.get(self._rows, index, self._dim_extend), None
         if not is_partial and not isinstance(indexing.as_index(index)[0], int):
             data = self._collate_fn(data)
-        return self._forward(data) if has_steps(self._transform) else data
+        return self._forward(data, self._breaks(places)) if has_steps(self._transform) else data
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Edits live rows in place, all or none. They keep their generations."""
-        if has_steps(self._transform) and not indexing.as_key(index):
+        if has_steps(self._transform) and not as_key(index):
             value = self._inverse(value)
         edits.assign(self._rows, index, value, self._dim_extend)
 
@@ -228,7 +200,7 @@ class SharedBuffer(Handle):
         return self.set_at_(key, value, slice(None))
 
     def set_at_(self: _Self, key: Any, value: Any, index: Any) -> _Self:
-        edits.assign_key(self._rows, indexing.as_key(key) or (key,), index, value)
+        edits.assign_key(self._rows, as_key(key) or (key,), index, value)
         return self
 
     def update_(
@@ -238,7 +210,7 @@ class SharedBuffer(Handle):
         *,
         keys_to_update: Sequence[Any] | None = None,
     ) -> _Self:
-        keys = keys_to_update and [indexing.as_key(key) or (key,) for key in keys_to_update]
+        keys = keys_to_update and [as_key(key) or (key,) for key in keys_to_update]
         edits.update(self._rows, input_dict_or_td, keys)
         return self
 

@@ -13,7 +13,7 @@ from trl_shared.replay._compat import CPU
 from trl_shared.replay.edits import modify
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.values import as_bits, as_tensor
+from trl_shared.replay.values import as_bits, as_key, as_tensor
 
 
 def update_if_present(
@@ -99,7 +99,7 @@ def _version_column(
 ) -> int:
     if version_key is None or version is None:
         raise ValueError("version_key and version must be provided together.")
-    node = tree.find(layout.root, indexing.as_key(version_key) or (version_key,))
+    node = tree.find(layout.root, as_key(version_key) or (version_key,))
     if (
         not isinstance(node, tree.Leaf)
         or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1

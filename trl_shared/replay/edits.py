@@ -13,10 +13,9 @@ from trl_shared.replay import indexing, tree
 from trl_shared.replay.indexing import Index
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.values import Key, as_bits, as_tensor, stack
-from trl_shared.ring.deadline import Deadline
+from trl_shared.replay.values import Key, as_bits, as_key, as_tensor, stack
+from trl_shared.ring.deadline import PATIENCE, Deadline
 from trl_shared.ring.errors import Conflict, edits_outrun
-from trl_shared.ring.ring import PATIENCE
 
 # Alters copies of some rows' columns, given their generations. Returns which rows to write.
 _Change = Callable[[dict[int, Tensor], Tensor], Tensor]
@@ -24,7 +23,7 @@ _Change = Callable[[dict[int, Tensor], Tensor], Tensor]
 
 def assign(rows: Rows, index: Any, data: Any, time_dim: int = 0) -> None:
     """`rows[index] = data`, for the columns that `data` has."""
-    if key := indexing.as_key(index):
+    if key := as_key(index):
         return assign_key(rows, key, slice(None), data, time_dim)
     _assign(rows, index, _values_of(rows, data), time_dim, rows.layout.root)
 

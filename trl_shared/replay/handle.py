@@ -9,13 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
-from torchrl.envs.transforms import MultiStepTransform
+from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
+from torchrl.data.replay_buffers import ConsumingSampler
 
 from trl_shared.replay import support
 from trl_shared.replay.rows import Rows
+from trl_shared.replay.samplers.indexed import IndexedSampler
+from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
+from trl_shared.replay.samplers.stock import make_shared
+from trl_shared.replay.tails import Tails
 from trl_shared.replay.writer import SharedWriter
+from trl_shared.ring import priorities
 from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.ring import Ring
+from trl_shared.ring.schema import Settings
 from trl_shared.shm.forks import renew_after_fork
 
 if TYPE_CHECKING:
@@ -35,6 +43,7 @@ _LOCAL = (
     "_update_executor",
     "_sample_dependency",
     "_iterator",
+    "_tails",
 )
 
 
@@ -43,6 +52,8 @@ class Handle(ReplayBuffer):
 
     _storage: "SharedStorage"
     _rng: torch.Generator | None
+    _sampler: Any
+    _is_prioritized = False
 
     @property
     def _rows(self) -> Rows:
@@ -50,10 +61,51 @@ class Handle(ReplayBuffer):
 
     # Its parts
 
+    def _take_over(self) -> None:
+        """Called on a stock buffer that has just been given this class."""
+        self._renew()  # drops the locks of shared=True
+
     def _maybe_make_sampler(self, sampler: Any) -> Any:
         sampler = super()._maybe_make_sampler(sampler)
-        support.check_sampler(sampler)
+        make_shared(sampler)
+        if type(sampler) is not ConsumingSampler or hasattr(self, "_writer"):
+            support.check_sampler(sampler)
         return sampler
+
+    def _maybe_make_consuming_sampler(self) -> None:
+        super()._maybe_make_consuming_sampler()
+        if isinstance(self._sampler, ConsumingSampler):
+            self._sampler = RandomSampler()  # the ring's limit makes the queue
+
+    def _is_queue(self) -> bool:
+        if self._consume_after_n_samples not in (None, 1):
+            raise ValueError(
+                f"consume_after_n_samples is {self._consume_after_n_samples}, but a shared queue "
+                "gives each row out once; pass 1, or use samples_per_insert"
+            )
+        return self._consume_after_n_samples is not None
+
+    def _wanted_limit(self, settings: Settings) -> Limit | None:
+        """None to go by whichever limit the storage has."""
+        return Limit.checked(settings, queue_size=1) if self._is_queue() else None
+
+    def _initialize_prioritized_sampler(self) -> None:
+        # The constructor's last step. TorchRL's would reset every process's priorities.
+        self._join(self._rows.ring, self._sampler)
+
+    def _join(self, ring: Ring, sampler: Any) -> None:
+        """Checks this handle's settings, then tells the ring those that bind all (G5)."""
+        wanted = self._wanted_limit(ring.settings)
+        if (limit := wanted or ring.limit or NO_LIMIT) != NO_LIMIT:
+            if self._prefetch:
+                raise ValueError(f"prefetch would take batches ahead of {limit}; leave it out")
+            if limit.queue_size:
+                support.check_queue_sampler(sampler)
+            limit.check_sample(self._batch_size or 0)
+        if wanted:
+            ring.require_limit(wanted)
+        if isinstance(sampler, SharedPrioritizedSampler):
+            priorities.declare_used(ring)
 
     def _maybe_make_writer(self, writer: Any) -> Any:
         writer = super()._maybe_make_writer(writer)
@@ -64,7 +116,9 @@ class Handle(ReplayBuffer):
         return writer
 
     def set_sampler(self, sampler: Any) -> Any:
-        previous = super().set_sampler(self._maybe_make_sampler(sampler))
+        sampler = self._maybe_make_sampler(sampler)
+        self._join(self._rows.ring, sampler)
+        previous = super().set_sampler(sampler)
         self.set_rng(self._rng)
         return previous
 
@@ -78,6 +132,7 @@ class Handle(ReplayBuffer):
                 "SharedStorage, or build a new buffer"
             )
         storage.attach(self)
+        self._join(storage._rows.ring, self._sampler)
         previous = super().set_storage(storage, collate_fn)
         self._writer.register_storage(storage)
         self.set_rng(self._rng)
@@ -89,6 +144,10 @@ class Handle(ReplayBuffer):
         if generator is None and not self._rows.ring.is_creator:
             generator = self._own_generator(torch.initial_seed())
         self._storage._generator = self._sampler._rng = self._writer._rng = generator
+        # Whatever gives the buffer a sampler or a storage comes through here.
+        self._is_prioritized = isinstance(self._sampler, SharedPrioritizedSampler)
+        if isinstance(self._sampler, IndexedSampler):
+            self._sampler._bind(self._rows)
 
     def _own_generator(self, seed: int) -> torch.Generator:
         """G6: a stream that no other handle has."""
@@ -116,6 +175,7 @@ class Handle(ReplayBuffer):
         self._prefetch_executor = ThreadPoolExecutor(self._prefetch_cap) if self._prefetch else None
         self._update_executor: ThreadPoolExecutor | None = None
         self._sample_dependency = self._iterator = None
+        self._tails = Tails()
         self._sample_call_count_value = self._sampled_item_count_value = 0  # the ring counts
         renew_after_fork(self)
 
@@ -126,9 +186,6 @@ class Handle(ReplayBuffer):
             return
         if isinstance(self._sampler, SamplerWithoutReplacement):
             self._sampler._empty()  # or both would go through the same permutation
-        for transform in self._transform.modules():
-            if isinstance(transform, MultiStepTransform):
-                transform._buffer = None  # the original will write these steps
 
     def _seed(self) -> int | None:
         # Not its state: reading that takes a lock, which a fork may have left held.
@@ -152,6 +209,7 @@ class Handle(ReplayBuffer):
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         clone.set_rng(None if self._rng is None else self._rng.clone_state())
+        clone._tails.held = self._tails.held
         return clone
 
     # Its end
@@ -182,6 +240,8 @@ class Handle(ReplayBuffer):
                 executor.shutdown()
         self._update_executor = self._prefetch_executor = None
         self._prefetch_queue.clear()
+        if isinstance(self._sampler, IndexedSampler):
+            self._sampler._index = None  # which may be large
         self._storage.close()
 
     def __enter__(self: _Self) -> _Self:

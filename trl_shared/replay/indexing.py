@@ -8,21 +8,12 @@ from tensordict import is_tensor_collection
 from torch import Tensor
 
 from trl_shared.replay import _compat, tree
+from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import LABELS
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.values import Key
+from trl_shared.replay.values import Key, as_key
 
 Index = tuple[Any, ...]
-
-
-def as_key(index: Any) -> Key | None:
-    """The path of a nested key, or None if `index` is not one."""
-    if isinstance(index, str):
-        return (index,)
-    if not isinstance(index, tuple) or not index:
-        return None
-    parts = [as_key(part) for part in index]
-    return tuple(name for part in parts for name in part or ()) if all(parts) else None
 
 
 def as_index(index: Any) -> Index:
@@ -112,6 +103,34 @@ def take(rows: Rows, index: Any) -> tuple[Any, Tensor]:
     by_lane = len(parts) > 1
     tensors, generations = rows.read(indices.contiguous(), by_lane=by_lane)
     return rows.build(tensors, slots, by_lane), generations
+
+
+def places(rows: Rows, index: Any, generations: Tensor) -> Tensor | None:
+    """`ticket * lanes + lane` of each transition that a sampler chose; None for whole rows."""
+    parts = as_index(index)
+    shape = (rows.layout.schema.capacity, *rows.layout.lanes)
+    if len(parts) != len(shape) or not all(isinstance(part, Tensor) for part in parts):
+        return None
+    place = generations.numpy()
+    for part, size in zip(parts, shape, strict=True):
+        place = place * size + part.numpy()
+    return torch.as_tensor(place)
+
+
+def get_with_places(rows: Rows, index: Any, time_dim: int) -> tuple[Any, Tensor]:
+    """As `get`, for an index that is no key."""
+
+    def attempt() -> tuple[Any, Tensor]:
+        layout = rows.layout
+        slots, parts = narrow(as_index(index), rows.ring.size(), time_dim)
+        tensors, generations = rows.read(slots)
+        tickets = generations * layout.schema.capacity + slots
+        place = tickets[:, None] * layout.lane_count + torch.arange(layout.lane_count, device=CPU)
+        data = rows.build(tensors, slots), place.reshape(len(slots), *layout.lanes)
+        picked: tuple[Any, Tensor] = _pick(data, parts, time_dim)
+        return picked
+
+    return rows.steadily(attempt)
 
 
 def _get(rows: Rows, index: Index, time_dim: int) -> Any:

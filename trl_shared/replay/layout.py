@@ -11,7 +11,15 @@ from trl_shared.replay import tree
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
-from trl_shared.replay.values import Key, as_tensor, conform, describe, dtype_to_store, stack
+from trl_shared.replay.values import (
+    Key,
+    as_key,
+    as_tensor,
+    conform,
+    describe,
+    dtype_to_store,
+    stack,
+)
 from trl_shared.ring.schema import Column, Schema, Settings
 
 # What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
@@ -45,6 +53,8 @@ class Layout:
         self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
         self.express = express(self.root, self.dtypes, self.shapes)
         keys = [leaf.key for leaf in self.leaves]
+        self._columns: dict[Any, int] = {key: column for column, key in enumerate(keys)}
+        self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
         self._row_makers = [
             (torch.empty(0, dtype=dtype, device=CPU).new_empty, shape)
@@ -83,6 +93,10 @@ class Layout:
             columns.append(Column(str(dtype).removeprefix("torch."), dtype.itemsize, (*shape[1:],)))
         lanes = columns[0].shape[: settings.ndim - 1] if columns else ()
         return cls(Schema.fitted(settings, lanes, tuple(columns), structure))
+
+    def column_of(self, key: Any) -> int | None:
+        """The column under a key, nested or not, if there is one."""
+        return self._columns.get(key if type(key) is str else as_key(key))
 
     def columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
         """A batch as one checked tensor per column, and its number of rows."""

@@ -1,18 +1,24 @@
 """A ring's rows as tensors. Every address that reaches the extension is taken here."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_shared.replay import _compat
+from trl_shared.replay import _compat, priority_writes
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout
+from trl_shared.replay.priority_values import Source
 from trl_shared.replay.threads import on_one_thread
+from trl_shared.ring import priorities
 from trl_shared.ring.deadline import check_timeout
 from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.index import Index, Outputs, Rule
 from trl_shared.ring.ring import Ring
+from trl_shared.ring.streams import Streams
 from trl_shared.shm.records import damaged
 
 _T = TypeVar("_T")
@@ -22,6 +28,24 @@ _INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
 
 class NoRows(RuntimeError):
     """There is nothing to sample or index. Users meet it as TorchRL's RuntimeError."""
+
+    def __init__(self, message: str, count: int = 0) -> None:
+        super().__init__(message)
+        self.count = count  # how many transitions a limit would have had to allow
+
+
+class Drawn(NamedTuple):
+    """Transitions from an index, in the shape that was asked for."""
+
+    tensors: list[Tensor]
+    cells: Tensor
+    generations: Tensor
+    weights: NDArray[np.float64]  # one for each of the first dimension, as are the lengths
+    lengths: NDArray[np.int64]
+
+    def weights_as(self, dtype: torch.dtype) -> Tensor:
+        is_single = dtype is torch.float32
+        return torch.from_numpy(self.weights.astype(np.float32) if is_single else self.weights)
 
 
 class Rows:
@@ -58,33 +82,45 @@ class Rows:
 
     @torch.compiler.disable
     def append(
-        self, data: Any, batched: bool, time_dim: int, timeout: float | None = None, at: int = -1
+        self,
+        data: Any,
+        batched: bool,
+        time_dim: int,
+        timeout: float | None = None,
+        streams: Streams | None = None,
+        source: Source | None = None,
+        at: int = -1,
     ) -> Tensor:
         """Returns the slots of the new rows."""
         if timeout is not None:
             check_timeout(timeout)
         layout = None if time_dim else self._layout
         # A TensorDict that is written again still has the label from its last write.
-        if found := layout and layout.express(data, batched, "index" if self.labelled else None):
+        if layout and (found := layout.express(data, batched, "index" if self.labelled else None)):
             tensors, addresses, count = found
+            sent = source and priority_writes.among(self.ring, layout, tensors, count, source)
         else:
-            tensors, count = self._columns_of(data, Form(batched, time_dim, self.labelled))
+            form = Form(batched, time_dim, self.labelled)
+            tensors, count, sent = self._columns_of(data, form, source)
             addresses = list(map(Tensor.data_ptr, tensors))
         slots = _INTEGERS.new_empty(count)
-        self.ring.append(addresses, count, slots.data_ptr(), timeout, at)
+        given = 0 if sent is None else sent.data_ptr()
+        self.ring.append(addresses, count, slots.data_ptr(), timeout, at, streams, given)
         return slots
 
-    def _columns_of(self, data: Any, form: Form) -> tuple[list[Tensor], int]:
+    def _columns_of(
+        self, data: Any, form: Form, source: Source | None
+    ) -> tuple[list[Tensor], int, Tensor | None]:
         """Defines the schema, if `data` is the first write and is good (G5)."""
         if form.batched and _has_no_rows(data, form.time_dim):
-            return [], 0
+            return [], 0, None
         layout = self.layout_for(data, form)
-        tensors, count = layout.columns_of(data, form)
-        if layout is not self._layout and count:
+        batch = priority_writes.columns_of(self.ring, layout, data, form, source)
+        if layout is not self._layout and (count := batch[1]):
             self.ring.define(layout.schema, count)
             if self.layout.schema != layout.schema:  # another process was quicker
-                return self.layout.columns_of(data, form)
-        return tensors, count
+                return priority_writes.columns_of(self.ring, self.layout, data, form, source)
+        return batch
 
     @torch.compiler.disable
     def read(
@@ -106,6 +142,22 @@ class Rows:
             layout.lane_count if by_lane else 1,
         )
         return tensors, generations
+
+    @torch.compiler.disable
+    def streams(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream ids and generations of rows."""
+        _check_integers(slots)
+        streams, generations = torch.empty_like(slots), torch.empty_like(slots)
+        targets = [*self._addresses([], []), streams.data_ptr()]
+        self.ring.read(slots.data_ptr(), slots.numel(), targets, generations.data_ptr())
+        return streams, generations
+
+    @torch.compiler.disable
+    def update_priorities(self, cells: Tensor, generations: Tensor | None, values: Tensor) -> None:
+        """All are contiguous and of one size, and `values` is checked."""
+        if count := cells.numel():
+            known = 0 if generations is None else generations.data_ptr()
+            priorities.update(self.ring, cells.data_ptr(), known, values.data_ptr(), count)
 
     @torch.compiler.disable
     def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: int | None = None) -> int:
@@ -147,6 +199,38 @@ class Rows:
             return self.build(tensors, slots), slots, generations
         raise no_rows_to_sample()
 
+    @torch.compiler.disable
+    def draw_from(
+        self, index: Index, rule: Rule, shape: tuple[int, ...], generator: torch.Generator | None
+    ) -> Drawn | None:
+        """`shape` is (transitions,) or (slices, the rule's length)."""
+        seed = int(_INTEGERS.new_empty(1).random_(generator=generator))
+        tensors = (self._layout or self.layout).allocate(shape, by_lane=True)
+        cells, generations = _INTEGERS.new_empty(*shape), _INTEGERS.new_empty(*shape)
+        weights, lengths = np.empty(shape[0]), np.empty(shape[0], np.int64)
+        outputs = Outputs(
+            list(map(Tensor.data_ptr, tensors)),
+            cells.data_ptr(),
+            generations.data_ptr(),
+            weights.ctypes.data,
+            lengths.ctypes.data,
+        )
+        is_drawn = index.draw(rule, shape[0], seed, outputs)
+        return Drawn(tensors, cells, generations, weights, lengths) if is_drawn else None
+
+    def read_in_order(self, ticket: int, count: int) -> tuple[Any, Tensor, Tensor]:
+        """The rows in the slots of `count` tickets, those slots, and the rows' generations."""
+        slots = torch.from_numpy(np.arange(ticket, ticket + count) % self.layout.schema.capacity)
+        tensors, generations = self.read(slots)
+        return self.build(tensors, slots), slots, generations
+
+    def coordinates(self, cells: Tensor) -> tuple[Tensor, ...]:
+        """The slot and lanes of each cell."""
+        if not (lanes := self.layout.lanes):
+            return (cells,)
+        parts = np.unravel_index(cells.numpy(), (self.layout.schema.capacity, *lanes))
+        return tuple(torch.from_numpy(part.copy()) for part in parts)
+
     def steadily(self, attempt: Callable[[], _T]) -> _T:
         """Repeats `attempt` if it fails while another process empties the buffer under it."""
         while True:
@@ -169,8 +253,12 @@ def spread(values: Tensor, shape: torch.Size) -> Tensor:
     return values[(..., *[None] * extra)].expand(shape)
 
 
+def are_slots(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()
+
+
 def _check_integers(tensor: Tensor) -> None:
-    if not (tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()):
+    if not are_slots(tensor):
         raise IndexError(f"slots must be contiguous int64 on the CPU, not {tensor.dtype}")
 
 

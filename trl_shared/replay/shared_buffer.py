@@ -1,5 +1,6 @@
 """`SharedReplayBuffer`, and attaching to one by name."""
 
+import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -7,14 +8,16 @@ from typing import Any
 
 import torch
 
-from trl_shared.replay import indexing
 from trl_shared.replay.layout import LABELS
+from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.storage import SharedStorage, open_ring
 from trl_shared.replay.support import unsupported
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
-from trl_shared.replay.values import Key
+from trl_shared.replay.values import Key, as_key
 from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.ring import Ring
+from trl_shared.ring.schema import Settings
 from trl_shared.shm.segment import Segment
 
 _Fields = Sequence[str | Key]
@@ -29,6 +32,12 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
     Args:
         fields: keys for the items of tuples, which `add` and `extend` then take. Whoever
             attaches gets the same fields, unless they pass their own.
+        samples_per_insert, min_size, tolerance: a rate limit, which binds every process. With `I`
+            transitions written and `S` sampled, sampling needs `I >= min_size`, and both sides
+            keep `I * samples_per_insert - S` within `tolerance` of what it is at `min_size`. With
+            no tolerance, writers never wait and `S <= I * samples_per_insert`.
+        consume_after_n_samples: 1 makes a queue: rows come out in order, each to one reader, and
+            writers wait when it is full.
 
     Example:
         >>> import numpy as np
@@ -39,6 +48,8 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         >>> rb.sample()["state"].shape
         torch.Size([4, 3])
     """
+
+    _rate: tuple[Any, ...]  # the values of _RATE_LIMIT
 
     def __init__(
         self,
@@ -51,29 +62,43 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
         fields: _Fields | None = None,
+        samples_per_insert: float | None = None,
+        min_size: int | None = None,
+        tolerance: float | None = None,
         **kwargs: Any,
     ) -> None:
+        self._rate = samples_per_insert, min_size, tolerance
         for keyword in _WITHOUT_EFFECT:
             kwargs.pop(keyword, None)
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
-        def storage(name: str | None) -> SharedStorage:
+        def storage(name: str | None, limit: Limit | None) -> SharedStorage:
             arguments = max_size, name, path, ndim, compress, scratch_dir, device
-            return SharedStorage._on(open_ring(*arguments, defaults))
+            return SharedStorage._on(open_ring(*arguments, defaults, limit))
 
         # A name outlives this call, so it is made only once every keyword has passed (G5).
-        self._build(storage(None), fields, kwargs)
-        if name is not None:
-            self.set_storage(storage(name), self._collate_fn).close()
+        self._build(storage(None, None), fields, kwargs)
+        if name is None:
+            return
+        limit = self._rows.ring.limit or NO_LIMIT
+        defaults |= {"priority_key": self.priority_key, "reduction": self._source().reduction}
+        with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
+            named = on_error.enter_context(contextlib.closing(storage(name, limit)))
+            named._rows.ring.require_limit(limit)
+            self.set_storage(named, self._collate_fn)
             self._take_defaults(fields, kwargs)
+            on_error.pop_all()
+
+    def _wanted_limit(self, settings: Settings) -> Limit | None:
+        if all(setting is None for setting in self._rate):
+            return super()._wanted_limit(settings)
+        ratio, min_size, tolerance = self._rate
+        return Limit.checked(settings, ratio, min_size, tolerance, self._is_queue())
 
     def _build(
         self, storage: SharedStorage, fields: _Fields | None, kwargs: dict[str, Any]
     ) -> None:
         try:
-            for keyword in _RATE_LIMIT:
-                if kwargs.pop(keyword, None) is not None:
-                    raise unsupported(f"{keyword}=", "pace the processes by rb.stats()")
             super().__init__(storage=storage, **kwargs)
             self._take_defaults(fields, kwargs)
         except BaseException:
@@ -86,6 +111,10 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         self._fields = _checked_fields(stored.get("fields") if fields is None else fields)
         if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
             self._dim_extend = stored["dim_extend"]
+        if "priority_key" not in kwargs and (key := stored.get("priority_key")):
+            self.priority_key = key if isinstance(key, str) else tuple(key)
+        if stored.get("reduction") in list(REDUCTIONS):
+            self._reduction = stored["reduction"]
 
 
 def attach(
@@ -129,6 +158,7 @@ def attach(
                 raise
             time.sleep(nap)
     buffer = SharedReplayBuffer.__new__(SharedReplayBuffer)
+    buffer._rate = tuple(kwargs.pop(keyword, None) for keyword in _RATE_LIMIT)
     buffer._build(SharedStorage._on(Ring(segment, readonly)), fields, kwargs)
     return buffer
 
@@ -137,7 +167,7 @@ def _checked_fields(fields: Any) -> tuple[str | Key, ...] | None:
     if fields is None:
         return None
     items = fields if isinstance(fields, list | tuple) else ()
-    keys = [indexing.as_key(tuple(item) if isinstance(item, list) else item) for item in items]
+    keys = [as_key(tuple(item) if isinstance(item, list) else item) for item in items]
     paths = [key for key in keys if key]
     if not paths or len(set(paths)) != len(keys):
         raise ValueError(

@@ -21,6 +21,7 @@ from trl_shared.replay.support import refuse_checkpoints, unsupported
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
+from trl_shared.ring.limits import Limit
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
 
@@ -305,6 +306,7 @@ def open_ring(
     scratch_dir: str | os.PathLike[str] | None,
     device: torch.device | str | None,
     defaults: dict[str, Any] | None = None,
+    limit: Limit | None = None,
 ) -> Ring:
     settings = Settings.checked(max_size, ndim)
     if path is not None:
@@ -321,4 +323,4 @@ def open_ring(
             "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
             "TRL_SHARED_DIR to move named ones"
         )
-    return Ring.open(settings, name, scratch_dir, defaults)
+    return Ring.open(settings, name, scratch_dir, defaults, limit)

@@ -9,39 +9,38 @@ from torchrl.data.replay_buffers import (
     ConsumingSampler,
     HERReplayBuffer,
     ImmutableDatasetWriter,
-    PrioritizedReplayBuffer,
     PrioritizedSampler,
     PromptGroupSampler,
-    RateLimitedReplayBuffer,
+    RandomSampler,
     RoundRobinWriter,
     Sampler,
     SliceSampler,
+    SliceSamplerWithoutReplacement,
     StalenessAwareSampler,
-    TensorDictPrioritizedReplayBuffer,
+    StreamingSliceSampler,
     TensorDictRoundRobinWriter,
     Transition,
 )
 
 _UNIFORM = "use RandomSampler, the default, or a LazyMemmapStorage in one process"
-_LOCAL_PRIORITIES = f"its priorities would stay in one process; {_UNIFORM}"
-_WHOLE_EPISODES = (
-    "store each episode or window as one row, by extending with a batch of shape [episodes, steps]"
-)
+_SLICES = "use SharedSliceSampler"
 
 _NOT_YET = {
-    SliceSampler: f"its slices would mix the episodes of different writers; {_WHOLE_EPISODES}",
-    PrioritizedSampler: _LOCAL_PRIORITIES,
-    PrioritizedReplayBuffer: _LOCAL_PRIORITIES,
-    TensorDictPrioritizedReplayBuffer: _LOCAL_PRIORITIES,
-    ConsumingSampler: f"other processes would not see which rows it has used up; {_UNIFORM}",
-    RateLimitedReplayBuffer: "it would count only one process's samples; use a ReplayBuffer, and "
-    "pace it by rb.stats()",
+    SliceSamplerWithoutReplacement: f"it would mix the episodes of different writers; {_SLICES}",
+    StreamingSliceSampler: f"it would miss the writes of other processes; {_SLICES}",
+}
+# The exact classes become their shared versions, but a subclass counts on their private state.
+_DERIVE_FROM = {
+    SliceSampler: "SharedSliceSampler or SharedPrioritizedSliceSampler",
+    PrioritizedSampler: "SharedPrioritizedSampler",
 }
 _NEVER = {
     HERReplayBuffer: "it would take goals from other writers' episodes; relabel each episode in "
     "its actor, and write it to a TensorDictReplayBuffer",
     StalenessAwareSampler: "a row can be overwritten between its choice and the read; use "
     "RandomSampler, and weight or mask the batch by the version that it holds",
+    ConsumingSampler: "other processes would not see which rows it has used up; use "
+    "consume_after_n_samples=1 when you make the buffer",
     PromptGroupSampler: "a group can be overwritten between its choice and the read; store each "
     "group as one row, and use RandomSampler",
 }
@@ -58,7 +57,7 @@ def refuse_checkpoints(*_: Any, **__: Any) -> NoReturn:
 
 
 def refuse_trajectories(what: str) -> NoReturn:
-    raise unsupported(what, f"it would mix the episodes of different writers; {_WHOLE_EPISODES}")
+    raise unsupported(what, f"it would mix the episodes of different writers; {_SLICES}")
 
 
 def check_class(part: object) -> None:
@@ -74,12 +73,31 @@ def check_class(part: object) -> None:
 
 def check_sampler(sampler: Any) -> None:
     check_class(sampler)
+    ours = next((cls for cls in type(sampler).__mro__ if _is_ours(cls)), Sampler)
+    for cls, advice in _DERIVE_FROM.items():
+        if isinstance(sampler, cls) and ours is Sampler:
+            raise TypeError(
+                f"{type(sampler).__name__} would keep its state in one process; use {advice} as "
+                "its base class"
+            )
     for hook in _WRITE_HOOKS:
-        if getattr(type(sampler), hook) is not getattr(Sampler, hook):
+        if getattr(type(sampler), hook) is not getattr(ours, hook):
             raise TypeError(
                 f"{type(sampler).__name__} follows writes through {hook}(), so it would miss those "
                 f"of other processes; {_UNIFORM}"
             )
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("trl_shared.")
+
+
+def check_queue_sampler(sampler: Any) -> None:
+    if type(sampler) is not RandomSampler:
+        raise ValueError(
+            f"this buffer is a queue, whose rows come out in order, so a {type(sampler).__name__} "
+            "has nothing to choose; leave sampler= out"
+        )
 
 
 def check_sample_unit(unit: object) -> None:

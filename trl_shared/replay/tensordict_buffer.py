@@ -1,4 +1,4 @@
-"""What a `TensorDictReplayBuffer` adds to a shared buffer: labels, and tuples as input."""
+"""What a `TensorDictReplayBuffer` adds to a shared buffer: labels, priorities and tuples."""
 
 import contextlib
 import warnings
@@ -7,30 +7,35 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
+from trl_shared.replay import priority_updates
 from trl_shared.replay._compat import CPU, has_steps, try_set_per_row
 from trl_shared.replay.buffer import SharedBuffer
-from trl_shared.replay.indexing import as_key
 from trl_shared.replay.layout import clean
+from trl_shared.replay.priority_values import Source
 from trl_shared.replay.rows import spread
+from trl_shared.replay.tails import multi_steps
 from trl_shared.replay.threads import on_one_thread
-from trl_shared.replay.values import Key
+from trl_shared.replay.values import Key, as_key
+from trl_shared.ring import priorities
 
 
 class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     """What a `TensorDictReplayBuffer` becomes when it is given a `SharedStorage`."""
 
     _fields: tuple[str | Key, ...] | None = None
+    _reduction = "max"  # for a handle whose sampler has none
 
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, as a TensorDict, a dict, or with `fields` a tuple."""
-        if (data := self._to_write(data, batched=False)) is None:
-            return self._no_indices()
-        index = self._add(data) if timeout is None else self._add(data, timeout)
-        if type(data) is not dict:
-            self._label(data, torch.as_tensor(index, device=CPU), batched=False)
-        return index
+        if self._fields is not None:
+            data = self._named(data)
+        if not has_steps(self._transform):
+            return self._add_row(data, timeout)
+        as_step = bool(multi_steps(self._transform))  # which need a dimension for time
+        data = self._as_tensordict(data, batched=False)
+        return self._transform_and_write(data, lambda row: self._add_row(row, timeout), as_step)
 
     def extend(
         self, tensordicts: Any, *, update_priority: bool | None = None, timeout: float | None = None
@@ -40,25 +45,55 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         Args:
             tensordicts: a TensorDict, a dict of arrays or a list of rows; with `fields`, also a
                 tuple of arrays.
-            timeout: seconds to wait for a paused writer of the same slots; 20 if not given.
+            update_priority: False to give the rows the running maximum, not their "td_error".
+            timeout: seconds to wait for room under a rate limit or in a queue, for ever if not
+                given; and for a paused writer of the same slots, 20 if not given.
         """
-        if (data := self._to_write(tensordicts, batched=True)) is None:
-            return self._no_indices()
-        index: Tensor = (
-            self._extend(data) if timeout is None else self._extend(data, timeout=timeout)
+        data = tensordicts if self._fields is None else self._all_named(tensordicts, True)
+        is_used = update_priority is not False
+        if not has_steps(self._transform) or (isinstance(data, list) and not data):
+            return self._add_batch(data, timeout, is_used)
+        index: Tensor = self._transform_and_write(
+            self._as_tensordict(data, batched=True),
+            lambda rows: self._add_batch(rows, timeout, is_used),
         )
+        return index
+
+    def _add_row(self, data: Any, timeout: float | None) -> Any:
+        index = super()._add_row(data, timeout)
+        if type(data) is not dict:
+            self._label(data, torch.as_tensor(index, device=CPU), batched=False)
+        return index
+
+    def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Tensor:
+        index: Tensor = SharedBuffer._add_batch(self, data, timeout, update_priority)
         self._label(data, index, batched=True)
         return index
 
-    def _to_write(self, data: Any, batched: bool) -> Any:
-        if self._fields is not None:
-            data = self._all_named(data, batched)
-        if not has_steps(self._transform) or (isinstance(data, list) and not data):
+    def _as_tensordict(self, data: Any, batched: bool) -> Any:
+        if is_tensor_collection(data):
             return data
-        if not is_tensor_collection(data):
-            ndim = max(self._storage.ndim, self._dim_extend * batched + 1)
-            data = clean(data, ndim, batched, self._rows.known_layout)
-        return self._inverse(data)
+        ndim = max(self._storage.ndim, self._dim_extend * batched + 1)
+        return clean(data, ndim, batched, self._rows.known_layout)
+
+    def _source(self, is_used: bool = True) -> Source:
+        reduction = self._sampler.reduction if self._is_prioritized else self._reduction
+        return Source(self.priority_key, reduction, is_used)
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """Sets the priorities of a sampled batch to its "td_error", for every process.
+
+        Rows that were overwritten since the sample are skipped, and counted in `stats()`.
+        """
+        if not (self._is_prioritized or priorities.are_used(self._rows.ring)):
+            return
+        has_slices = self._is_prioritized and isinstance(self._sampler, SliceSampler)
+        index, errors, generations = priority_updates.from_batch(
+            self._rows, data, self._source(), has_slices
+        )
+        if errors is None:  # as in TorchRL
+            errors = torch.tensor(priorities.running_maximum(self._rows.ring), device=CPU)
+        self._set_priorities(index, errors, generations)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         super().__setitem__(index, value if as_key(index) else self._all_named(value, True))
@@ -82,6 +117,8 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def _label(self, data: Any, index: Tensor, batched: bool) -> None:
         """As TorchRL does, tells the caller's TensorDict where it went. The write is committed,
         so one that cannot take the label goes without."""
+        if self._is_prioritized and isinstance(data, TensorDictBase) and not data.is_locked:
+            data.pop("index_generation", None)  # that of the place that it was sampled from
         is_plain = self._storage.ndim == 1 and not self._dim_extend
         if is_plain and try_set_per_row(data, "index", index):
             return
@@ -135,5 +172,5 @@ def _set_info(data: Any, key: str, value: Any) -> None:
             f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "
             f"{tuple(data.batch_size)}; use a ReplayBuffer and sample(return_info=True)"
         )
-    with data.unlock_():
+    with data.unlock_() if data.is_locked else contextlib.nullcontext():
         data.set(key, spread(value, data.batch_size))

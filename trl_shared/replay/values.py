@@ -20,6 +20,16 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 _MAX_LIST_DEPTH = 64
 
 
+def as_key(index: Any) -> Key | None:
+    """The path of a nested key, or None if `index` is not one."""
+    if isinstance(index, str):
+        return (index,)
+    if not isinstance(index, tuple) or not index:
+        return None
+    parts = [as_key(part) for part in index]
+    return tuple(name for part in parts for name in part or ()) if all(parts) else None
+
+
 def describe(key: Key) -> str:
     return f"column {key[0] if len(key) == 1 else key!r}" if key else "the data"
 

@@ -8,8 +8,10 @@ from torchrl.data import Writer
 
 from trl_shared.replay import indexing
 from trl_shared.replay._compat import CPU
+from trl_shared.replay.priority_values import Source
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints
+from trl_shared.ring.streams import Streams
 
 if TYPE_CHECKING:
     from trl_shared.replay.storage import SharedStorage
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
 class SharedWriter(Writer):
     """Writes to a `SharedStorage` first in, first out, in step with every other process.
 
-    A buffer built on a `SharedStorage` gets one by itself. It keeps no state of its own, and
-    always tracks generations; its arguments are `RoundRobinWriter`'s and have no effect.
+    A buffer built on a `SharedStorage` gets one by itself. It always tracks generations; its
+    arguments are `RoundRobinWriter`'s and have no effect.
 
     Example:
         >>> import torch
@@ -43,15 +45,25 @@ class SharedWriter(Writer):
                 "storage=SharedStorage(max_size), or use RoundRobinWriter"
             )
         self._storage = storage
+        self._streams = Streams()
 
-    def add(self, data: Any, *, timeout: float | None = None) -> int | Tensor:
+    def add(
+        self, data: Any, *, timeout: float | None = None, _source: Source | None = None
+    ) -> int | Tensor:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
-        slots = self._storage._rows.append(data, False, 0, timeout)
+        slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _source)
         return int(slots) if self._storage.ndim == 1 else self._per_transition(slots)
 
-    def extend(self, data: Any, *, timeout: float | None = None, time_dim: int = 0) -> Tensor:
+    def extend(
+        self,
+        data: Any,
+        *,
+        timeout: float | None = None,
+        time_dim: int = 0,
+        _source: Source | None = None,
+    ) -> Tensor:
         """Writes the rows along `time_dim` side by side, and returns their indices."""
-        slots = self._storage._rows.append(data, True, time_dim, timeout)
+        slots = self._storage._rows.append(data, True, time_dim, timeout, self._streams, _source)
         return slots if self._storage.ndim == 1 else self._per_transition(slots)
 
     def generations_of(self, index: Any) -> Tensor:

@@ -7,6 +7,8 @@ from numbers import Real
 # The longest sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
 # nobody, so this bounds how long a death goes unnoticed (G3).
 NAP = 0.02
+# Seconds before a call with no timeout gives up on a wait that should take a moment (G4).
+PATIENCE = 20.0
 
 
 class Deadline:
@@ -18,6 +20,9 @@ class Deadline:
     def nap(self) -> float:
         """How long to sleep before looking again; 0 once the time is up."""
         return max(0.0, min(NAP, self._end - time.monotonic()))
+
+    def left(self) -> float | None:
+        return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)
 
 
 def check_timeout(timeout: object) -> None:

@@ -2,30 +2,39 @@
 
 import numpy as np
 
+from trl_shared._native import core
+from trl_shared.ring import priorities
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import WORD, Schema
+from trl_shared.ring.streams import Streams
 
 _STEP_BYTES = 4 << 20  # bounds the copy's journal
+_COUNTERS = (
+    core.STREAMS,
+    core.SAMPLE_CALLS,
+    core.SAMPLED_ROWS,
+    core.SAMPLE_WAITS,
+    core.PRIORITIZED,
+    core.STALE_UPDATES,
+)
 
 
 def duplicate(ring: Ring) -> Ring:
-    """An unnamed ring with the same rows, slots, generations and counts.
+    """An unnamed ring with the same rows, slots, generations, priorities and counts.
 
     Beside busy writers each row is whole, but they are not one moment's snapshot.
     """
     while True:
-        copy = Ring.open(
-            ring.settings, parent=ring.segment.path.parent, defaults=ring.segment.record["defaults"]
-        )
+        schema, defaults = ring.schema, ring.segment.record["defaults"]
+        copy = Ring.open(ring.settings, None, ring.segment.path.parent, defaults, ring.limit)
         try:
-            if schema := ring.schema:
+            if schema:
                 _copy_rows(ring, copy, copy.define(schema))
         except DeadSlot:  # emptied meanwhile
             continue
-        copy.new_streams(ring.new_streams(0))
-        copy.end_stream()
-        copy.count_samples(*ring.count_samples(0, 0))
+        for counter in _COUNTERS:
+            copy.count(counter, ring.count(counter))
         return copy
 
 
@@ -33,14 +42,22 @@ def _copy_rows(ring: Ring, copy: Ring, schema: Schema) -> None:
     state = ring.state()
     dropped = state.floor % schema.capacity
     lap = state.floor - dropped
-    copy.restart(ticket=lap, written=state.written - (state.cursor - lap))
+    written, inserted = (count - (state.cursor - lap) for count in (state.written, state.inserted))
+    copy.restart(ticket=lap, written=written, inserted=max(0, inserted), taken=state.taken)
 
     widths = [*schema.widths, WORD]
     step = min(schema.capacity, _STEP_BYTES // sum(widths) + 1)
     columns = [np.empty(step * width, np.uint8) for width in widths]
     addresses = [column.ctypes.data for column in columns]
+    streams = Streams()  # unused, as each row brings its own id; the ring's must start later
     for first in range(state.floor, state.cursor, step):
         slots = np.arange(first, min(first + step, state.cursor)) % schema.capacity
+        cells = slots[:, None] * schema.lane_count + np.arange(schema.lane_count)
+        values = np.empty(cells.size, np.float32)
         ring.read(slots.ctypes.data, slots.size, addresses)
-        copy.append(addresses, slots.size, dropped=dropped)
+        priorities.read(ring, cells.ctypes.data, cells.size, values.ctypes.data)
+        copy.append(
+            addresses, slots.size, streams=streams, priorities=values.ctypes.data, restored=dropped
+        )
         dropped = 0
+    copy.native.running_maximum(priorities.running_maximum(ring))

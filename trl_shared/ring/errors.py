@@ -9,6 +9,10 @@ class DeadSlot(IndexError):
     """A slot holds no row: it is past the end, or the buffer was emptied."""
 
 
+class Limited(RuntimeError):
+    """Others have used the room or the rows that the limit allowed. Nothing was changed."""
+
+
 class ShutDown(RuntimeError):
     """Some process has ended the run."""
 

@@ -1,13 +1,16 @@
 """Makes and checks the files of a ring. docs/format.md describes them."""
 
+import contextlib
 import hashlib
 import os
 import re
+import uuid
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import WORD, Schema, Settings
 from trl_shared.shm.folder import RECORD, Folder, sweep
 from trl_shared.shm.records import damaged, encode, read_record, write_record
@@ -16,13 +19,18 @@ from trl_shared.shm.segment import Segment
 
 _PAGE = 4096
 _SCHEMA = "schema.json"
+_LIMIT = "limit.json"
 _COLUMN_FOLDERS = re.compile("columns-[0-9a-f]{32}")
 
 
-def furnish(settings: Settings, defaults: dict[str, Any], folder: Path) -> dict[str, Any]:
+def furnish(
+    settings: Settings, limit: Limit | None, defaults: dict[str, Any], folder: Path
+) -> dict[str, Any]:
     reserve(folder, {"control": core.CONTROL_BYTES})
     if core.format(os.fsencode(folder)) != core.DONE:
         raise damaged(folder, "the new control file has gone")
+    if limit is not None:
+        publish_limit(folder, limit)
     return {"format": core.FORMAT_VERSION, "settings": asdict(settings), "defaults": defaults}
 
 
@@ -34,11 +42,33 @@ def read_settings(segment: Segment) -> Settings:
             f"format {core.FORMAT_VERSION}; upgrade trl_shared"
         )
     try:
-        if version != core.FORMAT_VERSION or not isinstance(segment.record["defaults"], dict):
+        if version not in (1, core.FORMAT_VERSION) or not isinstance(
+            segment.record["defaults"], dict
+        ):
             raise ValueError("unknown format")
         return Settings.checked(**segment.record["settings"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(segment.path / RECORD, repr(error)) from None
+
+
+def publish_limit(segment: Path, limit: Limit) -> None:
+    """Makes `limit` the ring's, unless it has one. The first write makes it `NO_LIMIT`."""
+    draft = segment / f"limit-{uuid.uuid4().hex}"
+    try:
+        write_record(draft, asdict(limit))
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, segment / _LIMIT)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_limit(segment: Path, settings: Settings) -> Limit | None:
+    try:
+        return Limit.checked(settings, **read_record(segment / _LIMIT))
+    except FileNotFoundError:
+        return None
+    except (TypeError, ValueError) as error:
+        raise damaged(segment / _LIMIT, repr(error)) from None
 
 
 def publish_schema(segment: Path, schema: Schema, first_rows: int) -> None:
@@ -55,6 +85,7 @@ def publish_schema(segment: Path, schema: Schema, first_rows: int) -> None:
         first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
         reserve(folder.path, schema.files(), spare=first_journal)
         write_record(folder.path / RECORD, record)
+        publish_limit(segment, NO_LIMIT)
         folder.publish(segment / _SCHEMA)
     except OSError:
         if not (segment / _SCHEMA).exists():
@@ -74,6 +105,14 @@ def read_schema(segment: Path, settings: Settings) -> tuple[Schema, Path] | None
         return Schema.from_record(record, settings), _column_folder(segment, record)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(segment / _SCHEMA, repr(error)) from None
+
+
+def upgrade(segment: Segment, schema: Schema, columns: Path) -> None:
+    """Format 1 lacks three files. Its other bytes mean the same, as do zeros in those files."""
+    if segment.record["format"] == 1:
+        sizes = schema.files()
+        reserve(columns, {name: sizes[name] for name in ("edited", "priorities")})
+        publish_limit(segment.path, NO_LIMIT)
 
 
 def grow_journal(segment: Path, journal: int, needed: int) -> int:

@@ -4,39 +4,30 @@ Rows come and go as one address per column, of memory that holds them side by si
 leave a column out. One more address may follow, for the rows' 64-bit stream ids.
 """
 
+import contextlib
 import errno
-import math
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from trl_shared._native import core
-from trl_shared.ring import files
+from trl_shared.ring import deadline as clock
+from trl_shared.ring import files, gate
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown, edits_outrun
+from trl_shared.ring.errors import Conflict, DeadSlot, Limited, ShutDown, edits_outrun
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Schema, Settings
-from trl_shared.shm.forks import renew_after_fork
+from trl_shared.ring.state import State
+from trl_shared.ring.streams import Streams
 from trl_shared.shm.records import damaged
 from trl_shared.shm.segment import Segment
 
-# Seconds before a call with no timeout gives up on a wait that should take a moment (G4).
-PATIENCE = 20.0
-
 _ANY_SLOT = -1
-_ANY_EDIT = (1 << 64) - 1
+_ANY_EDIT = _NO_BOUND = (1 << 64) - 1
 
 _Reply = tuple[int, int, int]
-
-
-class State(NamedTuple):
-    operation: int  # how many have been committed
-    floor: int
-    cursor: int
-    written: int
-    restarts: int
-    shut_down: int
 
 
 class _Closed:
@@ -53,11 +44,12 @@ class Ring:
         self.columns: Path | None = None
         self._schema: Schema | None = None
         self._capacity = self._piece_rows = self._lanes = 0
-        self._stream = 0
-        self._core = core.Core()
-        if self._core.open(os.fsencode(segment.path)) != core.DONE:
+        self._limit: Limit | None = None
+        self.is_unlimited = False  # known to be, that is; quicker than `limit`
+        self._streams = Streams()
+        self.native = core.Core()
+        if self.native.open(os.fsencode(segment.path)) != core.DONE:
             raise damaged(segment.path, "the control file, or another C library made it")
-        renew_after_fork(self)
 
     @classmethod
     def open(
@@ -66,9 +58,13 @@ class Ring:
         name: str | None = None,
         parent: str | os.PathLike[str] | None = None,
         defaults: dict[str, Any] | None = None,
+        limit: Limit | None = None,
     ) -> "Ring":
-        """Opens the ring of that name or makes one. `defaults` are kept for whoever attaches."""
-        furnish = partial(files.furnish, settings, defaults or {})
+        """Opens the ring of that name or makes one. `defaults` are kept for whoever attaches.
+
+        With no `limit`, one that exists keeps its own, and a new one can still be given one.
+        """
+        furnish = partial(files.furnish, settings, limit, defaults or {})
         if name is None:
             return cls(Segment.create(furnish, parent))
         ring = cls(Segment.find_or_create(name, furnish))
@@ -82,7 +78,7 @@ class Ring:
 
     def close(self) -> None:
         # A call in another thread keeps its own reference, and so its mappings.
-        self._core = cast(core.Core, _Closed())
+        self.native = cast(core.Core, _Closed())
         self.segment.close()
 
     @property
@@ -91,14 +87,37 @@ class Ring:
 
     @property
     def closed(self) -> bool:
-        return isinstance(self._core, _Closed)
+        return isinstance(self.native, _Closed)
 
     def __reduce__(self) -> tuple[type["Ring"], tuple[Segment, bool]]:
         self.state()  # refuses a closed handle
         return Ring, (self.segment, self.readonly)
 
-    def _after_fork(self) -> None:
-        self.end_stream()
+    def check_writable(self) -> None:
+        if self.readonly:
+            raise PermissionError(
+                errno.EACCES, "this handle is read-only; attach without readonly=True to write"
+            )
+
+    # The limit
+
+    @property
+    def limit(self) -> Limit | None:
+        """None until some process has set one, or has written."""
+        if self._limit is None and (limit := files.read_limit(self.segment.path, self.settings)):
+            self._limit, self.is_unlimited = limit, limit == NO_LIMIT
+        return self._limit
+
+    def require_limit(self, limit: Limit) -> None:
+        if self.limit is None:
+            self.check_writable()
+            files.publish_limit(self.segment.path, limit)
+        if self.limit != limit:
+            raise ValueError(
+                f"this buffer has {self.limit}, not {limit}. That binds every process, and is "
+                "fixed by the first write at the latest; pass the same settings, use "
+                "trl_shared.attach(name), or make a new buffer"
+            )
 
     # The schema
 
@@ -109,11 +128,14 @@ class Ring:
             has_rows = self.state().cursor > 0  # first, as rows come only after a schema
             if found := files.read_schema(self.segment.path, self.settings):
                 schema, columns = found
-                arguments = schema.capacity, schema.max_journal, schema.widths
-                if self._core.bind(os.fsencode(columns), *arguments) != core.DONE:
+                files.upgrade(self.segment, schema, columns)
+                if self.limit is None:
+                    raise damaged(self.segment.path, "its limit is missing")
+                sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
+                if self.native.bind(os.fsencode(columns), *sizes, schema.widths) != core.DONE:
                     raise damaged(columns, "a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
-                self._lanes, self.columns = math.prod(schema.lanes), columns
+                self._lanes, self.columns = schema.lane_count, columns
                 self._schema = schema  # last, as other threads go by it
             elif has_rows:
                 raise damaged(self.segment.path, "it has rows but no schema")
@@ -127,43 +149,42 @@ class Ring:
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         """Returns the ring's schema: this one, unless another was defined first."""
-        if self.readonly:
-            raise _read_only()
-        if self.state().shut_down:
+        self.check_writable()
+        if (state := self.state()).shut_down:
             raise ShutDown()
         if self.schema is None:
+            gate.bound_for_write(self.limit or NO_LIMIT, state, first_rows, schema.lane_count)
             files.publish_schema(self.segment.path, schema, first_rows)
         return self.require_schema()
 
     # Counts
 
     def state(self) -> State:
-        return State._make(self._core.state())
+        return State._make(self.native.state())
 
     def size(self) -> int:
         """The number of live rows. They fill the slots from 0 up."""
-        return self._core.size()
+        return self.native.size()
 
     def transitions(self, rows: int) -> int:
         if rows and not self._lanes:
             self.require_schema()
         return rows * self._lanes
 
-    def new_streams(self, count: int = 1) -> int:
-        """The last of `count` stream ids that no process has had from this ring before."""
-        return self._core.count(core.STREAMS, count)
+    def count(self, counter: int, amount: int = 0) -> int:
+        """Adds to one of the counters that all processes share, and returns it."""
+        return self.native.count(counter, amount)
+
+    def new_stream(self) -> int:
+        return self.native.count(core.STREAMS, 1)
 
     def new_seed(self) -> int:
         """Counted apart from streams, so that when others write does not change a run's seeds."""
-        return self._core.count(core.SEEDS, 1)
-
-    def end_stream(self) -> None:
-        """The next rows that this handle appends get a new stream id."""
-        self._stream = 0
+        return self.native.count(core.SEEDS, 1)
 
     def count_samples(self, calls: int, rows: int) -> tuple[int, int]:
         """Adds to the totals of all processes, and returns them."""
-        count = self._core.count
+        count = self.native.count
         return count(core.SAMPLE_CALLS, calls), count(core.SAMPLED_ROWS, rows)
 
     # Writes
@@ -175,28 +196,52 @@ class Ring:
         slots: int = 0,
         timeout: float | None = None,
         at: int = _ANY_SLOT,
-        dropped: int = 0,
+        streams: Streams | None = None,
+        priorities: int = 0,
+        restored: int | None = None,
     ) -> None:
         """Appends rows, and writes each one's slot to the address `slots`.
 
         Args:
             at: raise `Conflict` unless the cursor is at this slot.
-            dropped: tickets to pass over first. Nobody may read until later rows fill the ring.
+            priorities: the address of a checked float per transition, if not the running maximum.
+            restored: for rows that were in a ring before, and so pass no limit: how many tickets
+                to pass over first. Nobody may then read until later rows fill the ring.
         """
-        if not self._stream:
-            self._stream = self.new_streams()
-        capacity = self._capacity
+        stream = (streams or self._streams).current(self.new_stream)
+        capacity, dropped = self._capacity, restored or 0
+        limit = None if self.is_unlimited or restored is not None else self.limit
+        if limit and rows > self._piece_rows:  # G5: refused before its first piece
+            gate.bound_for_write(limit, self.state(), rows, self._lanes)
         # Of a batch longer than the ring only the last rows need copying, if they go in at once.
         start = rows - capacity if rows > capacity == self._piece_rows else 0
         done = 0
         while done < rows:
             count = min(rows - start, self._piece_rows)
-            arguments = sources, start, count, dropped + start - done, self._stream, at
-            ticket = self._commit(self._core.append, arguments, timeout) - (start - done)
+            arguments = sources, priorities, start, count, dropped + start - done, stream, at
+            if limit:
+                ticket = self._append_within(limit, arguments, start - done + count, timeout)
+            else:
+                ticket = self._commit(self.native.append, (*arguments, _NO_BOUND, 0), timeout)
+            ticket -= start - done
             start += count
             if slots:
                 core.fill_slots(slots + 8 * done, ticket, start - done, capacity)
             done, dropped, at = start, 0, _ANY_SLOT
+
+    def _append_within(
+        self, limit: Limit, arguments: tuple[Any, ...], rows: int, timeout: float | None
+    ) -> int:
+        self.check_writable()
+        deadline = Deadline(timeout)
+        while True:
+            bound = gate.wait_for_room(self, limit, rows, deadline)
+            with contextlib.suppress(Limited):
+                return self._commit(self.native.append, (*arguments, *bound), deadline.left())
+
+    def claim(self, count: int, bound: int, restarts: int) -> None:
+        """Counts transitions as taken. Raises `Limited` if `taken` would pass `bound`."""
+        self._commit(self.native.claim, (count, bound, restarts), None)
 
     def edit(
         self,
@@ -218,17 +263,20 @@ class Ring:
         piece = self.require_schema().piece_rows(c for c, address in enumerate(sources) if address)
         for start in range(0, rows, piece):
             arguments = sources, start, min(rows - start, piece), tickets, since
-            if skipped := self._commit(self._core.edit, arguments, timeout):
+            if skipped := self._commit(self.native.edit, arguments, timeout):
                 gone = start + skipped
         return gone
 
-    def restart(self, *, ticket: int = 0, written: int | None = None) -> None:
+    def restart(
+        self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
+    ) -> None:
         """Drops every row and goes on from the next lap, or from the lap of `ticket` if later."""
-        self._commit(self._core.restart, (ticket, -1 if written is None else written), None)
+        arguments = ticket, -1 if written is None else written, inserted, taken
+        self._commit(self.native.restart, arguments, None)
 
     def shutdown(self) -> None:
         try:
-            self._commit(self._core.shutdown, (), None)
+            self._commit(self.native.shutdown, (), None)
         except ShutDown:
             return
 
@@ -236,14 +284,14 @@ class Ring:
         self, attempt: Callable[..., _Reply], arguments: tuple[Any, ...], timeout: float | None
     ) -> int:
         """Repeats an attempt until it commits. One that fails has changed nothing (G5)."""
-        if self.readonly:
-            raise _read_only()
+        if self.readonly and attempt != self.native.claim:
+            self.check_writable()
         deadline = None
         while True:
             outcome, value, journal = attempt(*arguments)
             if outcome == core.DONE:
                 return value
-            deadline = deadline or Deadline(PATIENCE if timeout is None else timeout)
+            deadline = deadline or Deadline(clock.PATIENCE if timeout is None else timeout)
             if outcome == core.BLOCKED:
                 self._wait_for_writer(value, journal, deadline)
             elif outcome == core.OUTRUN:
@@ -251,20 +299,20 @@ class Ring:
                     raise edits_outrun(deadline.timeout)
             elif outcome == core.NEEDS_ROOM:
                 size = files.grow_journal(self.segment.path, journal, value)
-                self._core.journal_grew(journal, size)
+                self.native.journal_grew(journal, size)
             elif outcome == core.UNBOUND:
                 self.require_schema()
             else:
-                raise self._error(outcome)
+                raise self.error(outcome)
 
     def _wait_for_writer(self, operation: int, journal: int, deadline: Deadline) -> None:
         if not (nap := deadline.nap()):
             cause = "is copying to the same slots" if operation else "and others hold every journal"
             raise TimeoutError(
                 f"could not write within {deadline.timeout} s: process "
-                f"{self._core.holder(journal)} {cause}. If it is paused, resume it or kill it"
+                f"{self.native.holder(journal)} {cause}. If it is paused, resume it or kill it"
             )
-        self._core.await_finish(operation, nap)
+        self.native.await_finish(operation, nap)
 
     # Reads
 
@@ -280,45 +328,26 @@ class Ring:
         done, deadline = 0, None
         while True:
             before = done
-            outcome, done = self._core.read(indices, count, parts, targets, generations, done)
+            outcome, done = self.native.read(indices, count, parts, targets, generations, done)
             if outcome != core.DONE:
-                raise self._error(outcome)
+                raise self.error(outcome)
             if done == count:
                 return
             if deadline is None or done > before:
-                deadline = Deadline(PATIENCE)
+                deadline = Deadline(clock.PATIENCE)
             if not deadline.nap():
                 raise TimeoutError(
-                    f"for {PATIENCE} s, writers replaced a row faster than it could be read; "
-                    "use a larger buffer"
+                    f"for {deadline.timeout} s, writers replaced a row faster than it could be "
+                    "read; use a larger buffer"
                 )
 
-    def wait_until(
-        self, ready: Callable[[], bool], deadline: Deadline, cancelled: Callable[[], bool]
-    ) -> bool:
-        """Sleeps between commits until `ready()`. Returns False if time is up or `cancelled()`."""
-        while not cancelled():
-            state = self.state()
-            if ready():
-                return True
-            if state.shut_down:
-                raise ShutDown()
-            if not (nap := deadline.nap()):
-                break
-            self._core.await_commit(state.operation, nap)
-        return False
-
-    def _error(self, outcome: int) -> Exception:
+    def error(self, outcome: int) -> Exception:
         if outcome == core.SHUT_DOWN:
             return ShutDown()
         if outcome == core.CONFLICT:
             return Conflict("another write came first")
+        if outcome == core.LIMITED:
+            return Limited()
         if outcome == core.DEAD_SLOT:
             return DeadSlot(f"an index names no row; the buffer holds {self.size()} rows")
         return damaged(self.segment.path, "the control file or a journal")
-
-
-def _read_only() -> PermissionError:
-    return PermissionError(
-        errno.EACCES, "this handle is read-only; attach without readonly=True to write"
-    )

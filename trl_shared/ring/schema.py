@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from trl_shared._native import core
+
 MAX_SIZE = 1 << 40
 MAX_NDIM = 8
 MAX_COLUMNS = 4096
@@ -13,6 +15,7 @@ MAX_BYTES = 1 << 56  # keeps every offset in the extension far from overflow
 
 PIECE_BYTES = 256 << 20
 WORD = 8
+PRIORITY_BYTES = 4
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -23,6 +26,15 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not low <= (number := operator.index(value)) <= high:
         raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
+    return number
+
+
+def real_number(name: str, value: Any, low: float, high: float) -> float:
+    """Takes NumPy's scalars and tensors of one element too."""
+    if isinstance(value, bool | complex) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not low <= (number := float(value)) <= high:
+        raise ValueError(f"{name} must be from {low:.3g} to {high:.3g}, not {value!r}")
     return number
 
 
@@ -95,6 +107,15 @@ class Schema:
     def widths(self) -> list[int]:
         return [column.width for column in self.columns]
 
+    @property
+    def lane_count(self) -> int:
+        return math.prod(self.lanes)
+
+    @property
+    def log_length(self) -> int:
+        """A sampler that falls further behind reads every priority, at most 16 per update."""
+        return max(64, 1 << (self.capacity * self.lane_count // 16).bit_length())
+
     def piece_rows(self, columns: Iterable[int] | None = None) -> int:
         """The most rows that one operation writes, to all columns or to these."""
         widths = self.widths
@@ -103,14 +124,19 @@ class Schema:
 
     @property
     def max_journal(self) -> int:
-        """Room for any piece, with its tickets or stream ids, its offsets and its padding."""
+        """Room for any piece, with its tickets, stream ids, priorities, offsets and padding."""
         per_row, per_column = 2 * WORD, WORD + 64
         width = sum(self.widths)
         data = min(self.capacity * width, PIECE_BYTES + width)
+        data += PRIORITY_BYTES * self.lane_count * self.piece_rows()
         return data + per_row * self.piece_rows([]) + per_column * (len(self.columns) + 2)
 
     def files(self) -> dict[str, int]:
         """The ring's files and their sizes. Keys never become file names."""
         widths = {str(number): width for number, width in enumerate(self.widths)}
         widths |= {"streams": WORD, "stamps": WORD}
-        return {name: width * self.capacity for name, width in widths.items()}
+        priorities = self.capacity * self.lane_count + self.log_length
+        return {name: width * self.capacity for name, width in widths.items()} | {
+            "edited": WORD * (len(self.columns) + 1),
+            "priorities": core.PRIORITY_HEADER_BYTES + WORD * priorities,
+        }

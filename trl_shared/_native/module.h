@@ -1,0 +1,29 @@
+/* What the files of the Python face share; core.pyi documents that face. */
+#ifndef TRL_MODULE_H
+#define TRL_MODULE_H
+
+#include "match.h" /* first, as it includes Python.h */
+
+#include "ring.h"
+
+typedef struct {
+    PyObject ob_base;
+    Ring ring;
+} Core;
+
+static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
+
+/* module.c. Each sets a Python error when it returns NULL. */
+PyObject *outcome_or_errno(Outcome outcome, const char *folder);
+const Table *mapped_table(Ring *ring);
+char **addresses_from(Ring *ring, PyObject *list, size_t *width);
+
+/* module_sampling.c */
+PyObject *core_new_index(PyObject *self, PyObject *args);
+PyObject *core_sample(PyObject *self, PyObject *args);
+PyObject *core_update_priorities(PyObject *self, PyObject *args);
+PyObject *core_read_priorities(PyObject *self, PyObject *args);
+PyObject *core_running_maximum(PyObject *self, PyObject *args);
+PyObject *find_bad_priority(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,88 @@
+"""Updates priorities, from any of the forms in which a buffer gives out indices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_shared.replay import indexing
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.priority_values import Source, checked
+from trl_shared.replay.rows import Rows, are_slots
+from trl_shared.replay.threads import on_one_thread
+from trl_shared.replay.values import as_tensor
+
+
+def update(rows: Rows, index: Any, priority: Any, generation: Any = None) -> None:
+    """`index` holds flat indices, or coordinates as a tuple or along its last dimension."""
+    cells = _cells(rows, index)
+    errors = as_tensor(priority, ("priority",))
+    if errors.numel() == 1:  # as in TorchRL, one priority is for all
+        errors = errors.reshape(1).expand(cells.numel())
+    generations = None if generation is None else _integers(generation)
+    if generations is not None and generations.numel() != cells.numel():
+        raise ValueError(
+            f"there are {cells.numel()} indices but {generations.numel()} generations; pass the "
+            '"index" and "index_generation" of one sample'
+        )
+    rows.update_priorities(cells, generations, checked(errors, cells.numel(), "priority"))
+
+
+def from_batch(
+    rows: Rows, data: Any, source: Source, has_slices: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The indices, priorities and generations in a TensorDict that a buffer returned."""
+    index, generations = data.get("index", None), data.get("index_generation", None)
+    if index is None:
+        raise KeyError('the batch has no "index"; keep the one that sample() gave it')
+    shape, ndim = data.batch_size, 1 + len(rows.layout.lanes)
+    # The batch's first dimensions count transitions; the others lie within one.
+    lead = max(0, len(shape) - len(rows.layout.batch_shape))
+    if has_slices and lead > 1:  # as in TorchRL, a slice's errors go to its first step
+        lead -= 1
+    count = shape[:lead].numel()
+    if ndim > 1 and (index.shape[-1:] != (ndim,) or index.shape == shape):
+        raise ValueError(
+            f'with ndim={ndim}, "index" must hold coordinates, as it does after sample() or '
+            "extend(); use update_priority(index, priority) for rows that you indexed"
+        )
+    if (index.shape != (count,) or ndim > 1) and count:
+        index = index.reshape(count, -1, ndim)[:, 0]
+    if generations is not None and generations.ndim > lead and count:
+        generations = generations.reshape(count, -1)[:, 0]
+    if (errors := data.get(source.key, None)) is not None:
+        errors = checked(as_tensor(errors, (source.key,)), count, source.key, source.reduction)
+    return index, errors, generations
+
+
+def _integers(index: Any) -> Tensor:
+    if type(index) is Tensor and are_slots(index):
+        return index
+    integers = torch.as_tensor(indexing.as_index((index,))[0], device=CPU)
+    if integers.dtype is not torch.int64:
+        raise IndexError("priorities go by integer indices, not by a mask; use its nonzero()")
+    return integers
+
+
+def _cells(rows: Rows, index: Any) -> Tensor:
+    if isinstance(index, slice):
+        return indexing.slots_of(index, rows.ring.transitions(rows.ring.size()))
+    ndim = rows.ring.settings.ndim
+    if isinstance(index, tuple):
+        parts = list(map(_integers, index))
+        cells = on_one_thread(lambda: torch.stack(torch.broadcast_tensors(*parts), -1))
+    elif (cells := _integers(index)).ndim < 2 or ndim == 1:
+        return cells
+    if cells.shape[-1] != ndim:
+        raise IndexError(f"each index needs {ndim} coordinates, but has {cells.shape[-1]}")
+    return on_one_thread(lambda: _flat(rows, cells))
+
+
+def _flat(rows: Rows, coordinates: Tensor) -> Tensor:
+    cells = torch.zeros_like(coordinates[..., 0])
+    shape = (rows.layout.schema.capacity, *rows.layout.lanes)
+    for coordinate, size in zip(coordinates.unbind(-1), shape, strict=True):
+        if ((coordinate < 0) | (coordinate >= size)).any():
+            raise IndexError(f"an index lies outside the storage's shape, {shape}")
+        cells = cells * size + coordinate
+    return cells.contiguous()

@@ -1,0 +1,60 @@
+"""Finds the priorities that an actor sent with a batch."""
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.layout import Form, Layout, clean
+from trl_shared.replay.priority_values import Source, checked
+from trl_shared.replay.values import as_tensor
+from trl_shared.ring import priorities
+from trl_shared.ring.ring import Ring
+
+
+def among(
+    ring: Ring, layout: Layout, tensors: list[Tensor], count: int, source: Source
+) -> Tensor | None:
+    """The priorities in a batch's columns."""
+    if (column := layout.column_of(source.key)) is None or not source.is_used:
+        return None
+    try:
+        return _checked(layout, tensors[column], count, source)
+    except (TypeError, ValueError):
+        if priorities.are_used(ring):
+            raise
+        return None  # where nobody draws by priority, the key may hold anything
+
+
+def columns_of(
+    ring: Ring, layout: Layout, data: object, form: Form, source: Source | None
+) -> tuple[list[Tensor], int, Tensor | None]:
+    """`Layout.columns_of`, and the priorities. Where those are used, their key is optional."""
+    try:
+        tensors, count = layout.columns_of(data, form)
+    except KeyError:
+        if source is None or not priorities.are_used(ring):
+            raise
+        ndim = max(ring.settings.ndim, form.time_dim + 1)
+        if type(batch := clean(data, ndim, form.batched, layout)) is not TensorDict:
+            raise
+    else:
+        return tensors, count, source and among(ring, layout, tensors, count, source)
+
+    errors = batch.pop(source.key, None)
+    if (column := layout.column_of(source.key)) is not None:
+        lead = (batch.batch_size[form.time_dim],) * form.batched
+        maximum = torch.tensor(priorities.running_maximum(ring), device=CPU)
+        filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
+        filler = filler.transpose(0, form.time_dim) if form.time_dim else filler
+        batch.set(source.key, filler if errors is None else errors)
+    tensors, count = layout.columns_of(batch, form)
+    if errors is None or not source.is_used:
+        return tensors, count, None
+    errors = errors.transpose(0, form.time_dim) if form.time_dim else errors
+    return tensors, count, _checked(layout, errors, count, source)
+
+
+def _checked(layout: Layout, errors: Tensor, count: int, source: Source) -> Tensor:
+    errors = as_tensor(errors, (source.key,))
+    return checked(errors, count * layout.lane_count, source.key, source.reduction)

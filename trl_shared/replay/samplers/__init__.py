@@ -1,0 +1,1 @@
+"""Samplers that are right across processes: by priority, by slice, or both."""

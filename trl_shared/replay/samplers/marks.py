@@ -1,0 +1,70 @@
+"""Finds the columns that tell episodes apart, by `SliceSampler`'s settings."""
+
+import math
+import warnings
+from typing import Any
+
+from trl_shared.replay.layout import Layout
+from trl_shared.replay.values import describe
+from trl_shared.ring.index import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, Marks
+
+_USUAL_IDS = ("collector", "traj_ids"), "episode"
+
+
+def find_marks(layout: Layout, sampler: Any) -> Marks:
+    if (cells := layout.schema.capacity * layout.lane_count) > MAX_EPISODE_CELLS:
+        raise ValueError(
+            f"slices need a max_size of at most {MAX_EPISODE_CELLS:,}, not {cells:,}; split the "
+            "buffer"
+        )
+    end_keys = [key for key in sampler.end_keys or [sampler.end_key] if _has(layout, key)]
+    if len(end_keys) > MAX_ENDS:
+        raise ValueError(f"end_keys has {len(end_keys)} keys; combine them into {MAX_ENDS} at most")
+    id_keys = _USUAL_IDS if sampler.traj_key is None else [sampler.traj_key]
+    id_key = next((key for key in id_keys if _has(layout, key)), None)
+
+    if id_key is not None and (sampler._fetch_traj or not end_keys):
+        # A writer may use an id again once its episode is done.
+        ends = [_column(layout, key) for key in end_keys if _is_one_number(layout, key)]
+        step = _step_column(layout, sampler.step_key) if sampler.fragmented else NO_COLUMN
+        return Marks(_column(layout, id_key), step, tuple(ends))
+    if sampler.fragmented or not end_keys:
+        wanted = [*id_keys, *([] if sampler.fragmented else sampler.end_keys or [sampler.end_key])]
+        raise KeyError(
+            f"slices need one of the keys {wanted} to tell episodes apart, but the rows have "
+            "none; pass the sampler a traj_key or an end_key that they have"
+        )
+    if sampler.traj_key is not None:
+        warnings.warn(
+            f"the rows have no traj_key {sampler.traj_key!r}, so episodes are found by "
+            f"{end_keys} alone, and each flat batch counts as consecutive steps",
+            stacklevel=2,
+        )
+    return Marks(NO_COLUMN, NO_COLUMN, tuple(_column(layout, key) for key in end_keys))
+
+
+def _has(layout: Layout, key: Any) -> bool:
+    return layout.column_of(key) is not None
+
+
+def _is_one_number(layout: Layout, key: Any) -> bool:
+    column = layout.column_of(key)
+    return column is not None and math.prod(layout.shapes[column]) == layout.lane_count
+
+
+def _column(layout: Layout, key: Any) -> int:
+    if (column := layout.column_of(key)) is None:
+        raise KeyError(f"the sampler needs the key {key!r}, which the rows do not have")
+    if not _is_one_number(layout, key) or layout.dtypes[column].is_complex:
+        raise ValueError(
+            f"{describe(layout.leaves[column].key)} has shape "
+            f"{layout.shapes[column][len(layout.lanes) :]} per step, but slices need one real "
+            "number; for batches of shape [envs, time], make the storage with ndim=2"
+        )
+    return column
+
+
+def _step_column(layout: Layout, key: Any) -> int:
+    if layout.dtypes[column := _column(layout, key)].is_floating_point:
+        raise TypeError(f"step_key {key!r} must hold integers, not {layout.dtypes[column]}")
+    return column

@@ -1,0 +1,135 @@
+"""Sampling in proportion to priorities that every process shares."""
+
+from typing import Any
+
+import torch
+from torchrl.data.replay_buffers import PrioritizedSampler
+
+from trl_shared.replay import priority_updates
+from trl_shared.replay._compat import CPU
+from trl_shared.replay.priority_values import REDUCTIONS
+from trl_shared.replay.rows import NoRows, Rows, no_rows_to_sample
+from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
+from trl_shared.ring import priorities
+from trl_shared.ring.index import Rule
+from trl_shared.ring.schema import real_number
+
+_MAX_ALPHA = 7  # any float32 to this power, and any sum of such, is a float64
+_MAX_FLOAT = torch.finfo(torch.float32).max
+
+
+class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
+    """TorchRL's `PrioritizedSampler`, with one set of priorities for all processes.
+
+    A row is drawn in proportion to `(priority + eps) ** alpha`. Its "priority_weight" is the
+    least chance of any row, divided by its own, to the power `beta`. A new row gets the
+    "td_error" that it was written with, or else the largest priority so far.
+
+    Args:
+        alpha, beta: may be changed at any time, as TorchRL's schedulers do. Each process has
+            its own.
+        dtype: of the weights. Priorities are stored as float32.
+        reduction: how several errors in one row become its priority: "max", "min", "mean",
+            "median" or "sum".
+        max_priority_within_buffer: new rows get the largest priority in the buffer, as of this
+            sampler's last draw or update, rather than the largest ever.
+        max_capacity, device: accepted as TorchRL's keywords, and have no effect.
+
+    Example:
+        >>> import torch
+        >>> from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer
+        >>> rb = SharedReplayBuffer(1000, sampler=SharedPrioritizedSampler(), batch_size=4)
+        >>> _ = rb.extend({"observation": torch.randn(10, 3)})
+        >>> batch = rb.sample()
+        >>> batch["priority_weight"]
+        tensor([1., 1., 1., 1.])
+        >>> rb.update_tensordict_priority(batch.set("td_error", torch.rand(4)))
+    """
+
+    device = CPU
+    _is_prioritized = True
+
+    def __init__(
+        self,
+        alpha: float = 0.7,
+        beta: float = 0.5,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float,
+        reduction: str = "max",
+        max_priority_within_buffer: bool = False,
+        *,
+        max_capacity: int | None = None,
+        device: Any = None,
+    ) -> None:
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"reduction must be one of {list(REDUCTIONS)}, not {reduction!r}")
+        self.alpha, self.beta = alpha, beta
+        self._eps = real_number("eps", eps, 0, _MAX_FLOAT)
+        self.dtype = dtype
+        self.reduction = reduction
+        self._max_priority_within_buffer = bool(max_priority_within_buffer)
+
+    @property
+    def alpha(self) -> float:
+        """After a change, the next draw weighs every row anew."""
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        self._alpha = real_number("alpha", value, 0, _MAX_ALPHA)
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = real_number("beta", value, 0, _MAX_FLOAT)
+
+    @property
+    def max_size(self) -> int:
+        return self._rows_of(None).ring.settings.max_size
+
+    @property
+    def default_priority(self) -> float:
+        """What a new row gets if it brings none."""
+        return 1.0 if self._rows is None else priorities.running_maximum(self._rows.ring)
+
+    def update_priority(
+        self, index: Any, priority: Any, *, storage: Any = None, generation: Any = None
+    ) -> None:
+        """Sets priorities for every process. With `generation`, overwritten rows are skipped."""
+        rows = self._rows_of(storage)
+        priority_updates.update(rows, index, priority, generation)
+        if self._max_priority_within_buffer and rows.known_layout:
+            index = self._index_of(rows)
+            index.can_draw(index.last_rule or self._rule(rows, 0))
+
+    def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        """Gives these rows the priority of a new one."""
+        maximum = priorities.running_maximum(self._rows_of(storage).ring)
+        self.update_priority(index, maximum, storage=storage)
+
+    def _rule(self, rows: Rows, batch_size: int) -> Rule:
+        lowers = self._max_priority_within_buffer and not rows.ring.readonly
+        return Rule(1, 0, 0, True, self._alpha, self._beta, self._eps, lowers)
+
+    def _read(self, rows: Rows, batch_size: int) -> Sample:
+        if rows.known_layout is None:
+            raise no_rows_to_sample()
+        rule = self._rule(rows, batch_size)
+        if not (drawn := rows.draw_from(self._index_of(rows), rule, (batch_size,), self._rng)):
+            raise NoRows(_ALL_ZERO) if rows.ring.size() else no_rows_to_sample()
+        index = rows.coordinates(drawn.cells) if rows.layout.lanes else drawn.cells
+        slots = index[0] if isinstance(index, tuple) else index
+        info = {
+            "priority_weight": drawn.weights_as(self.dtype),
+            "index": index,
+            "index_generation": drawn.generations,
+        }
+        return Sample(rows.build(drawn.tensors, slots, by_lane=True), info)
+
+
+_ALL_ZERO = "Cannot sample, as every priority is 0; give the sampler an eps above 0."

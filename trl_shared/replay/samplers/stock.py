@@ -1,0 +1,30 @@
+"""Turns TorchRL's prioritized and slice samplers into their shared versions."""
+
+from typing import Any
+
+from torchrl.data.replay_buffers import PrioritizedSampler, PrioritizedSliceSampler, SliceSampler
+
+from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
+from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
+
+_SHARED: dict[type, Any] = {
+    PrioritizedSampler: SharedPrioritizedSampler,
+    SliceSampler: SharedSliceSampler,
+    PrioritizedSliceSampler: SharedPrioritizedSliceSampler,
+}
+# Its trees, its index and its compiled method.
+_PRIVATE_STATE = "_sum_tree", "_min_tree", "_max_priority", "_fragmented_index", "_get_index"
+
+
+def make_shared(sampler: Any) -> None:
+    """In place, so that a scheduler or a user who holds the sampler still steers it."""
+    if (cls := _SHARED.get(type(sampler))) is None:
+        return
+    shared = cls.__new__(cls)
+    vars(shared).update((k, v) for k, v in vars(sampler).items() if k not in _PRIVATE_STATE)
+    if isinstance(shared, SharedSliceSampler):
+        shared._check_slice_settings()
+    if isinstance(shared, SharedPrioritizedSampler):
+        settings = sampler.alpha, sampler.beta, sampler._eps, sampler.dtype, sampler.reduction
+        SharedPrioritizedSampler.__init__(shared, *settings, sampler._max_priority_within_buffer)
+    sampler.__class__, sampler.__dict__ = cls, vars(shared)

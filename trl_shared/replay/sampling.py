@@ -1,0 +1,227 @@
+"""The methods of TorchRL's `ReplayBuffer` that sample, made right across processes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import is_tensor_collection
+from torch import Tensor
+from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
+
+from trl_shared.replay import _compat, indexing, neighbours, support
+from trl_shared.replay._compat import has_steps
+from trl_shared.replay.handle import Handle
+from trl_shared.replay.rows import NoRows, no_rows_to_sample
+from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
+from trl_shared.replay.threads import on_one_thread, run_transform
+from trl_shared.ring import gate
+from trl_shared.ring.deadline import PATIENCE, Deadline
+from trl_shared.ring.errors import DeadSlot, Limited, ShutDown
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.schema import MAX_SIZE, whole_number
+
+_Result = tuple[Any, dict[str, Any]]
+
+
+class Sampling(Handle):
+    """The part of `SharedBuffer` that draws rows."""
+
+    # How often the buffer had been emptied when the epoch, and the prefetching, began.
+    _epoch_restarts = _prefetch_restarts = 0
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
+    ) -> Any:
+        """Draws a batch. With `wait`, sleeps until some process has written enough to draw one."""
+        data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
+        return (data, info) if return_info else data
+
+    def __iter__(self) -> Iterator[Any]:
+        if not (self._rows.ring.limit or NO_LIMIT).queue_size:
+            yield from super().__iter__()
+            return
+        while True:  # as in TorchRL, until the queue has no batch
+            try:
+                yield self.sample()
+            except (NoRows, ShutDown):
+                return
+
+    # Waiting
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        size, ring = self._size_of_batch(batch_size), self._rows.ring
+        return gate.allowance(ring, ring.state(), size) > 0 and self._can_draw(size)
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        size = self._size_of_batch(min_items)
+        return self._wait(size, size, Deadline(timeout), cancel_event)
+
+    def _can_draw(self, size: int) -> bool:
+        return bool(self._sampler.can_sample(self._storage, size))
+
+    def _wait(self, size: int, count: int, deadline: Deadline, cancel_event: Any) -> bool:
+        cancelled = bool if cancel_event is None else cancel_event.is_set
+        ring = self._rows.ring
+        return gate.wait_for_rows(ring, count, lambda: self._can_draw(size), deadline, cancelled)
+
+    def _size_of_batch(self, batch_size: int | None) -> int:
+        size = self._batch_size if batch_size is None else batch_size
+        if size is None:
+            raise RuntimeError("batch_size not specified; pass it to this call or to the buffer")
+        if type(size) is int and size > 0:
+            return size
+        return whole_number("batch_size", size, 1, MAX_SIZE)
+
+    def _next_sample(
+        self, batch_size: int | None, wait: bool, timeout: float | None, cancel_event: Any
+    ) -> _Result:
+        size = count = self._size_of_batch(batch_size)
+        deadline = Deadline(timeout) if wait else None
+        # TorchRL's own method orders prefetches and submitted updates, and warns of two sizes.
+        is_direct = not (self._prefetch or self._sample_dependency) and (
+            self._batch_size in (size, None) or self._warned_batch_size_conflict
+        )
+        while True:
+            if deadline and not self._wait(size, count, deadline, cancel_event):
+                if cancel_event is not None and cancel_event.is_set():
+                    raise RuntimeError("Replay-buffer sampling was cancelled.")
+                raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s")
+            try:
+                if not is_direct:
+                    self._drop_stale_prefetches()
+                    sample: _Result = ReplayBuffer.sample(self, size, return_info=True)
+                    return sample
+                sample = self._sample(size)
+            except NoRows as error:
+                count = max(count, error.count)
+                if wait or (count == size and self.can_sample(size)):  # it lasted only a moment
+                    continue
+                raise
+            self._storage._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
+            return sample
+
+    def _drop_stale_prefetches(self) -> None:
+        with self._futures_lock:
+            if self._prefetch_restarts != (restarts := self._rows.ring.state().restarts):
+                self._prefetch_restarts = restarts
+                self._clear_prefetch_queue_locked()
+
+    def _increment_counter(self, name: str, increment: int) -> None:
+        is_calls = name == "_sample_call_count_value"
+        self._rows.ring.count_samples(increment * is_calls, increment * (not is_calls))
+
+    # Drawing
+
+    @_compat.pin_memory_output
+    def _sample(self, batch_size: int) -> _Result:
+        is_unlimited = self._storage._rows.ring.is_unlimited
+        data, info, ends = (self._draw if is_unlimited else self._draw_and_claim)(batch_size)
+        data = self._sampler._set_sample_names(self._collate_fn(data))
+        if not has_steps(self._transform):
+            return data, info
+        if ends is None and self._reads_neighbours():
+            ends = self._breaks(
+                indexing.places(self._rows, info["index"], info["index_generation"])
+            )
+        return self._forward(data, ends), info
+
+    def _draw(self, batch_size: int) -> tuple[Any, dict[str, Any], Tensor | None]:
+        rows, sampler = self._storage._rows, self._sampler
+        if type(sampler) is RandomSampler and self._storage.ndim == 1:
+            data, index, generations = rows.draw(batch_size, sampler._rng)
+            return data, {"index": index, "index_generation": generations}, None
+        if type(sampler).sample is IndexedSampler.sample:
+            sample: Sample = sampler._read(rows, batch_size)
+            return sample
+        return rows.steadily(lambda: self._ask_sampler(batch_size))
+
+    def _ask_sampler(self, batch_size: int) -> Sample:
+        deadline = Deadline(PATIENCE)
+        while deadline.nap():
+            state = self._rows.ring.state()
+            if state.cursor == state.floor:
+                raise no_rows_to_sample()
+            with self._replay_lock:
+                if self._epoch_restarts != state.restarts:
+                    self._epoch_restarts = state.restarts
+                    if isinstance(self._sampler, SamplerWithoutReplacement):
+                        self._sampler._empty()  # another process emptied the buffer: a new epoch
+                index, info = self._sampler.sample(self._storage, batch_size)
+            data, generations = indexing.take(self._rows, index)
+            # A subclass of ours says which rows it meant.
+            meant = info.get("index_generation", generations)
+            if meant.shape != generations.shape or torch.equal(meant, generations):
+                return Sample(data, {**info, "index": index, "index_generation": generations})
+        raise TimeoutError(
+            f"for {PATIENCE} s, writers replaced the rows that {type(self._sampler).__name__} "
+            "chose before they could be read; use a larger buffer"
+        )
+
+    def _draw_and_claim(self, batch_size: int) -> tuple[Any, dict[str, Any], Tensor | None]:
+        """G3: the claim comes after the copy, so a reader holds nothing that others wait for."""
+        ring = self._rows.ring
+        while True:
+            state = ring.state()
+            count = gate.allowance(ring, state, batch_size)
+            if not count or not (limit := ring.limit):
+                raise self._not_yet(batch_size)
+            if ring.is_unlimited:
+                return self._draw(batch_size)
+            try:
+                if limit.queue_size:
+                    support.check_queue_sampler(self._sampler)
+                    ring.check_writable()
+                    first = state.cursor - (state.inserted - state.taken)
+                    data, index, generations = self._rows.read_in_order(first, count)
+                    ring.claim(count, state.taken + count, state.restarts)
+                    return data, {"index": index, "index_generation": generations}, None
+                sample = self._draw(batch_size)
+                if (count := sample[1]["index_generation"].numel()) > batch_size and (
+                    not gate.allowance(ring, state, count)
+                ):
+                    raise self._not_yet(count)
+                bound = limit.most_taken(ring.transitions(state.inserted))
+                ring.claim(count, bound, state.restarts)
+            except (Limited, DeadSlot):
+                continue
+            return sample
+
+    def _not_yet(self, count: int) -> RuntimeError:
+        ring = self._rows.ring
+        if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
+            return no_rows_to_sample()
+        if ring.state().shut_down and not gate.allowance(ring, ring.state(), count):
+            return ShutDown()
+        return NoRows(
+            f"Too few rows have been written for a batch of {count} ({limit}). To wait for them, "
+            "pass wait=True.",
+            count,
+        )
+
+    # Transforms
+
+    def _reads_neighbours(self) -> bool:
+        """Rows with batch dimensions of their own are each other's neighbours in no transform."""
+        return neighbours.are_read_by(self._transform) and not self._rows.layout.batch_shape
+
+    def _breaks(self, places: Tensor | None) -> Tensor | None:
+        if places is None or not places.ndim:
+            return None
+        try:
+            return on_one_thread(lambda: neighbours.breaks_between(self._rows, places))
+        except DeadSlot:  # emptied since
+            return torch.ones_like(places, dtype=torch.bool)
+
+    def _forward(self, data: Any, breaks: Tensor | None = None) -> Any:
+        with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
+            if breaks is None:
+                return run_transform(self._transform, data)
+            return run_transform(lambda d: neighbours.forward(self._transform, d, breaks), data)

@@ -1,0 +1,31 @@
+"""Who wrote a row. Only rows of one stream can belong to one episode."""
+
+import threading
+from collections.abc import Callable
+
+from trl_shared.shm.forks import renew_after_fork
+
+
+class Streams:
+    """One writer's stream ids: each thread, fork and copy of it gets its own."""
+
+    def __init__(self) -> None:
+        self.end()
+        renew_after_fork(self)
+
+    def end(self) -> None:
+        self._local = threading.local()
+
+    def current(self, new_id: Callable[[], int]) -> int:
+        local = self._local
+        try:
+            stream: int = local.stream
+        except AttributeError:
+            stream = local.stream = new_id()
+        return stream
+
+    def _after_fork(self) -> None:
+        self.end()
+
+    def __reduce__(self) -> tuple[type["Streams"], tuple[()]]:
+        return Streams, ()
