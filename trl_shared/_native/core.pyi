@@ -122,6 +122,7 @@ class Core:
     def count(self, counter: int, amount: int, /) -> int:
         """Adds to a counter, and returns its new value."""
 
+    def count_sample(self, rows: int, /) -> None: ...
     def holder(self, journal: int, /) -> int: ...
     def journal_grew(self, journal: int, size: int, /) -> None: ...
     def await_commit(self, number: int, seconds: float, /) -> None: ...
@@ -144,6 +145,7 @@ class Core:
         cells: int,
         generations: int,
         weights: int,
+        doubles: bool,
         lengths: int,
         /,
     ) -> int:

@@ -4,10 +4,11 @@
 #include <stdlib.h>
 
 #define CHUNK_ROWS 256
-#define ROVER_CELLS 256   /* compared with the truth at each draw */
-#define LOG_AHEAD 16      /* entries whose cells are prefetched */
-#define LOG_PATIENCE 4096 /* looks at an entry that is being written; about a microsecond's worth  \
-                           */
+#define ROVER_CELLS 256 /* compared with the truth at each draw */
+#define LOG_AHEAD 16    /* entries whose cells are prefetched */
+#define LOG_PATIENCE                                                                               \
+    4096 /* looks at an entry that is being written; about a microsecond's worth                   \
+          */
 #define NO_PRIORITY UINT32_MAX
 
 static size_t chunk_rows(const Table *table) {

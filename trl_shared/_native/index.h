@@ -49,8 +49,9 @@ typedef struct {
     double beta;
     int64_t *cells, *generations; /* per step */
     char *const *targets;
-    double *weights;  /* per slice, if prioritized */
-    int64_t *lengths; /* per slice, if episodic */
+    void *weights; /* per step, if prioritized: floats, or with `doubles` doubles */
+    int doubles;
+    int64_t *lengths; /* per slice; NULL if none can be short */
 } Draw;
 
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */

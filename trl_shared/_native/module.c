@@ -184,6 +184,14 @@ static PyObject *core_count(PyObject *self, PyObject *args) {
     return PyLong_FromUnsignedLong(atomic_fetch_add(word, amount) + amount);
 }
 
+static PyObject *core_count_sample(PyObject *self, PyObject *rows) {
+    uint64_t count = PyLong_AsUnsignedLongLong(rows);
+    if (count == UINT64_MAX && PyErr_Occurred()) return NULL;
+    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLE_CALLS], 1);
+    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLED_ROWS], count);
+    return Py_BuildValue("");
+}
+
 static PyObject *core_holder(PyObject *self, PyObject *args) {
     unsigned char journal;
     if (!PyArg_ParseTuple(args, "b", &journal)) return NULL;
@@ -302,6 +310,7 @@ static PyMethodDef core_methods[] = {
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
+    {"count_sample", core_count_sample, METH_O, NULL},
     {"holder", core_holder, METH_VARARGS, NULL},
     {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
     {"await_commit", core_await_commit, METH_VARARGS, NULL},

@@ -50,10 +50,10 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     Rule rule;
     Draw draw;
     uint64_t cells, generations, weights, lengths;
-    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkOkkkk", &capsule, &rule.length, &rule.left,
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkOkkkpk", &capsule, &rule.length, &rule.left,
                           &rule.right, &rule.strict, &rule.alpha, &draw.beta, &rule.eps,
                           &rule.lowers_maximum, &draw.count, &draw.seed, &list, &cells,
-                          &generations, &weights, &lengths))
+                          &generations, &weights, &draw.doubles, &lengths))
         return NULL;
     Index *index = PyCapsule_GetPointer(capsule, INDEX);
     if (!index) return NULL;
@@ -66,7 +66,7 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     draw.targets = targets;
     draw.cells = (int64_t *)cells;
     draw.generations = (int64_t *)generations;
-    draw.weights = (double *)weights;
+    draw.weights = (void *)weights;
     draw.lengths = (int64_t *)lengths;
 
     PyThreadState *thread = PyEval_SaveThread();

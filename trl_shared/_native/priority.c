@@ -102,8 +102,9 @@ Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t genera
 }
 
 static bool is_live(const Table *table, const State *state, uint64_t cell, uint64_t generation) {
-    uint64_t place = generation * cells_of(table) + cell;
-    return generation <= INT64_MAX / cells_of(table) && place >= state->floor * table->lanes &&
+    uint64_t place;
+    return !__builtin_mul_overflow(generation, cells_of(table), &place) &&
+           !__builtin_add_overflow(place, cell, &place) && place >= state->floor * table->lanes &&
            place < state->cursor * table->lanes;
 }
 

@@ -1,5 +1,6 @@
 /* Draws rows or slices from an index, and reads them. One that writers touched in between is
  * drawn anew, so a weight is always that of the row returned, and a slice is whole (G2). */
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -16,7 +17,7 @@ static void lay_out(const Index *index, Draw *draw, uint64_t slice, const Episod
     int64_t *cells = draw->cells + slice * index->rule.length;
     for (uint64_t step = 0; step < index->rule.length; step++)
         cells[step] = (int64_t)cell_at(episode, start + least(step, length - 1));
-    draw->lengths[slice] = (int64_t)length;
+    if (draw->lengths) draw->lengths[slice] = (int64_t)length;
 }
 
 /* An episode, then a place in it, each uniformly. */
@@ -33,6 +34,16 @@ static void choose_evenly(const Index *index, Draw *draw, uint64_t slice) {
             least(place + length - left, episode->count) - start);
 }
 
+static void set_weight(Draw *draw, uint64_t first, uint64_t steps, double ratio) {
+    bool fits_float = !draw->doubles && ratio >= FLT_MIN; /* powf takes half the time */
+    double weight = fits_float ? powf((float)ratio, (float)draw->beta) : pow(ratio, draw->beta);
+    for (uint64_t step = first; step < first + steps; step++)
+        if (draw->doubles)
+            ((double *)draw->weights)[step] = weight;
+        else
+            ((float *)draw->weights)[step] = (float)weight;
+}
+
 static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *slices,
                                size_t count) {
     double points[CHUNK], lightest = weight_of(&index->rule, tree_least(&index->tree));
@@ -42,7 +53,8 @@ static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *s
     tree_find(&index->tree, points, cells, count);
 
     for (size_t i = 0; i < count; i++) {
-        draw->weights[slices[i]] = pow(lightest / tree_mass(&index->tree, cells[i]), draw->beta);
+        set_weight(draw, slices[i] * index->rule.length, index->rule.length,
+                   lightest / tree_mass(&index->tree, cells[i]));
         if (!index->episodic) {
             draw->cells[slices[i]] = (int64_t)cells[i];
             continue;
@@ -83,7 +95,8 @@ static bool is_one_episode(const Table *table, const Index *index, const Draw *d
                            uint64_t slice) {
     uint64_t first = slice * index->rule.length;
     Step before = step_at(table, &index->marks, draw->targets, first);
-    for (uint64_t i = 1; i < (uint64_t)draw->lengths[slice]; i++) {
+    uint64_t length = draw->lengths ? (uint64_t)draw->lengths[slice] : index->rule.length;
+    for (uint64_t i = 1; i < length; i++) {
         Step step = step_at(table, &index->marks, draw->targets, first + i);
         if (before.ends || step.id != before.id || step.step != before.next_step) return false;
         before = step;

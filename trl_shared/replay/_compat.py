@@ -14,6 +14,7 @@ from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 from torch.utils._pytree import tree_map
 from torchrl._utils import accept_remote_rref_invocation
 from torchrl.data.replay_buffers.replay_buffers.base import ConditionalUpdateResult
+from torchrl.data.replay_buffers.storages.utils import _collate_id as collate_nothing
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
 __all__ = [
@@ -24,12 +25,14 @@ __all__ = [
     "TORCH_LIBRARY",
     "ConditionalUpdateResult",
     "accept_remote_rref_invocation",
+    "collate_nothing",
     "dispatch_to_tensordict",
     "entries",
     "has_steps",
     "new_tensorclass",
     "new_tensordict",
     "pin_memory_output",
+    "set_in_new",
     "tensorclass_parts",
     "tree_map",
     "try_set_per_row",
@@ -53,17 +56,26 @@ def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = 
 
 
 def try_set_per_row(data: Any, key: str, value: torch.Tensor) -> bool:
-    """`data.set(key, value)`, if `data` is so plain that most of its checks can be skipped."""
+    """`data.set(key, value)`, if `data` is so plain that its checks can be skipped."""
     if (
         type(data) is TensorDict
         and not data._is_locked
         and data._device in (None, CPU)
         and value.shape == data._batch_size
     ):
-        if data._tensordict.get(key) is not value:
-            data._set_str(key, value, inplace=False, validated=True)
+        data._tensordict[key] = value
         return True
     return False
+
+
+def set_in_new(data: Any, key: Any, value: torch.Tensor) -> None:
+    """`data.set(key, value)`, for what `new_tensordict` has just made and a value that fits it."""
+    if type(key) is str:
+        data._tensordict[key] = value
+    elif len(key) == 2 and type(inner := data._tensordict.get(key[0])) is TensorDict:
+        inner._tensordict[key[1]] = value
+    else:
+        data.set(key, value)
 
 
 # The dict inside a plain TensorDict.

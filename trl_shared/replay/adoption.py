@@ -65,9 +65,11 @@ def _shared_class(cls: Any) -> Any:
     # RemoteTensorDictReplayBuffer wraps each stock method to take RRefs, which would hide ours.
     for name in dir(base):
         theirs, ours, inherited = (getattr(owner, name) for owner in (cls, shared, base))
-        both_differ = callable(inherited) and theirs is not inherited and ours is not inherited
-        if both_differ and inspect.unwrap(theirs) is inspect.unwrap(inherited):
-            namespace[name] = _compat.accept_remote_rref_invocation(ours)
+        if callable(inherited) and theirs is not inherited and ours is not inherited:
+            is_passed_on = name in ("add", "extend", "update_priority")  # without our keywords
+            remote = getattr(stock.RemoteTensorDictReplayBuffer if is_passed_on else base, name)
+            if inspect.unwrap(theirs) in (inspect.unwrap(inherited), inspect.unwrap(remote)):
+                namespace[name] = _compat.accept_remote_rref_invocation(ours)
 
     # No module holds the new class, so a metaclass of its own tells pickle how to find it.
     metaclass = type("SharedMeta", (type(cls),), {})

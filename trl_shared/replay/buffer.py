@@ -43,7 +43,7 @@ class SharedBuffer(Sampling):
         ring = self._rows.ring
         state, limit = ring.state(), ring.limit or NO_LIMIT
         size, capacity = ring.transitions(state.cursor - state.floor), self._storage.max_size
-        calls, returned = ring.count_samples(0, 0)
+        calls, returned = ring.count(core.SAMPLE_CALLS), ring.count(core.SAMPLED_ROWS)
         sampleable = state.inserted - state.taken if limit.queue_size else size
         stats = {
             "size": sampleable,
@@ -162,16 +162,12 @@ class SharedBuffer(Sampling):
             # As in TorchRL, they come as the batch did, for the indices that `extend` returned.
             is_flat = not isinstance(index, tuple) and torch.as_tensor(index).ndim <= 2
             priority = errors.transpose(0, self._dim_extend) if is_flat else errors
-        self._set_priorities(index, priority, generation)
-
-    def _set_priorities(self, index: Any, priority: Any, generation: Any) -> None:
-        known = {} if generation is None else {"generation": generation}
-        if self._is_prioritized:
-            self._sampler.update_priority(index, priority, storage=self._storage, **known)
-        elif priorities.are_used(self._rows.ring):
-            priority_updates.update(self._rows, index, priority, generation)
-        else:
+        if generation is not None:
+            index = priority_updates.with_generations(self._rows, index, generation)
+        if self._is_prioritized or not priorities.are_used(self._rows.ring):
             self._sampler.update_priority(index, priority, storage=self._storage)
+        else:
+            priority_updates.update(self._rows, index, priority)
 
     # Indexing and editing
 

@@ -1,6 +1,6 @@
 """The usual batch, a TensorDict or dict laid out just as it is stored, checked in one native call.
 
-This only ever says yes or "not sure"; `Layout.columns_of` converts the rest and explains errors.
+This only ever says yes or "not sure"; slower code converts the rest and explains errors.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,9 @@ from torch import Tensor
 from trl_shared._native import core
 from trl_shared.replay import _compat, tree
 
+Match = tuple[list[Any], list[int], int]  # tensors, their addresses, and rows
 # Takes the data, whether it is batched, and a key that it may have besides the columns'.
-Express = Callable[[Any, bool, str | None], tuple[list[Any], list[int], int] | None]
+Express = Callable[[Any, bool, str | None], Match | None]
 
 
 def _from_array(value: Any) -> Tensor | None:
@@ -40,3 +41,28 @@ def express(root: tree.Node, dtypes: list[torch.dtype], shapes: list[tuple[int, 
         return node.column, dtype, shapes[node.column], *vetoes
 
     return partial(core.match_batch, _KINDS, plan(root), len(dtypes))
+
+
+# By the dimensions of the index and of the errors, each of which may end in a 1.
+_UPDATES = {
+    (1 + len(index), 1 + len(errors)): {
+        0: (0, torch.int64, index, Tensor.is_neg),
+        1: (1, torch.int64, (), Tensor.is_neg),
+        2: (2, torch.float32, errors, Tensor.is_neg),
+    }
+    for index in ((), (1,))
+    for errors in ((), (1,))
+}
+
+
+def express_update(data: Any, key: Any) -> Match | None:
+    """The index, the generations and the errors of a flat sample."""
+    if type(data) is not TensorDict or type(key) is not str or len(data.batch_size) != 1:
+        return None
+    get = _compat.entries(data).get
+    index, errors = get("index"), get(key)
+    if type(index) is not Tensor or type(errors) is not Tensor:
+        return None
+    plan = _UPDATES.get((index.ndim, errors.ndim))
+    values = {0: index, 1: get("index_generation"), 2: errors}
+    return core.match_batch(_KINDS, plan, 3, values, True, None) if plan else None

@@ -16,7 +16,7 @@ from trl_shared.replay import support
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.samplers.indexed import IndexedSampler
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
-from trl_shared.replay.samplers.stock import make_shared
+from trl_shared.replay.samplers.stock import SHARED, make_shared
 from trl_shared.replay.tails import Tails
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring import priorities
@@ -54,6 +54,7 @@ class Handle(ReplayBuffer):
     _rng: torch.Generator | None
     _sampler: Any
     _is_prioritized = False
+    _has_own_sampler = False  # one whose code is all ours
 
     @property
     def _rows(self) -> Rows:
@@ -146,6 +147,7 @@ class Handle(ReplayBuffer):
         self._storage._generator = self._sampler._rng = self._writer._rng = generator
         # Whatever gives the buffer a sampler or a storage comes through here.
         self._is_prioritized = isinstance(self._sampler, SharedPrioritizedSampler)
+        self._has_own_sampler = type(self._sampler) in (RandomSampler, *SHARED.values())
         if isinstance(self._sampler, IndexedSampler):
             self._sampler._bind(self._rows)
 

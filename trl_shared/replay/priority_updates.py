@@ -11,27 +11,36 @@ from trl_shared.replay.priority_values import Source, checked
 from trl_shared.replay.rows import Rows, are_slots
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_tensor
+from trl_shared.ring import priorities
+
+_GENERATIONS = "_trl_shared_generations"
 
 
-def update(rows: Rows, index: Any, priority: Any, generation: Any = None) -> None:
+def with_generations(rows: Rows, index: Any, generation: Any) -> Tensor:
+    """Flat indices that carry their generations, so that those get through users' overrides of
+    `update_priority`, which have TorchRL's arguments only."""
+    cells, generations = _cells(rows, index).view(-1), _integers(generation)
+    if generations.numel() != cells.numel():
+        raise ValueError(
+            f"there are {cells.numel()} indices but {generations.numel()} generations; pass the "
+            '"index" and "index_generation" of one sample'
+        )
+    setattr(cells, _GENERATIONS, generations)
+    return cells
+
+
+def update(rows: Rows, index: Any, priority: Any) -> None:
     """`index` holds flat indices, or coordinates as a tuple or along its last dimension."""
     cells = _cells(rows, index)
     errors = as_tensor(priority, ("priority",))
     if errors.numel() == 1:  # as in TorchRL, one priority is for all
         errors = errors.reshape(1).expand(cells.numel())
-    generations = None if generation is None else _integers(generation)
-    if generations is not None and generations.numel() != cells.numel():
-        raise ValueError(
-            f"there are {cells.numel()} indices but {generations.numel()} generations; pass the "
-            '"index" and "index_generation" of one sample'
-        )
+    generations = getattr(index, _GENERATIONS, None)
     rows.update_priorities(cells, generations, checked(errors, cells.numel(), "priority"))
 
 
-def from_batch(
-    rows: Rows, data: Any, source: Source, has_slices: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The indices, priorities and generations in a TensorDict that a buffer returned."""
+def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple[Tensor, Tensor]:
+    """The indices and priorities in a TensorDict that a buffer returned."""
     index, generations = data.get("index", None), data.get("index_generation", None)
     if index is None:
         raise KeyError('the batch has no "index"; keep the one that sample() gave it')
@@ -50,9 +59,12 @@ def from_batch(
         index = index.reshape(count, -1, ndim)[:, 0]
     if generations is not None and generations.ndim > lead and count:
         generations = generations.reshape(count, -1)[:, 0]
-    if (errors := data.get(source.key, None)) is not None:
-        errors = checked(as_tensor(errors, (source.key,)), count, source.key, source.reduction)
-    return index, errors, generations
+    if generations is not None:
+        index = with_generations(rows, index, generations)
+    if (errors := data.get(source.key, None)) is None:  # as in TorchRL
+        return index, torch.tensor(priorities.running_maximum(rows.ring), device=CPU)
+    errors = checked(as_tensor(errors, (source.key,)), count, source.key, source.reduction)
+    return index, errors.view(-1)
 
 
 def _integers(index: Any) -> Tensor:

@@ -1,22 +1,23 @@
 """A ring's rows as tensors. Every address that reaches the extension is taken here."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from trl_shared.replay import _compat, priority_writes
 from trl_shared.replay._compat import CPU
+from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring import priorities
 from trl_shared.ring.deadline import check_timeout
 from trl_shared.ring.errors import DeadSlot
-from trl_shared.ring.index import Index, Outputs, Rule
+from trl_shared.ring.index import Index, Rule
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.streams import Streams
 from trl_shared.shm.records import damaged
@@ -24,6 +25,7 @@ from trl_shared.shm.records import damaged
 _T = TypeVar("_T")
 
 _INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
+_REALS = {dtype: _INTEGERS.to(dtype) for dtype in (torch.float32, torch.float64)}
 
 
 class NoRows(RuntimeError):
@@ -40,12 +42,8 @@ class Drawn(NamedTuple):
     tensors: list[Tensor]
     cells: Tensor
     generations: Tensor
-    weights: NDArray[np.float64]  # one for each of the first dimension, as are the lengths
-    lengths: NDArray[np.int64]
-
-    def weights_as(self, dtype: torch.dtype) -> Tensor:
-        is_single = dtype is torch.float32
-        return torch.from_numpy(self.weights.astype(np.float32) if is_single else self.weights)
+    weights: Tensor | None
+    lengths: Tensor | None  # of the slices, unless all are whole
 
 
 class Rows:
@@ -160,6 +158,16 @@ class Rows:
             priorities.update(self.ring, cells.data_ptr(), known, values.data_ptr(), count)
 
     @torch.compiler.disable
+    def try_update_priorities(self, data: Any, key: Any) -> bool:
+        """The same, if `data` is the usual sample with good errors under `key`."""
+        if self.ring.settings.ndim > 1 or not (found := express_update(data, key)):
+            return False
+        _tensors, (cells, generations, values), count = found
+        if is_good := priorities.find_bad(values, count) < 0:
+            priorities.update(self.ring, cells, generations, values, count)
+        return is_good
+
+    @torch.compiler.disable
     def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: int | None = None) -> int:
         """`Ring.edit`, for ascending `tickets` and tensors that conform to their columns."""
         _check_integers(tickets)
@@ -201,21 +209,30 @@ class Rows:
 
     @torch.compiler.disable
     def draw_from(
-        self, index: Index, rule: Rule, shape: tuple[int, ...], generator: torch.Generator | None
+        self,
+        index: Index,
+        rule: Rule,
+        shape: tuple[int, ...],
+        generator: torch.Generator | None,
+        dtype: torch.dtype | None,
     ) -> Drawn | None:
-        """`shape` is (transitions,) or (slices, the rule's length)."""
-        seed = int(_INTEGERS.new_empty(1).random_(generator=generator))
-        tensors = (self._layout or self.layout).allocate(shape, by_lane=True)
+        """`shape` holds whole slices of the rule's length. `dtype` is that of the weights."""
+        count = math.prod(shape) // rule.length
+        seed = _INTEGERS.new_empty(1).random_(generator=generator).tolist()[0]
+        tensors = (self._layout or self.layout).allocate(shape, None, True)
         cells, generations = _INTEGERS.new_empty(*shape), _INTEGERS.new_empty(*shape)
-        weights, lengths = np.empty(shape[0]), np.empty(shape[0], np.int64)
-        outputs = Outputs(
+        weights = None if dtype is None else _REALS[dtype].new_empty(*shape)
+        are_whole = rule.strict and not (rule.left or rule.right)
+        lengths = None if are_whole else _INTEGERS.new_empty(count)
+        outputs = (
             list(map(Tensor.data_ptr, tensors)),
             cells.data_ptr(),
             generations.data_ptr(),
-            weights.ctypes.data,
-            lengths.ctypes.data,
+            0 if weights is None else weights.data_ptr(),
+            dtype is torch.float64,
+            0 if lengths is None else lengths.data_ptr(),
         )
-        is_drawn = index.draw(rule, shape[0], seed, outputs)
+        is_drawn = index.draw(rule, count, seed, outputs)
         return Drawn(tensors, cells, generations, weights, lengths) if is_drawn else None
 
     def read_in_order(self, ticket: int, count: int) -> tuple[Any, Tensor, Tensor]:

@@ -105,7 +105,7 @@ class Sampling(Handle):
                 if wait or (count == size and self.can_sample(size)):  # it lasted only a moment
                     continue
                 raise
-            self._storage._rows.ring.count_samples(1, sample[1]["index_generation"].numel())
+            self._storage._rows.ring.native.count_sample(sample[1]["index_generation"].numel())
             return sample
 
     def _drop_stale_prefetches(self) -> None:
@@ -115,8 +115,8 @@ class Sampling(Handle):
                 self._clear_prefetch_queue_locked()
 
     def _increment_counter(self, name: str, increment: int) -> None:
-        is_calls = name == "_sample_call_count_value"
-        self._rows.ring.count_samples(increment * is_calls, increment * (not is_calls))
+        if name == "_sampled_item_count_value":  # the count of calls goes with it
+            self._rows.ring.native.count_sample(increment)
 
     # Drawing
 

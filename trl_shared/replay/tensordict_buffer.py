@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
 from trl_shared.replay import priority_updates
-from trl_shared.replay._compat import CPU, has_steps, try_set_per_row
+from trl_shared.replay._compat import CPU, collate_nothing, has_steps, set_in_new, try_set_per_row
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.layout import clean
 from trl_shared.replay.priority_values import Source
@@ -85,15 +85,18 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
         Rows that were overwritten since the sample are skipped, and counted in `stats()`.
         """
-        if not (self._is_prioritized or priorities.are_used(self._rows.ring)):
+        rows = self._storage._rows
+        if not (self._is_prioritized or priorities.are_used(rows.ring)):
+            return
+        is_plain = (
+            self._has_own_sampler
+            and not getattr(self._sampler, "_max_priority_within_buffer", False)
+            and type(self).update_priority is SharedBuffer.update_priority
+        )
+        if is_plain and rows.try_update_priorities(data, self.priority_key):
             return
         has_slices = self._is_prioritized and isinstance(self._sampler, SliceSampler)
-        index, errors, generations = priority_updates.from_batch(
-            self._rows, data, self._source(), has_slices
-        )
-        if errors is None:  # as in TorchRL
-            errors = torch.tensor(priorities.running_maximum(self._rows.ring), device=CPU)
-        self._set_priorities(index, errors, generations)
+        self.update_priority(*priority_updates.from_batch(rows, data, self._source(), has_slices))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         super().__setitem__(index, value if as_key(index) else self._all_named(value, True))
@@ -151,10 +154,34 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
         data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
-        for key, value in info.items() if include_info is not False else ():
-            if not (type(value) is Tensor and try_set_per_row(data, key, value)):
-                _set_info(data, key, value)
+        if include_info is not False:
+            is_new = self._returns_rows_as_built()
+            for key, value in info.items():
+                if type(value) is tuple:
+                    value = _stacked(value)
+                if is_new:
+                    set_in_new(data, key, value)
+                else:
+                    _set_info(data, key, value)
         return (data, info) if return_info else data
+
+    def _returns_rows_as_built(self) -> bool:
+        """Then no user's code has touched the sample or its info, so they need no checks."""
+        layout = self._storage._rows.layout
+        return (
+            self._has_own_sampler
+            and self._collate_fn is collate_nothing
+            and type(self)._sample is SharedBuffer._sample
+            and layout.is_tensordict
+            and not (layout.batch_shape or self._pin_memory or self._prefetch)
+            and not has_steps(self._transform)
+        )
+
+
+def _stacked(coordinates: tuple[Tensor, ...]) -> Tensor:
+    if len(coordinates) == 1:
+        return coordinates[0].unsqueeze(-1)
+    return on_one_thread(lambda: torch.stack(coordinates, -1))
 
 
 def _fits(label: Tensor, shape: torch.Size) -> bool:
@@ -162,10 +189,10 @@ def _fits(label: Tensor, shape: torch.Size) -> bool:
 
 
 def _set_info(data: Any, key: str, value: Any) -> None:
+    if type(value) is Tensor and type(key) is str and try_set_per_row(data, key, value):
+        return
     if not isinstance(data, TensorDictBase):
         return
-    if isinstance(value, tuple):
-        value = on_one_thread(lambda: torch.stack(value, -1))
     value = torch.as_tensor(value)
     if not _fits(value, data.batch_size):
         raise RuntimeError(

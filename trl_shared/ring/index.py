@@ -35,14 +35,9 @@ class Rule(NamedTuple):
     lowers_maximum: bool = False
 
 
-class Outputs(NamedTuple):
-    """The addresses that a draw fills. A slice is padded to the rule's length."""
-
-    columns: list[int]  # of single transitions
-    cells: int = 0
-    generations: int = 0
-    weights: int = 0  # a double per slice
-    lengths: int = 0
+# The addresses that a draw fills, as `Draw` in index.h lists them: the columns' (of single
+# transitions), the cells', the generations', the weights', whether those are doubles, the lengths'.
+Outputs = tuple[list[int], int, int, int, bool, int]
 
 
 class Index:
@@ -59,7 +54,7 @@ class Index:
         self._native: object = None
 
     def can_draw(self, rule: Rule) -> bool:
-        return self.draw(rule, 0, 0, Outputs([]))
+        return self.draw(rule, 0, 0, ([], 0, 0, 0, False, 0))
 
     def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs) -> bool:
         """Catches up, then draws and reads `count` slices. False if there is nothing to draw."""

@@ -182,11 +182,6 @@ class Ring:
         """Counted apart from streams, so that when others write does not change a run's seeds."""
         return self.native.count(core.SEEDS, 1)
 
-    def count_samples(self, calls: int, rows: int) -> tuple[int, int]:
-        """Adds to the totals of all processes, and returns them."""
-        count = self.native.count
-        return count(core.SAMPLE_CALLS, calls), count(core.SAMPLED_ROWS, rows)
-
     # Writes
 
     def append(

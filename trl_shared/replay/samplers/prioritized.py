@@ -97,12 +97,10 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
         """What a new row gets if it brings none."""
         return 1.0 if self._rows is None else priorities.running_maximum(self._rows.ring)
 
-    def update_priority(
-        self, index: Any, priority: Any, *, storage: Any = None, generation: Any = None
-    ) -> None:
-        """Sets priorities for every process. With `generation`, overwritten rows are skipped."""
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Sets priorities for every process."""
         rows = self._rows_of(storage)
-        priority_updates.update(rows, index, priority, generation)
+        priority_updates.update(rows, index, priority)
         if self._max_priority_within_buffer and rows.known_layout:
             index = self._index_of(rows)
             index.can_draw(index.last_rule or self._rule(rows, 0))
@@ -120,12 +118,13 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
         if rows.known_layout is None:
             raise no_rows_to_sample()
         rule = self._rule(rows, batch_size)
-        if not (drawn := rows.draw_from(self._index_of(rows), rule, (batch_size,), self._rng)):
+        drawn = rows.draw_from(self._index_of(rows), rule, (batch_size,), self._rng, self.dtype)
+        if not drawn:
             raise NoRows(_ALL_ZERO) if rows.ring.size() else no_rows_to_sample()
         index = rows.coordinates(drawn.cells) if rows.layout.lanes else drawn.cells
         slots = index[0] if isinstance(index, tuple) else index
         info = {
-            "priority_weight": drawn.weights_as(self.dtype),
+            "priority_weight": drawn.weights,
             "index": index,
             "index_generation": drawn.generations,
         }

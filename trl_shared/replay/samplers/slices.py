@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torchrl.data.replay_buffers import PrioritizedSliceSampler, SliceSampler
 
-from trl_shared.replay.layout import Layout
-from trl_shared.replay.rows import Drawn, NoRows, Rows, no_rows_to_sample, spread
+from trl_shared.replay.rows import Drawn, NoRows, Rows, no_rows_to_sample
+from trl_shared.replay.samplers.episode_keys import find_marks
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
-from trl_shared.replay.samplers.marks import find_marks
+from trl_shared.replay.samplers.markers import Edges, markers
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.threads import on_one_thread
-from trl_shared.replay.values import as_bits, as_key
+from trl_shared.replay.values import as_bits
 from trl_shared.ring.index import Marks, Rule
 from trl_shared.ring.schema import MAX_SIZE, whole_number
 
@@ -59,84 +57,51 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
     def _marks(self, rows: Rows) -> Marks:
         return find_marks(rows.layout, self)
 
-    def _shape(self, batch_size: int) -> tuple[int, int]:
-        length, count = self._adjusted_batch_size(batch_size * (self._batch_size_multiplier or 1))
-        return count, length
-
     def _rule(self, rows: Rows, batch_size: int) -> Rule:
-        length = self._shape(batch_size)[1] or self.slice_len or 1
-        left, right = (
-            length - 1 if side is True else whole_number("span", int(side), 0, length - 1)
-            for side in self.span
-        )
-        rule = super()._rule(rows, batch_size)
-        return rule._replace(length=length, left=left, right=right, strict=self.strict_length)
+        size = batch_size * (self._batch_size_multiplier or 1)
+        length = self._adjusted_batch_size(size)[0] or 1
+        left, right = self.span
+        if left or right:
+            left, right = _overhang(left, length), _overhang(right, length)
+        return Rule(length, left, right, self.strict_length, *super()._rule(rows, batch_size)[4:])
 
     def _read(self, rows: Rows, batch_size: int) -> Sample:
-        rule, shape = self._rule(rows, batch_size), self._shape(batch_size)
+        rule = self._rule(rows, batch_size)
         if rows.known_layout is None:
             raise no_rows_to_sample()
-        if not (drawn := rows.draw_from(self._index_of(rows), rule, shape, self._rng)):
+        size = batch_size * (self._batch_size_multiplier or 1)
+        shape = (size,) if self.output_layout == "flat" else (size // rule.length, rule.length)
+        dtype = self.dtype if self._is_prioritized else None
+        if not (drawn := rows.draw_from(self._index_of(rows), rule, shape, self._rng, dtype)):
             raise NoRows(
                 f"Did not find a single trajectory with sufficient length ({rule.length} steps). "
                 "To wait for one, use sample(wait=True)."
             )
-        sample = on_one_thread(lambda: self._laid_out(rows, drawn))
-        self._warn_if_short_batch(sample.info["index"], drawn.cells.numel())
+        sample = on_one_thread(lambda: self._laid_out(rows, drawn, rule.length))
+        self._warn_if_short_batch(sample.info["index"], size)
         return sample
 
-    def _laid_out(self, rows: Rows, drawn: Drawn) -> Sample:
-        steps, last = np.arange(drawn.cells.shape[1]), drawn.lengths[:, None] - 1
-        real = steps <= last
-        is_flat = self.output_layout == "flat"
-        kept = torch.from_numpy(real) if is_flat and not (self.pad_output or real.all()) else None
+    def _laid_out(self, rows: Rows, drawn: Drawn, length: int) -> Sample:
+        tensors, cells, generations, weights, lengths = drawn
+        edges = Edges.of(cells.shape, length, lengths)
+        is_padded = self.pad_output or self.output_layout != "flat"
+        if lengths is not None and not is_padded and not (real := edges.real).all():
+            tensors = [as_bits(tensor)[real].view(tensor.dtype) for tensor in tensors]
+            cells, generations, edges = cells[real], generations[real], edges.only(real)
+            weights = None if weights is None else weights[real]
 
-        def lay_out(values: Any) -> Tensor:
-            tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-            if kept is not None:
-                return as_bits(tensor)[kept].view(tensor.dtype)
-            return tensor.flatten(0, 1) if is_flat else tensor
-
-        tensors, index = list(map(lay_out, drawn.tensors)), rows.coordinates(lay_out(drawn.cells))
-        starts, ends = lay_out(real & (steps == 0)), lay_out(steps == last)
-        info: dict[Any, Any] = self._markers(rows.layout, tensors, starts, ends)
-        if self.pad_output or (not is_flat and (not self.strict_length or any(self.span))):
-            info["collector", "mask"] = lay_out(real)
-        if self._is_prioritized:
-            weights = drawn.weights_as(self.dtype)[:, None].expand(real.shape)
-            info["priority_weight"] = lay_out(weights.contiguous())
-        info.update(index=index, index_generation=lay_out(drawn.generations))
-        return Sample(rows.build(tensors, index[0], by_lane=True), info, lay_out(steps >= last))
-
-    def _markers(
-        self, layout: Layout, tensors: list[Tensor], starts: Tensor, ends: Tensor
-    ) -> dict[Any, Tensor]:
-        """What lets a batch be split into its slices, even where two of one episode meet."""
-
-        def stored(key: Any) -> Tensor | None:
-            column = layout.column_of(key)
-            return None if column is None else tensors[column]
-
-        def raised(flags: Tensor, where: Tensor) -> Tensor:
-            return flags.masked_fill(spread(where, flags.shape), True)
-
-        markers = {}
-        if self.output_layout == "batch_time":
-            markers[self.slice_end_key] = ends[..., None]
-        elif self.truncated_key is not None:
-            *parent, _ = as_key(self.truncated_key) or (self.truncated_key,)
-            done, terminated = ((*parent, name) if parent else name for name in _FLAGS)
-            markers[self.truncated_key] = truncated = ends[:, None]
-            flags = stored(done)
-            markers[done] = truncated.clone() if flags is None else raised(flags, ends)
-            flags = stored(terminated)
-            markers[terminated] = torch.zeros_like(truncated) if flags is None else flags
-        if (flags := stored(self.init_key)) is not None:
-            markers[self.init_key] = raised(flags, starts)
-        return markers
+        info = markers(self, rows.layout, tensors, edges)
+        if lengths is not None and is_padded:
+            info["collector", "mask"] = edges.real
+        if weights is not None:
+            info["priority_weight"] = weights
+        index = info["index"] = rows.coordinates(cells)
+        info["index_generation"] = generations
+        return Sample(rows.build(tensors, index[0], by_lane=True), info, edges.breaks)
 
 
-_FLAGS = "done", "terminated"
+def _overhang(span: bool | int, length: int) -> int:
+    return length - 1 if span is True else whole_number("span", span or 0, 0, length - 1)
 
 
 class SharedPrioritizedSliceSampler(

@@ -7,7 +7,7 @@ from torchrl.data.replay_buffers import PrioritizedSampler, PrioritizedSliceSamp
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
 
-_SHARED: dict[type, Any] = {
+SHARED: dict[type, Any] = {
     PrioritizedSampler: SharedPrioritizedSampler,
     SliceSampler: SharedSliceSampler,
     PrioritizedSliceSampler: SharedPrioritizedSliceSampler,
@@ -18,7 +18,7 @@ _PRIVATE_STATE = "_sum_tree", "_min_tree", "_max_priority", "_fragmented_index",
 
 def make_shared(sampler: Any) -> None:
     """In place, so that a scheduler or a user who holds the sampler still steers it."""
-    if (cls := _SHARED.get(type(sampler))) is None:
+    if (cls := SHARED.get(type(sampler))) is None:
         return
     shared = cls.__new__(cls)
     vars(shared).update((k, v) for k, v in vars(sampler).items() if k not in _PRIVATE_STATE)
