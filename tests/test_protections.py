@@ -6,6 +6,7 @@ from tests.builds import build, copy_project, run_tests
 
 STEPS = "native/test_steps.py::test_"
 STRESS = "ring/test_stress.py::test_"
+SAMPLING = "native/test_sampling_steps.py::test_"
 
 # What is removed: (file, its text, the replacement, a test that must then fail).
 REMOVALS = {
@@ -107,7 +108,7 @@ REMOVALS = {
     ),
     "G8 waking": (
         "_native/write.c",
-        "announce(ring->control);",
+        "sound_alarm(ring->control, &state, request->kind);",
         "",
         "ring/test_waits.py::test_waiter_is_woken_rather_than_left_to_look_again",
     ),
@@ -122,6 +123,54 @@ REMOVALS = {
         "(size_t)file.st_size >= needed",
         "true",
         "ring/test_damage.py::test_file_cut_short_or_missing",
+    ),
+    "slices: one writer each": (
+        "_native/index.c",
+        ".stream = stream,",
+        ".stream = 0 * stream,",
+        "ring/test_index.py::test_each_thread_writes_its_own_episodes",
+    ),
+    "slices: drawing anew after an overwrite": (
+        "_native/sample.c",
+        "if (replaced ||",
+        "if (false ||",
+        SAMPLING + "slice_that_loses_a_step_after_its_draw_is_drawn_anew",
+    ),
+    "slices: drawing anew after an edit": (
+        "_native/sample.c",
+        "now.edits != index->edits",
+        "false",
+        SAMPLING + "slice_that_an_edit_splits_after_its_draw_is_drawn_anew",
+    ),
+    "priorities: an update outlasts a slow append": (
+        "_native/priority.c",
+        "!has_tag(seen, generation) && ",
+        "",
+        SAMPLING + "priorities_appear_with_their_rows[committed-finish]",
+    ),
+    "priorities: updating by compare-and-swap": (
+        "_native/priority.c",
+        "!atomic_compare_exchange_weak(word, &seen, tagged(generation, priority))",
+        "0 * atomic_exchange(word, tagged(generation, priority))",
+        SAMPLING + "update_that_is_overtaken_leaves_the_new_row_alone",
+    ),
+    "priorities: rescanning at a gap in the log": (
+        "_native/index.c",
+        "if (!(followed = entry >= 0)) break;",
+        "if (entry < 0) continue;",
+        SAMPLING + "update_whose_log_entry_comes_late_is_not_missed",
+    ),
+    "priorities: the rolling rescan": (
+        "_native/index.c",
+        "if (outcome == DONE) outcome = rove(ring, &view, index);",
+        "",
+        SAMPLING + "killed_learner_leaves_old_or_new_priorities_and_indexes_agree[updated]",
+    ),
+    "limits: the bound in the commit": (
+        "_native/write.c",
+        "count > request->bound ||",
+        "",
+        SAMPLING + "claim_that_is_overtaken_is_refused",
     ),
 }
 

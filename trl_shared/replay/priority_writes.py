@@ -43,7 +43,7 @@ def columns_of(
 
     errors = batch.pop(source.key, None)
     if (column := layout.column_of(source.key)) is not None:
-        lead = (batch.batch_size[form.time_dim],) * form.batched
+        lead = (batch.batch_size[form.time_dim],) if form.batched else ()
         maximum = torch.tensor(priorities.running_maximum(ring), device=CPU)
         filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
         filler = filler.transpose(0, form.time_dim) if form.time_dim else filler

@@ -41,7 +41,8 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         self, slice_len: int | None = None, num_slices: int | None = None, **options: Any
     ) -> None:
         options.update(compile=False, use_gpu=False)
-        SliceSampler.__init__(self, slice_len=slice_len, num_slices=num_slices, **options)
+        # Its constructor checks them, but refuses `fragmented` in a subclass.
+        vars(self).update(vars(SliceSampler(slice_len=slice_len, num_slices=num_slices, **options)))
         self._check_slice_settings()
 
     def _check_slice_settings(self) -> None:
