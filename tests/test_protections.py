@@ -112,6 +112,12 @@ REMOVALS = {
         "",
         "ring/test_waits.py::test_waiter_is_woken_rather_than_left_to_look_again",
     ),
+    "G8 waking a blocked writer": (
+        "_native/write.c",
+        "announce(ring->control);",
+        "",
+        STEPS + "blocked_writer_sleeps_then_goes_on[finish]",
+    ),
     "G9 private folders": (
         "shm/folder.py",
         "0o700",

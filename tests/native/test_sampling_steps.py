@@ -14,6 +14,7 @@ from tests.ring.draws import (
     write,
 )
 from trl_shared.ring.errors import Limited
+from trl_shared.ring.streams import Streams
 
 SLICES = "draws.Index(ring, False, draws.BY_FLAG), draws.Rule(3)"
 
@@ -83,7 +84,7 @@ def test_row_replaced_after_its_draw_does_not_keep_the_weight(ring, stop_at):
 
 def test_slice_that_loses_a_step_after_its_draw_is_drawn_anew(ring, stop_at):
     victim = stop_at("drawn", f"draws.draw({SLICES}, 1)")
-    write(ring, [11, 12, 13])
+    write(ring, [11, 12, 13], streams=Streams())
     assert eval(victim.finish()) == [((11, 12, 13), 1)]
 
 
@@ -96,7 +97,7 @@ def test_slice_that_an_edit_splits_after_its_draw_is_drawn_anew(ring, stop_at):
 
 def test_index_that_is_lapped_as_it_catches_up_joins_nothing(ring, stop_at):
     victim = stop_at("reading", f"draws.draw({SLICES}, 20)")
-    write(ring, [11, 12, 13])
+    write(ring, [11, 12, 13], streams=Streams())
     assert set(eval(victim.finish())) == {((11, 12, 13), 1)}
 
 

@@ -114,12 +114,15 @@ def test_wait_with_no_timeout_ends_too(ring, stop_at, monkeypatch):
 
 
 @pytest.mark.parametrize("fate", ["kill", "finish"])
-def test_blocked_writer_sleeps_then_goes_on(ring, stop_at, processes, fate):
+def test_blocked_writer_sleeps_then_goes_on(ring, stop_at, processes, fate, monkeypatch):
+    if fate == "finish":  # a writer that lives must wake it
+        monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
     victim = stop_at("copying", APPEND)
     blocked = processes.start(append, ring, range(50, 56), 60)
     wait_for(lambda: not blocked.process.is_alive() or is_asleep_on_a_futex(blocked.pid))
     assert blocked.process.is_alive()
     getattr(victim, fate)()
+    wait_for(lambda: not blocked.process.is_alive(), seconds=5)
     blocked.result()
     assert contents(ring)[0] == [102, 103, *range(50, 56)]
 

@@ -38,12 +38,6 @@ void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, do
         os_sleep_while(&control->alarm, alarm, seconds);
 }
 
-void await_commit(Control *control, uint64_t number, double seconds) {
-    uint32_t event = ask_to_be_woken(control);
-    if (number_of(atomic_load(&control->commit)) == number)
-        os_sleep_while(&control->event, event, seconds);
-}
-
 /* A `word` of 0 waits for any operation to finish. */
 void await_finish(Control *control, uint64_t word, double seconds) {
     uint32_t event = ask_to_be_woken(control);

@@ -206,23 +206,14 @@ static PyObject *core_journal_grew(PyObject *self, PyObject *args) {
     return Py_BuildValue("");
 }
 
-static PyObject *sleep_in(void (*await)(Control *, uint64_t, double), PyObject *self,
-                          PyObject *args) {
-    uint64_t value;
+static PyObject *core_await_finish(PyObject *self, PyObject *args) {
+    uint64_t word;
     double seconds;
-    if (!PyArg_ParseTuple(args, "kd", &value, &seconds)) return NULL;
+    if (!PyArg_ParseTuple(args, "kd", &word, &seconds)) return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    await(ring_of(self)->control, value, seconds);
+    await_finish(ring_of(self)->control, word, seconds);
     PyEval_RestoreThread(thread);
     return Py_BuildValue("");
-}
-
-static PyObject *core_await_commit(PyObject *self, PyObject *args) {
-    return sleep_in(await_commit, self, args);
-}
-
-static PyObject *core_await_finish(PyObject *self, PyObject *args) {
-    return sleep_in(await_finish, self, args);
 }
 
 static PyObject *core_await_goal(PyObject *self, PyObject *args) {
@@ -313,7 +304,6 @@ static PyMethodDef core_methods[] = {
     {"count_sample", core_count_sample, METH_O, NULL},
     {"holder", core_holder, METH_VARARGS, NULL},
     {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
-    {"await_commit", core_await_commit, METH_VARARGS, NULL},
     {"await_finish", core_await_finish, METH_VARARGS, NULL},
     {"await_goal", core_await_goal, METH_VARARGS, NULL},
     {"new_index", core_new_index, METH_VARARGS, NULL},

@@ -162,7 +162,6 @@ Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
 void announce(Control *control);
 void sound_alarm(Control *control, const State *state, Kind kind);
 void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, double seconds);
-void await_commit(Control *control, uint64_t number, double seconds);
 void await_finish(Control *control, uint64_t word, double seconds);
 
 #endif
