@@ -16,7 +16,7 @@ void announce(Control *control) {
         os_wake_all(&control->event);
 }
 
-/* A sleeper that needs many commits names the count that it needs, and is spared the others.
+/* One that waits for rows or room names the count that it needs, and is spared earlier commits.
  * Clearing the goals may lose one, but its sleeper read the futex first and so wakes too. */
 void sound_alarm(Control *control, const State *state, Kind kind) {
     uint64_t inserted = atomic_load(&control->goals[INSERTED]);
