@@ -126,6 +126,17 @@ def test_stock_rate_limited_buffer_counts_all_processes_as_it_counted_one(proces
     )
     assert use(pickle.loads(pickle.dumps(ours)), processes.call) == use(theirs, lambda f, x: f(x))
     assert isinstance(ours, RateLimitedReplayBuffer)
+    with pytest.raises(AttributeError, match="binds"):
+        ours.samples_per_insert = 2
+
+
+def test_batch_that_fills_the_whole_band_works_where_writes_are_in_step_with_it():
+    rb = SharedReplayBuffer(9, samples_per_insert=1, tolerance=4, batch_size=8)
+    for _ in range(20):
+        rb.add({"x": 0}, timeout=0)
+        while rb.can_sample():
+            rb.sample()
+    assert rb.stats()["samples_returned"] == 24
 
 
 def test_limit_counts_transitions_and_the_steps_that_slices_return():
@@ -167,6 +178,7 @@ def test_min_size_alone_is_a_warm_up():
         ({"min_size": 9}, "never hold"),
         ({"min_size": 0.5}, "min_size"),
         (RATE | {"batch_size": 9}, "never fit"),
+        ({"samples_per_insert": 8, "tolerance": 5, "batch_size": 8}, "smallest write"),
         (RATE | {"batch_size": 2, "prefetch": 2}, "prefetch"),
         (RATE | QUEUE, "own pace"),
         (QUEUE | {"batch_size": 9}, "never fit"),

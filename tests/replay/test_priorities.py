@@ -240,8 +240,7 @@ def test_bad_priority_is_refused_and_changes_nothing(bad, dtype):
 
 def test_signed_errors_are_only_data_where_nobody_draws_by_priority():
     rb = SharedReplayBuffer(4)
-    rb.extend(sent([1, 2], [-1.0, math.nan]))
-    rb.extend(sent([3], [2.0]))
+    rb.extend(sent([1, 2, 3], [-1.0, math.nan, 2.0]))
     with pytest.raises(KeyError, match="td_error"):
         rb.extend(batch([4]))
     rb.set_sampler(linear())

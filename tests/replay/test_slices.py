@@ -117,6 +117,24 @@ def test_id_that_is_used_again_after_done_and_rows_added_one_by_one():
     assert starts(rb) == {(1, 0), (2, 0)}
 
 
+@pytest.mark.parametrize("sign", ["is_init", "step_count"])
+def test_second_collector_on_one_handle_does_not_continue_the_firsts_episode(sign):
+    rb = make()
+    for data in (episode(1, 2, ids=0), episode(2, 2, ids=0), episode(2, 1, first=2, ids=0)):
+        counts = {"step_count": data["step"], ("next", "step_count"): data["step"] + 1}
+        rb.extend(data.update({"is_init": data["step"] == 0} if sign == "is_init" else counts))
+    assert starts(rb) == {(2, 0)}
+
+
+def test_ids_count_beside_an_end_key_and_a_change_of_key_counts_at_once():
+    rb = make(end_key=("next", "done"))
+    for step in range(3):
+        rb.extend(steps([1, 2], step, ids=[0, 1]))
+    assert starts(rb) == {(1, 0), (2, 0)}
+    rb.sampler.traj_key = "step"
+    assert not rb.can_sample(3)
+
+
 OPTIONS = [
     {},
     {"num_slices": 2, "slice_len": None},
@@ -279,6 +297,7 @@ def test_rows_that_are_plain_dicts():
         ({"fragmented": True}, episode(1, 4), KeyError, "traj_ids"),
         ({"fragmented": True}, episode(1, 4, ids=0), KeyError, "step_count"),
         ({"slice_len": 2}, episode(1, 4), RuntimeError, "divisible"),
+        ({"size": 2}, episode(1, 4), RuntimeError, "larger buffer"),
         ({"span": 3}, episode(1, 4), ValueError, "span"),
         ({"slice_len": 0}, None, ValueError, "slice_len"),
         ({"num_slices": 1}, None, TypeError, "not both"),

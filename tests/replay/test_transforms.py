@@ -145,6 +145,15 @@ def test_next_state_is_right_or_absent_however_rows_are_read(read):
     assert torch.equal(known["next", "observation"], known["observation"] + 1)
 
 
+def test_one_step_of_many_environments():
+    frames = CatFrames(N, dim=-1, in_keys=["observation"], out_keys=["stack"])
+    rb = SharedReplayBuffer(9, transform=frames)
+    rb.extend(data := steps([1, 2], 0, ids=[0, 1]))
+    assert torch.equal(rb[:]["stack"], data["observation"].expand(2, N))
+    with pytest.warns(UserWarning, match="ndim=2"):
+        SharedReplayBuffer(9, transform=MultiStepTransform(N, GAMMA)).extend(data)
+
+
 def test_other_transforms_see_the_stored_flags():
     seen = []
     rb = SharedReplayBuffer(9, sampler=SharedSliceSampler(2), transform=NextStateReconstructor())

@@ -6,11 +6,11 @@ Each transition holds a serial number that is never 0, a trajectory id and a don
 import numpy as np
 
 from trl_shared.ring import priorities
-from trl_shared.ring.index import NO_COLUMN, Index, Marks, Rule
+from trl_shared.ring.index import Index, Marks, Rule
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Column, Schema, Settings
 
-BY_ID, BY_FLAG = Marks(1, NO_COLUMN, (2,)), Marks(NO_COLUMN, NO_COLUMN, (2,))
+BY_ID, BY_FLAG = Marks(id=1, ends=(2,)), Marks(ends=(2,))
 LINEAR = Rule(alpha=1.0, beta=1.0)
 DTYPES = np.int64, np.int32, np.bool_
 

@@ -130,7 +130,7 @@ class Core:
         """Sleeps until the state's `taken`, or else its `inserted`, reaches `count`."""
 
     def new_index(
-        self, prioritized: bool, marks: tuple[int, int, tuple[int, ...]] | None, /
+        self, prioritized: bool, marks: tuple[int, int, int, int, tuple[int, ...]] | None, /
     ) -> object:
         """An index for this ring alone, and one thread at a time. index.h explains it."""
 

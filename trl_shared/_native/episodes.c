@@ -103,20 +103,20 @@ static Episode *open_episode(Episodes *episodes, Key key) {
     return *link_of(episodes, key) = episode;
 }
 
-bool episodes_add(Episodes *episodes, uint64_t cell, Key key, uint64_t step, uint64_t next_step,
-                  bool ends) {
+bool episodes_add(Episodes *episodes, uint64_t cell, Key key, const Step *step) {
     Episode *episode = *link_of(episodes, key);
-    if (episode && episode->next_step != step) close_episode(episodes, episode);
+    if (episode && (step->starts || step->step != episode->next_step))
+        close_episode(episodes, episode);
     if (!episode || !episode->open) episode = open_episode(episodes, key);
     if (!episode || (episode->count == episode->room && !double_room(episode))) return false;
 
     uint32_t ordinal = episode->first + episode->count++;
     episode->cells[ordinal & (episode->room - 1)] = (uint32_t)cell;
-    episode->next_step = next_step;
+    episode->next_step = step->next_step;
     episodes->owners[cell] = episode;
     episodes->ordinals[cell] = ordinal;
     if (episode->count == episodes->least) move_to(episodes, episode, episodes->long_count++);
-    if (ends) close_episode(episodes, episode);
+    if (step->ends) close_episode(episodes, episode);
     return true;
 }
 

@@ -12,6 +12,12 @@ typedef struct {
     uint64_t stream, lane, id;
 } Key;
 
+/* What one transition says of its place in an episode. */
+typedef struct {
+    uint64_t id, step, next_step;
+    bool starts, ends;
+} Step;
+
 typedef struct Episode {
     Key key;
     uint64_t next_step;
@@ -38,9 +44,7 @@ typedef struct {
 bool episodes_init(Episodes *episodes, uint64_t cells);
 void episodes_free(Episodes *episodes);
 
-/* `step` must be the `next_step` of the one before, or it starts a new episode. */
-bool episodes_add(Episodes *episodes, uint64_t cell, Key key, uint64_t step, uint64_t next_step,
-                  bool ends);
+bool episodes_add(Episodes *episodes, uint64_t cell, Key key, const Step *step);
 /* `cell` holds the oldest step. Returns its episode, or NULL if that was its last. */
 Episode *episodes_drop(Episodes *episodes, uint64_t cell);
 void episodes_require(Episodes *episodes, uint64_t least);

@@ -26,7 +26,9 @@ static bool init_episodes(Index *index, const Table *table, const Marks *marks) 
     if (!(index->scratch = calloc(table->count, sizeof(char *)))) return false;
     index->columns = table->count;
     bool ready = make_scratch(index, table, (int64_t)table->count - 1) &&
-                 make_scratch(index, table, marks->id) && make_scratch(index, table, marks->step);
+                 make_scratch(index, table, marks->id) && make_scratch(index, table, marks->step) &&
+                 make_scratch(index, table, marks->next_step) &&
+                 make_scratch(index, table, marks->start);
     for (size_t e = 0; ready && e < marks->end_count; e++)
         ready = make_scratch(index, table, marks->ends[e]);
     return ready && episodes_init(&index->episodes, cells_of(table));
@@ -173,7 +175,10 @@ static uint64_t mark_at(const Table *table, char *const *columns, int64_t column
 Step step_at(const Table *table, const Marks *marks, char *const *columns, uint64_t position) {
     Step step = {.id = mark_at(table, columns, marks->id, position),
                  .step = mark_at(table, columns, marks->step, position)};
-    step.next_step = step.step + (marks->step != NO_COLUMN);
+    step.next_step = marks->next_step == NO_COLUMN
+                         ? step.step + (marks->step != NO_COLUMN)
+                         : mark_at(table, columns, marks->next_step, position);
+    step.starts = mark_at(table, columns, marks->start, position) != 0;
     for (size_t e = 0; e < marks->end_count; e++)
         step.ends |= mark_at(table, columns, marks->ends[e], position) != 0;
     return step;
@@ -189,8 +194,7 @@ static Outcome learn_row(Ring *ring, const View *view, Index *index, uint64_t ro
         uint64_t cell = slot * table->lanes + lane;
         Step step = step_at(table, &index->marks, index->scratch, row * table->lanes + lane);
         Key key = {.stream = stream, .lane = lane, .id = step.id};
-        if (!episodes_add(&index->episodes, cell, key, step.step, step.next_step, step.ends))
-            return FAILED;
+        if (!episodes_add(&index->episodes, cell, key, &step)) return FAILED;
         if (!index->prioritized) continue;
 
         Outcome outcome = refresh(ring, view, index, cell, generation, true);

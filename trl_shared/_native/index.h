@@ -13,7 +13,9 @@
 
 /* The columns that tell episodes apart. Each holds at most 8 bytes per transition. */
 typedef struct {
-    int64_t id, step;
+    int64_t id;
+    int64_t step, next_step; /* a step's number, and its successor's if that is not one more */
+    int64_t start;           /* a flag that an episode begins */
     size_t end_count;
     int64_t ends[MAX_ENDS];
 } Marks;
@@ -64,12 +66,7 @@ double weight_of(const Rule *rule, Priority priority);
 /* sample.c */
 Outcome ring_sample(Ring *ring, Index *index, const Rule *rule, Draw *draw);
 
-/* The id, step and end flag of the transition at `position` of some copied columns. */
-typedef struct {
-    uint64_t id, step, next_step;
-    bool ends;
-} Step;
-
+/* The marks of the transition at `position` of some copied columns. */
 Step step_at(const Table *table, const Marks *marks, char *const *columns, uint64_t position);
 
 #endif

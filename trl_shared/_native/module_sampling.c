@@ -16,11 +16,13 @@ static bool is_mark(const Table *table, int64_t column) {
 
 static bool parse_marks(const Table *table, PyObject *tuple, Marks *marks) {
     PyObject *ends;
-    if (!PyArg_ParseTuple(tuple, "llO!", &marks->id, &marks->step, &PyTuple_Type, &ends))
+    if (!PyArg_ParseTuple(tuple, "llllO!", &marks->id, &marks->step, &marks->next_step,
+                          &marks->start, &PyTuple_Type, &ends))
         return false;
     marks->end_count = (size_t)PyTuple_Size(ends);
     bool sound = cells_of(table) <= MAX_EPISODE_CELLS && marks->end_count <= MAX_ENDS &&
-                 is_mark(table, marks->id) && is_mark(table, marks->step);
+                 is_mark(table, marks->id) && is_mark(table, marks->step) &&
+                 is_mark(table, marks->next_step) && is_mark(table, marks->start);
     for (size_t e = 0; sound && e < marks->end_count; e++) {
         marks->ends[e] = PyLong_AsLong(PyTuple_GetItem(ends, (Py_ssize_t)e));
         sound = marks->ends[e] != NO_COLUMN && is_mark(table, marks->ends[e]);

@@ -98,7 +98,8 @@ static bool is_one_episode(const Table *table, const Index *index, const Draw *d
     uint64_t length = draw->lengths ? (uint64_t)draw->lengths[slice] : index->rule.length;
     for (uint64_t i = 1; i < length; i++) {
         Step step = step_at(table, &index->marks, draw->targets, first + i);
-        if (before.ends || step.id != before.id || step.step != before.next_step) return false;
+        if (before.ends || step.starts || step.id != before.id || step.step != before.next_step)
+            return false;
         before = step;
     }
     return true;

@@ -111,7 +111,7 @@ class SharedBuffer(Sampling):
         self, data: Any, write: Callable[[Any], Any], as_step: bool = False
     ) -> Any:
         tails, given = self._tails, data.unsqueeze(-1) if as_step else data
-        data, held = tails.run(self._transform, lambda: self._inverse(given))
+        data, held = tails.run(self._transform, self._inverse, given)
         index = self._no_indices() if data is None else write(data.squeeze(-1) if as_step else data)
         tails.held = held
         return index

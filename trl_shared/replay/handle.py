@@ -102,7 +102,7 @@ class Handle(ReplayBuffer):
                 raise ValueError(f"prefetch would take batches ahead of {limit}; leave it out")
             if limit.queue_size:
                 support.check_queue_sampler(sampler)
-            limit.check_sample(self._batch_size or 0)
+            limit.check_usual_sample(self._batch_size or 1)
         if wanted:
             ring.require_limit(wanted)
         if isinstance(sampler, SharedPrioritizedSampler):

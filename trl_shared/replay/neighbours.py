@@ -13,6 +13,7 @@ from torch import Tensor
 from torchrl.envs.transforms import CatFrames, Compose, NextStateReconstructor
 
 from trl_shared.replay.rows import Rows, spread
+from trl_shared.replay.samplers.episode_keys import USUAL_IDS
 
 _BREAK = "trl_shared_break"
 
@@ -40,6 +41,15 @@ def breaks_between(rows: Rows, places: Tensor) -> Tensor:
     return breaks
 
 
+def id_changes(data: TensorDictBase) -> Tensor | None:
+    """Between neighbours along the last dimension, if the batch has trajectory ids."""
+    for key in USUAL_IDS:
+        if isinstance(ids := data.get(key, None), Tensor) and ids.numel() == data.shape.numel():
+            ids = ids.reshape(data.shape)
+            return ids[..., 1:] != ids[..., :-1]
+    return None
+
+
 def forward(transform: Any, data: Any, breaks: Tensor) -> Any:
     """`transform(data)`. The breaks count as done flags for those transforms, and no others."""
     is_unchanged = isinstance(data, TensorDictBase) and data.batch_size == breaks.shape
@@ -50,6 +60,8 @@ def forward(transform: Any, data: Any, breaks: Tensor) -> Any:
             data = forward(step, data, breaks)
         return data
 
+    if (changes := id_changes(data)) is not None:  # one writer may run several environments
+        breaks = breaks | torch.cat([changes, breaks[..., -1:]], -1)
     key = ("next", _BREAK)
     # A copy, as other threads may be using the transform.
     stand_in = copy.copy(transform)

@@ -7,9 +7,12 @@ from torch import Tensor
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout, clean
 from trl_shared.replay.priority_values import Source, checked
+from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_tensor
 from trl_shared.ring import priorities
 from trl_shared.ring.ring import Ring
+
+_LARGEST = 1e30  # leaves room for a sum
 
 
 def among(
@@ -23,7 +26,16 @@ def among(
     except (TypeError, ValueError):
         if priorities.are_used(ring):
             raise
-        return None  # where nobody draws by priority, the key may hold anything
+    # Nobody draws by priority so far, so the key may hold anything. Somebody may yet.
+    if not (errors := tensors[column].detach()).is_floating_point() or not errors.numel():
+        return None
+    maximum = priorities.running_maximum(ring)
+
+    def mended() -> Tensor:
+        values = errors.float()
+        return values.where((values >= 0) & (values <= _LARGEST), maximum)
+
+    return _checked(layout, on_one_thread(mended), count, source)
 
 
 def columns_of(

@@ -93,7 +93,11 @@ class Sampling(Handle):
             if deadline and not self._wait(size, count, deadline, cancel_event):
                 if cancel_event is not None and cancel_event.is_set():
                     raise RuntimeError("Replay-buffer sampling was cancelled.")
-                raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s")
+                limit = self._rows.ring.limit or NO_LIMIT
+                advice = f" ({limit}). If writers wait too, use {limit.remedy}" * (
+                    limit != NO_LIMIT
+                )
+                raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s{advice}")
             try:
                 if not is_direct:
                     self._drop_stale_prefetches()

@@ -38,6 +38,16 @@ class SharedTensorDictPrioritizedBuffer(
 class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
     _requires_shared_state = False
 
+    @property
+    def samples_per_insert(self) -> float:
+        ratio: float = vars(self)["samples_per_insert"]
+        return ratio
+
+    @samples_per_insert.setter
+    def samples_per_insert(self, ratio: float) -> None:
+        if vars(self).setdefault("samples_per_insert", ratio) != ratio:
+            raise AttributeError("the ratio binds every process; for another, make a new buffer")
+
     def _take_over(self) -> None:
         self._reserved_sample_count_value = self._sample_wait_count_value = 0  # not locked ones
         super()._take_over()

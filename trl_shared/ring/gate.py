@@ -39,7 +39,8 @@ def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> 
         if not (nap := deadline.nap()):
             raise TimeoutError(
                 f"no room for {rows * lanes:,} more within {deadline.timeout} s, as samplers are "
-                f"behind ({limit}). If they wait too, use {limit.remedy}"
+                f"behind ({limit}). If they wait too, use {limit.remedy}. If you drop these "
+                "steps of an episode, call end_streams()"
             )
         if stalemate is None or stalemate.operation != state.operation:
             stalemate = _Stalemate(ring, state.operation)

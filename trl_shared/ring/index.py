@@ -17,9 +17,11 @@ MAX_EPISODE_CELLS = core.MAX_EPISODE_CELLS
 class Marks(NamedTuple):
     """The columns that tell episodes apart."""
 
-    id: int
-    step: int
-    ends: tuple[int, ...]
+    id: int = NO_COLUMN
+    step: int = NO_COLUMN
+    next_step: int = NO_COLUMN  # if that is not one more
+    start: int = NO_COLUMN
+    ends: tuple[int, ...] = ()
 
 
 class Rule(NamedTuple):

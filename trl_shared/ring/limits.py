@@ -13,6 +13,7 @@ from typing import Any
 from trl_shared.ring.schema import MAX_SIZE, Settings, real_number, whole_number
 
 UNBOUNDED = 1 << 62
+_TURNS = 10_000
 _ENOUGH = "half of (rows per write * samples_per_insert + rows per sample)"
 
 
@@ -104,6 +105,18 @@ class Limit:
     def check_sample(self, count: int) -> None:
         if count > self._width:
             raise self.misfit(f"a batch of {count:,}")
+
+    def check_usual_sample(self, count: int) -> None:
+        """For the only size of batch there is. Single rows are the writes that suit it best."""
+        self.check_sample(count)
+        ratio, tolerance, excess = self._band[0], self.tolerance or math.inf, 0.0
+        # Unless both fit at once, the two sides take turns, and the surplus goes round a circle.
+        for _ in range(_TURNS if ratio + count > 2 * tolerance else 0):
+            writes = (tolerance - excess) // ratio
+            samples = (excess + writes * ratio + tolerance) // count
+            if not samples:
+                raise self.misfit(f"a batch of {count:,}, beside the smallest write,")
+            excess += writes * ratio - samples * count
 
     def misfit(self, what: str) -> ValueError:
         return ValueError(

@@ -8,7 +8,7 @@ from trl_shared.replay.layout import Layout
 from trl_shared.replay.values import describe
 from trl_shared.ring.index import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, Marks
 
-_USUAL_IDS = ("collector", "traj_ids"), "episode"
+USUAL_IDS = ("collector", "traj_ids"), "episode"
 
 
 def find_marks(layout: Layout, sampler: Any) -> Marks:
@@ -20,14 +20,18 @@ def find_marks(layout: Layout, sampler: Any) -> Marks:
     end_keys = [key for key in sampler.end_keys or [sampler.end_key] if _has(layout, key)]
     if len(end_keys) > MAX_ENDS:
         raise ValueError(f"end_keys has {len(end_keys)} keys; combine them into {MAX_ENDS} at most")
-    id_keys = _USUAL_IDS if sampler.traj_key is None else [sampler.traj_key]
+    id_keys = USUAL_IDS if sampler.traj_key is None else [sampler.traj_key]
     id_key = next((key for key in id_keys if _has(layout, key)), None)
 
-    if id_key is not None and (sampler._fetch_traj or not end_keys):
+    by_flags = end_keys and not sampler._fetch_traj  # even then, ids keep environments apart
+    if id_key is not None and not (by_flags and not _is_one_number(layout, id_key)):
+        sampler.traj_key = id_key
         # A writer may use an id again once its episode is done.
-        ends = [_column(layout, key) for key in end_keys if _is_one_number(layout, key)]
-        step = _step_column(layout, sampler.step_key) if sampler.fragmented else NO_COLUMN
-        return Marks(_column(layout, id_key), step, tuple(ends))
+        ends = tuple(_column(layout, key) for key in end_keys if _is_one_number(layout, key))
+        marks = _signs_of_a_break(layout)._replace(id=_column(layout, id_key), ends=ends)
+        if sampler.fragmented:
+            return marks._replace(step=_step_column(layout, sampler.step_key), next_step=NO_COLUMN)
+        return marks
     if sampler.fragmented or not end_keys:
         wanted = [*id_keys, *([] if sampler.fragmented else sampler.end_keys or [sampler.end_key])]
         raise KeyError(
@@ -40,7 +44,19 @@ def find_marks(layout: Layout, sampler: Any) -> Marks:
             f"{end_keys} alone, and each flat batch counts as consecutive steps",
             stacklevel=2,
         )
-    return Marks(NO_COLUMN, NO_COLUMN, tuple(_column(layout, key) for key in end_keys))
+    return _signs_of_a_break(layout)._replace(ends=tuple(_column(layout, key) for key in end_keys))
+
+
+def _signs_of_a_break(layout: Layout) -> Marks:
+    """What TorchRL's InitTracker and StepCounter write shows a reset or a gap that no flag does."""
+    start = _column(layout, "is_init") if _is_one_number(layout, "is_init") else NO_COLUMN
+    counts = "step_count", ("next", "step_count")
+    # With n-step returns, "next" is not the next row.
+    if all(_is_one_number(layout, key) for key in counts) and not _has(layout, "steps_to_next_obs"):
+        step, next_step = (_column(layout, key) for key in counts)
+        if layout.dtypes[step] is layout.dtypes[next_step]:
+            return Marks(step=step, next_step=next_step, start=start)
+    return Marks(start=start)
 
 
 def _has(layout: Layout, key: Any) -> bool:

@@ -65,6 +65,8 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
             raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction must be one of {list(REDUCTIONS)}, not {reduction!r}")
+        if isinstance(alpha, int) and alpha > _MAX_ALPHA:
+            raise ValueError(f"alpha is {alpha}; unlike TorchRL's, this sampler takes no capacity")
         self.alpha, self.beta = alpha, beta
         self._eps = real_number("eps", eps, 0, _MAX_FLOAT)
         self.dtype = dtype

@@ -19,8 +19,8 @@ from trl_shared.ring.schema import MAX_SIZE, whole_number
 class SharedSliceSampler(IndexedSampler, SliceSampler):
     """TorchRL's `SliceSampler`, with its keywords, layouts and markers, for any number of writers.
 
-    A slice is consecutive steps of one episode of one writer. An episode is drawn uniformly from
-    those that are long enough, then a place in it.
+    A slice is consecutive steps of one episode of one writer, which is one thread using one
+    handle. An episode is drawn uniformly from those that are long enough, then a place in it.
 
     Episodes are told apart by trajectory id, if the rows have one, and end at a done flag. With
     flags alone, a flat batch counts as consecutive steps; write many environments as
@@ -38,8 +38,15 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
     """
 
     def __init__(
-        self, slice_len: int | None = None, num_slices: int | None = None, **options: Any
+        self,
+        slice_len: int | None = None,
+        num_slices: int | None = None,
+        traj_key: Any = None,
+        end_key: Any = None,
+        strict_length: bool = True,
+        **options: Any,
     ) -> None:
+        options.update(traj_key=traj_key, end_key=end_key, strict_length=strict_length)
         options.update(compile=False, use_gpu=False)
         # Its constructor checks them, but refuses `fragmented` in a subclass.
         vars(self).update(vars(SliceSampler(slice_len=slice_len, num_slices=num_slices, **options)))
@@ -55,12 +62,22 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, whole_number(name, value, 1, MAX_SIZE))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("traj_key", "end_key", "end_keys", "step_key", "fragmented"):
+            self._index = None  # which was made by the old ones
+        super().__setattr__(name, value)
+
     def _marks(self, rows: Rows) -> Marks:
         return find_marks(rows.layout, self)
 
     def _rule(self, rows: Rows, batch_size: int) -> Rule:
         size = batch_size * (self._batch_size_multiplier or 1)
         length = self._adjusted_batch_size(size)[0] or 1
+        if self.strict_length and (layout := rows.known_layout) and length > layout.schema.capacity:
+            raise RuntimeError(
+                f"no trajectory can have sufficient length ({length} steps), as the buffer holds "
+                f"{layout.schema.capacity:,} per environment; use shorter slices or a larger buffer"
+            )
         left, right = self.span
         if left or right:
             left, right = _overhang(left, length), _overhang(right, length)
