@@ -172,6 +172,12 @@ REMOVALS = {
         "",
         SAMPLING + "killed_learner_leaves_old_or_new_priorities_and_indexes_agree[updated]",
     ),
+    "priorities: forgetting rows that went meanwhile": (
+        "_native/index.c",
+        "forget_below(view.table, index, now.floor);",
+        "",
+        SAMPLING + "row_replaced_as_an_index_catches_up_does_not_count_as_the_lightest",
+    ),
     "limits: the bound in the commit": (
         "_native/write.c",
         "count > request->bound ||",

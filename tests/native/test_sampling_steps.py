@@ -82,6 +82,13 @@ def test_row_replaced_after_its_draw_does_not_keep_the_weight(ring, stop_at):
     assert eval(victim.finish()) == {4: 1, 5: 2, 6: 4, 7: 8}
 
 
+def test_row_replaced_as_an_index_catches_up_does_not_count_as_the_lightest(ring, stop_at):
+    update(ring, [0, 1, 2], 8)
+    victim = stop_at("viewed", "draws.seen_priorities(draws.by_priority(ring))")
+    write(ring, [4, 5])
+    assert set(eval(victim.finish()).values()) == {1}
+
+
 def test_slice_that_loses_a_step_after_its_draw_is_drawn_anew(ring, stop_at):
     victim = stop_at("drawn", f"draws.draw({SLICES}, 1)")
     write(ring, [11, 12, 13], streams=Streams())

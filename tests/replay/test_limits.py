@@ -300,15 +300,39 @@ def test_empty_frees_a_writer_and_waiters_answer_ctrl_c(limit, stuck):
 
 
 @LIMITS
-def test_stalemate_ends_in_an_error_but_a_slow_learner_does_not(limit, stuck, monkeypatch):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, monkeypatch):
     monkeypatch.setattr("trl_shared.ring.deadline.NAP", 0.02)
     monkeypatch.setattr("trl_shared.ring.deadline.PATIENCE", 0.3)
     rb, writer, reader = stuck(limit)
-    with pytest.raises(RuntimeError, match="waited for each other"):
+    with pytest.raises(RuntimeWarning, match="waiting for each other"):
         writer.result()
     reader.kill()
     with pytest.raises(TimeoutError):
         rb.extend(rows(3), timeout=0.7)
+
+
+def test_reader_that_is_always_beaten_to_the_rows_gives_up_on_time(monkeypatch):
+    rb = SharedReplayBuffer(8, name="run", **QUEUE)
+    rb.extend(rows(4))
+    rival, claim = attach("run"), rb.storage._rows.ring.claim
+
+    def late_claim(*arguments):
+        rival.extend(rival.sample(1))
+        claim(*arguments)
+
+    monkeypatch.setattr(rb.storage._rows.ring, "claim", late_claim)
+    with pytest.raises(TimeoutError):
+        rb.sample(2, wait=True, timeout=0.05)
+
+
+def test_empty_buffer_inside_a_transform_costs_one_batch():
+    other = SharedReplayBuffer(4)
+    rb = SharedReplayBuffer(8, transform=lambda _: other.sample(1), **QUEUE)
+    rb.extend(rows(8))
+    with pytest.raises(RuntimeError, match="empty storage"):
+        rb.sample(2, wait=True)
+    assert len(rb) == 6
 
 
 def test_waiter_sleeps_through_writes_that_are_too_few(processes, monkeypatch):

@@ -242,6 +242,19 @@ def test_updates_from_slices_reach_another_process(ndim, layout, processes):
     assert (data["who"].tolist(), data["step"].tolist()) == ([1] * 30, [4, 5, 6] * 10)
 
 
+@pytest.mark.parametrize("options", [{"pad_output": True}, {"output_layout": "batch_time"}])
+def test_errors_of_padding_are_ignored(options):
+    settings = {"strict_length": False, "reduction": "mean", "alpha": 1, "beta": 1, "eps": 0}
+    rb = make(cls=SharedPrioritizedSliceSampler, **settings | options)
+    rb.extend(torch.cat([episode(1, 1, ids=1), episode(2, 1, ids=2)]))
+    data = rb.sample(150)
+    rb.update_tensordict_priority(
+        data.set("td_error", data["collector", "mask"] * data["who"] * 1.0)
+    )
+    data = rb.sample(150)
+    assert torch.equal(data["priority_weight"], 1 / data["who"])
+
+
 def test_fragmented_splits_at_a_missing_step():
     rb = make(fragmented=True, step_key="step")
     rb.extend(steps(1, [0, 1, 2, 4, 5, 7, 8, 9], ids=0))

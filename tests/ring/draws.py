@@ -15,8 +15,8 @@ LINEAR = Rule(alpha=1.0, beta=1.0)
 DTYPES = np.int64, np.int32, np.bool_
 
 
-def make_ring(capacity, lanes=(), name=None):
-    ring = Ring.open(Settings(capacity * int(np.prod(lanes)), 1 + len(lanes)), name)
+def make_ring(capacity, lanes=(), name=None, limit=None):
+    ring = Ring.open(Settings(capacity * int(np.prod(lanes)), 1 + len(lanes)), name, limit=limit)
     columns = tuple(Column(np.dtype(kind).name, np.dtype(kind).itemsize, lanes) for kind in DTYPES)
     ring.define(Schema.fitted(ring.settings, lanes, columns, None))
     return ring

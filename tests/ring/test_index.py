@@ -25,6 +25,7 @@ from trl_shared.ring import priorities, schema
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.index import Index, Rule
+from trl_shared.ring.limits import Limit
 from trl_shared.ring.streams import Streams
 
 VALUES = st.sampled_from([0.0, 0.5, 1.0, 2.0, 4.0])
@@ -196,6 +197,27 @@ def test_each_thread_writes_its_own_episodes():
     thread.join(60)
     write(ring, [2])
     assert set(draw(Index(ring, False, BY_FLAG), Rule(2), 50)) == {((1, 2), 1), ((10, 11), 1)}
+
+
+@pytest.mark.parametrize("queue_size", [0, 6])
+def test_copy_that_a_writer_overtakes_has_no_rows_out_of_order(queue_size, monkeypatch):
+    ring = make_ring(6, limit=Limit(queue_size=queue_size))
+    write(ring, range(1, 7))
+    read = ring.read
+
+    def late_read(*arguments):
+        ring.claim(2, 6, 0)
+        write(ring, [7, 8])
+        read(*arguments)
+
+    monkeypatch.setattr(ring, "read", late_read)
+    copy = duplicate(ring)
+    assert {piece for piece, _ in draw(Index(copy, False, BY_FLAG), Rule(2), 99)} == {
+        (3, 4),
+        (4, 5),
+        (5, 6),
+    }
+    assert copy.state().taken == (2 if queue_size else 0)
 
 
 def test_random_bytes_in_the_priorities_crash_nothing():

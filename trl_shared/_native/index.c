@@ -136,10 +136,14 @@ static Outcome follow_log(Ring *ring, const View *view, Index *index, uint64_t l
 
 /* G3: finds, in time, what a learner updated but was killed before it could log. */
 static Outcome rove(Ring *ring, const View *view, Index *index) {
-    if (index->rover < index->floor || index->rover >= index->cursor) index->rover = index->floor;
-    uint64_t first = index->rover, rows = ROVER_CELLS / view->table->lanes + 1;
-    index->rover = index->cursor - first < rows ? index->cursor : first + rows;
-    return refresh_rows(ring, view, index, first, index->rover, false);
+    const Table *table = view->table;
+    uint64_t generation = generation_at(table, index->floor, index->rover * table->lanes);
+    uint64_t first = generation * table->capacity + index->rover;
+    if (first >= index->cursor) first = index->floor;
+    uint64_t rows = ROVER_CELLS / table->lanes + 1;
+    uint64_t end = index->cursor - first < rows ? index->cursor : first + rows;
+    index->rover = end % table->capacity;
+    return refresh_rows(ring, view, index, first, end, false);
 }
 
 /* Rows */
@@ -265,6 +269,7 @@ Outcome catch_up(Ring *ring, Index *index, const Rule *rule) {
     View view;
     Outcome outcome = take_view(ring, &view);
     if (outcome != DONE) return outcome;
+    STEP("viewed");
     if (view.state.floor < index->floor || view.state.cursor < index->cursor) return DAMAGED;
 
     bool reweighs = take_rule(index, rule);
@@ -283,8 +288,13 @@ Outcome catch_up(Ring *ring, Index *index, const Rule *rule) {
         index->logged = logged;
     }
     if (outcome == DONE) outcome = learn_rows(ring, &view, index);
-    tree_settle(&index->tree);
     if (outcome != DONE) return outcome;
+
+    /* A row that has gone meanwhile may have shown the default for its priority. */
+    State now;
+    read_state(ring->control, &now);
+    forget_below(view.table, index, now.floor);
+    tree_settle(&index->tree);
 
     if (rule->lowers_maximum && index->prioritized && index->cursor > index->floor)
         atomic_compare_exchange_strong(&priorities->largest, &largest,

@@ -36,7 +36,7 @@ typedef struct {
     uint64_t floor, cursor;    /* the tickets that it holds */
     uint64_t operation, edits; /* of the state that it caught up with */
     uint64_t logged;           /* the entries of the log that it has followed */
-    uint64_t rover;            /* the next ticket to compare with the truth */
+    uint64_t rover;            /* the next slot to compare with the truth */
     Priority weighed;          /* the last priority whose weight was worked out, and... */
     double weight;             /* ...that weight, as most new rows have the same */
     Tree tree;

@@ -61,7 +61,8 @@ def express_update(data: Any, key: Any) -> Match | None:
         return None
     get = _compat.entries(data).get
     index, errors = get("index"), get(key)
-    if type(index) is not Tensor or type(errors) is not Tensor:
+    is_padded = type(inner := get("collector")) is TensorDict and "mask" in _compat.entries(inner)
+    if type(index) is not Tensor or type(errors) is not Tensor or is_padded:
         return None
     plan = _UPDATES.get((index.ndim, errors.ndim))
     values = {0: index, 1: get("index_generation"), 2: errors}

@@ -41,6 +41,9 @@ def update(rows: Rows, index: Any, priority: Any) -> None:
 
 def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple[Tensor, Tensor]:
     """The indices and priorities in a TensorDict that a buffer returned."""
+    real = data.get(("collector", "mask"), None) if has_slices else None
+    if real is not None and real.shape == data.batch_size and not real.all():
+        return on_one_thread(lambda: _without_padding(rows, data, real, source))
     index, generations = data.get("index", None), data.get("index_generation", None)
     if index is None:
         raise KeyError('the batch has no "index"; keep the one that sample() gave it')
@@ -65,6 +68,19 @@ def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple
         return index, torch.tensor(priorities.running_maximum(rows.ring), device=CPU)
     errors = checked(as_tensor(errors, (source.key,)), count, source.key, source.reduction)
     return index, errors.view(-1)
+
+
+def _without_padding(rows: Rows, data: Any, real: Tensor, source: Source) -> tuple[Tensor, Tensor]:
+    """Padding repeats a slice's last step, with errors that mean nothing."""
+    data = data.select("index", "index_generation", source.key, strict=False)
+    if data.ndim == 1:
+        return from_batch(rows, data[real], source, False)
+    pairs = zip(data.flatten(0, -2) if data.ndim > 2 else data, real.flatten(0, -2), strict=True)
+    parts = [from_batch(rows, steps[kept][None], source, True) for steps, kept in pairs]
+    index = torch.cat([cells for cells, _ in parts])
+    if "index_generation" in data:
+        index = with_generations(rows, index, data["index_generation"][..., 0])
+    return index, torch.cat([errors.reshape(1) for _, errors in parts])
 
 
 def _integers(index: Any) -> Tensor:

@@ -16,7 +16,7 @@ from trl_shared.replay.priority_values import Source
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring import priorities
 from trl_shared.ring.deadline import check_timeout
-from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
 from trl_shared.ring.index import Index, Rule
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.streams import Streams
@@ -26,14 +26,6 @@ _T = TypeVar("_T")
 
 _INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
 _REALS = {dtype: _INTEGERS.to(dtype) for dtype in (torch.float32, torch.float64)}
-
-
-class NoRows(RuntimeError):
-    """There is nothing to sample or index. Users meet it as TorchRL's RuntimeError."""
-
-    def __init__(self, message: str, count: int = 0) -> None:
-        super().__init__(message)
-        self.count = count  # how many transitions a limit would have had to allow
 
 
 class Drawn(NamedTuple):
@@ -257,10 +249,6 @@ class Rows:
             except (IndexError, RuntimeError, ValueError):
                 if self.ring.state().restarts == restarts:
                     raise
-
-
-def no_rows_to_sample() -> NoRows:
-    return NoRows("Cannot sample from an empty storage. To wait for rows, use sample(wait=True).")
 
 
 def spread(values: Tensor, shape: torch.Size) -> Tensor:

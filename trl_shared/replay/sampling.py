@@ -11,16 +11,16 @@ from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from trl_shared.replay import _compat, indexing, neighbours, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
-from trl_shared.replay.rows import NoRows, no_rows_to_sample
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
 from trl_shared.replay.threads import on_one_thread, run_transform
 from trl_shared.ring import gate
 from trl_shared.ring.deadline import PATIENCE, Deadline
-from trl_shared.ring.errors import DeadSlot, Limited, ShutDown
+from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE, whole_number
 
 _Result = tuple[Any, dict[str, Any]]
+_Drawn = tuple[Any, dict[str, Any], Tensor | None]  # a `Sample`, but quicker to make
 
 
 class Sampling(Handle):
@@ -89,28 +89,32 @@ class Sampling(Handle):
         is_direct = not (self._prefetch or self._sample_dependency) and (
             self._batch_size in (size, None) or self._warned_batch_size_conflict
         )
+        patience = None
         while True:
             if deadline and not self._wait(size, count, deadline, cancel_event):
-                if cancel_event is not None and cancel_event.is_set():
-                    raise RuntimeError("Replay-buffer sampling was cancelled.")
-                limit = self._rows.ring.limit or NO_LIMIT
-                advice = f" ({limit}). If writers wait too, use {limit.remedy}" * (
-                    limit != NO_LIMIT
-                )
-                raise TimeoutError(f"no batch of {size} could be drawn within {timeout} s{advice}")
+                raise self._gave_up(size, timeout, cancel_event)
             try:
                 if not is_direct:
                     self._drop_stale_prefetches()
                     sample: _Result = ReplayBuffer.sample(self, size, return_info=True)
                     return sample
                 sample = self._sample(size)
-            except NoRows as error:
+                break
+            except NoRows as error:  # perhaps only for a moment, or another reader was quicker
                 count = max(count, error.count)
-                if wait or (count == size and self.can_sample(size)):  # it lasted only a moment
-                    continue
-                raise
-            self._storage._rows.ring.native.count_sample(sample[1]["index_generation"].numel())
-            return sample
+                if not wait and (count > size or not self.can_sample(size)):
+                    raise
+                if not (patience := patience or deadline or Deadline(PATIENCE)).nap():
+                    raise self._gave_up(size, patience.timeout, cancel_event) from None
+        self._storage._rows.ring.native.count_sample(sample[1]["index_generation"].numel())
+        return sample
+
+    def _gave_up(self, size: int, timeout: float | None, cancel_event: Any) -> Exception:
+        if cancel_event is not None and cancel_event.is_set():
+            return RuntimeError("Replay-buffer sampling was cancelled.")
+        limit = self._rows.ring.limit or NO_LIMIT
+        advice = f" ({limit}). If writers wait too, use {limit.remedy}" * (limit != NO_LIMIT)
+        return TimeoutError(f"no batch of {size} could be drawn within {timeout} s{advice}")
 
     def _drop_stale_prefetches(self) -> None:
         with self._futures_lock:
@@ -128,16 +132,18 @@ class Sampling(Handle):
     def _sample(self, batch_size: int) -> _Result:
         is_unlimited = self._storage._rows.ring.is_unlimited
         data, info, ends = (self._draw if is_unlimited else self._draw_and_claim)(batch_size)
-        data = self._sampler._set_sample_names(self._collate_fn(data))
-        if not has_steps(self._transform):
-            return data, info
-        if ends is None and self._reads_neighbours():
-            ends = self._breaks(
-                indexing.places(self._rows, info["index"], info["index_generation"])
-            )
-        return self._forward(data, ends), info
+        try:
+            data = self._sampler._set_sample_names(self._collate_fn(data))
+            if not has_steps(self._transform):
+                return data, info
+            if ends is None and self._reads_neighbours():
+                places = indexing.places(self._rows, info["index"], info["index_generation"])
+                ends = self._breaks(places)
+            return self._forward(data, ends), info
+        except NoRows as error:  # of another buffer, so drawing again would only lose rows
+            raise RuntimeError(*error.args) from error
 
-    def _draw(self, batch_size: int) -> tuple[Any, dict[str, Any], Tensor | None]:
+    def _draw(self, batch_size: int) -> _Drawn:
         rows, sampler = self._storage._rows, self._sampler
         if type(sampler) is RandomSampler and self._storage.ndim == 1:
             data, index, generations = rows.draw(batch_size, sampler._rng)
@@ -169,46 +175,17 @@ class Sampling(Handle):
             "chose before they could be read; use a larger buffer"
         )
 
-    def _draw_and_claim(self, batch_size: int) -> tuple[Any, dict[str, Any], Tensor | None]:
-        """G3: the claim comes after the copy, so a reader holds nothing that others wait for."""
-        ring = self._rows.ring
-        while True:
-            state = ring.state()
-            count = gate.allowance(ring, state, batch_size)
-            if not count or not (limit := ring.limit):
-                raise self._not_yet(batch_size)
-            if ring.is_unlimited:
-                return self._draw(batch_size)
-            try:
-                if limit.queue_size:
-                    support.check_queue_sampler(self._sampler)
-                    ring.check_writable()
-                    first = state.cursor - (state.inserted - state.taken)
-                    data, index, generations = self._rows.read_in_order(first, count)
-                    ring.claim(count, state.taken + count, state.restarts)
-                    return data, {"index": index, "index_generation": generations}, None
-                sample = self._draw(batch_size)
-                if (count := sample[1]["index_generation"].numel()) > batch_size and (
-                    not gate.allowance(ring, state, count)
-                ):
-                    raise self._not_yet(count)
-                bound = limit.most_taken(ring.transitions(state.inserted))
-                ring.claim(count, bound, state.restarts)
-            except (Limited, DeadSlot):
-                continue
-            return sample
+    def _draw_and_claim(self, batch_size: int) -> _Drawn:
+        def draw() -> tuple[_Drawn, int]:
+            sample = self._draw(batch_size)
+            return sample, sample[1]["index_generation"].numel()
 
-    def _not_yet(self, count: int) -> RuntimeError:
-        ring = self._rows.ring
-        if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
-            return no_rows_to_sample()
-        if ring.state().shut_down and not gate.allowance(ring, ring.state(), count):
-            return ShutDown()
-        return NoRows(
-            f"Too few rows have been written for a batch of {count} ({limit}). To wait for them, "
-            "pass wait=True.",
-            count,
-        )
+        def read_from(ticket: int, count: int) -> _Drawn:
+            support.check_queue_sampler(self._sampler)
+            data, index, generations = self._rows.read_in_order(ticket, count)
+            return data, {"index": index, "index_generation": generations}, None
+
+        return gate.take(self._rows.ring, batch_size, draw, read_from)
 
     # Transforms
 

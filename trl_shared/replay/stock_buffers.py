@@ -40,12 +40,12 @@ class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
 
     @property
     def samples_per_insert(self) -> float:
-        ratio: float = vars(self)["samples_per_insert"]
+        ratio: float = self.__dict__["samples_per_insert"]
         return ratio
 
     @samples_per_insert.setter
     def samples_per_insert(self, ratio: float) -> None:
-        if vars(self).setdefault("samples_per_insert", ratio) != ratio:
+        if self.__dict__.setdefault("samples_per_insert", ratio) != ratio:
             raise AttributeError("the ratio binds every process; for another, make a new buffer")
 
     def _take_over(self) -> None:

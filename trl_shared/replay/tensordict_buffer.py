@@ -10,7 +10,14 @@ from torch import Tensor
 from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
 from trl_shared.replay import priority_updates
-from trl_shared.replay._compat import CPU, collate_nothing, has_steps, set_in_new, try_set_per_row
+from trl_shared.replay._compat import (
+    CPU,
+    collate_nothing,
+    entries,
+    has_steps,
+    set_in_new,
+    try_set_per_row,
+)
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.layout import clean
 from trl_shared.replay.priority_values import Source
@@ -120,10 +127,9 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def _label(self, data: Any, index: Tensor, batched: bool) -> None:
         """As TorchRL does, tells the caller's TensorDict where it went. The write is committed,
         so one that cannot take the label goes without."""
-        if self._is_prioritized and isinstance(data, TensorDictBase) and not data.is_locked:
-            data.pop("index_generation", None)  # that of the place that it was sampled from
         is_plain = self._storage.ndim == 1 and not self._dim_extend
         if is_plain and try_set_per_row(data, "index", index):
+            entries(data).pop("index_generation", None)  # that of the place it was sampled from
             return
         if not isinstance(data, TensorDictBase):
             return
@@ -135,7 +141,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
             return
         with contextlib.suppress(RuntimeError):  # locked, in whole or in part
             if _fits(index, shape):
-                data.set("index", spread(index, shape))
+                data.set("index", spread(index, shape)).pop("index_generation", None)
 
     def sample(
         self,

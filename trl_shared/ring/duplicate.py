@@ -7,7 +7,7 @@ from trl_shared.ring import priorities
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import WORD, Schema
-from trl_shared.ring.streams import Streams
+from trl_shared.ring.state import State
 
 _STEP_BYTES = 4 << 20  # bounds the copy's journal
 _COUNTERS = (
@@ -28,18 +28,18 @@ def duplicate(ring: Ring) -> Ring:
     while True:
         schema, defaults = ring.schema, ring.segment.record["defaults"]
         copy = Ring.open(ring.settings, None, ring.segment.path.parent, defaults, ring.limit)
-        try:
-            if schema:
-                _copy_rows(ring, copy, copy.define(schema))
-        except DeadSlot:  # emptied meanwhile
-            continue
+        state = ring.state()  # before the counters, so that they cover its rows' streams
         for counter in _COUNTERS:
             copy.count(counter, ring.count(counter))
+        try:
+            if schema:
+                _copy_rows(ring, copy, copy.define(schema), state)
+        except DeadSlot:  # emptied meanwhile
+            continue
         return copy
 
 
-def _copy_rows(ring: Ring, copy: Ring, schema: Schema) -> None:
-    state = ring.state()
+def _copy_rows(ring: Ring, copy: Ring, schema: Schema, state: State) -> None:
     dropped = state.floor % schema.capacity
     lap = state.floor - dropped
     written, inserted = (count - (state.cursor - lap) for count in (state.written, state.inserted))
@@ -49,15 +49,21 @@ def _copy_rows(ring: Ring, copy: Ring, schema: Schema) -> None:
     step = min(schema.capacity, _STEP_BYTES // sum(widths) + 1)
     columns = [np.empty(step * width, np.uint8) for width in widths]
     addresses = [column.ctypes.data for column in columns]
-    streams = Streams()  # unused, as each row brings its own id; the ring's must start later
+    streams, newer = columns[-1].view(np.int64), 0
     for first in range(state.floor, state.cursor, step):
         slots = np.arange(first, min(first + step, state.cursor)) % schema.capacity
         cells = slots[:, None] * schema.lane_count + np.arange(schema.lane_count)
         values = np.empty(cells.size, np.float32)
         ring.read(slots.ctypes.data, slots.size, addresses)
         priorities.read(ring, cells.ctypes.data, cells.size, values.ctypes.data)
-        copy.append(
-            addresses, slots.size, streams=streams, priorities=values.ctypes.data, restored=dropped
-        )
+        # Later rows may have been read in place of these. They are out of order, so each is
+        # an episode of its own, and in a queue counts as taken.
+        if count := min(max(0, ring.state().floor - first), slots.size):
+            streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
+            newer = first + count
+        copy.append(addresses, slots.size, priorities=values.ctypes.data, restored=dropped)
         dropped = 0
+    head = state.cursor - (state.inserted - state.taken)
+    if copy.limit and copy.limit.queue_size and newer > head:
+        copy.claim(newer - head, state.inserted, copy.state().restarts)
     copy.native.running_maximum(priorities.running_maximum(ring))

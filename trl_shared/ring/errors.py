@@ -13,6 +13,14 @@ class Limited(RuntimeError):
     """Others have used the room or the rows that the limit allowed. Nothing was changed."""
 
 
+class NoRows(RuntimeError):
+    """There is nothing to sample or index. Users meet it as TorchRL's RuntimeError."""
+
+    def __init__(self, message: str, count: int = 0) -> None:
+        super().__init__(message)
+        self.count = count  # how many transitions a limit would have had to allow
+
+
 class ShutDown(RuntimeError):
     """Some process has ended the run."""
 
@@ -22,6 +30,10 @@ class ShutDown(RuntimeError):
         "but those it holds can still be read",
     ) -> None:
         super().__init__(message)
+
+
+def no_rows_to_sample() -> NoRows:
+    return NoRows("Cannot sample from an empty storage. To wait for rows, use sample(wait=True).")
 
 
 def edits_outrun(seconds: float | None) -> TimeoutError:

@@ -5,18 +5,21 @@ that bound. So any number of processes keep the limit together, and none holds a
 """
 
 import time
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.errors import DeadSlot, Limited, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.state import State
 
 if TYPE_CHECKING:
     from trl_shared.ring.ring import Ring
+
+_T = TypeVar("_T")
 
 
 def bound_for_write(limit: Limit, state: State, rows: int, lanes: int) -> int:
@@ -32,7 +35,7 @@ def bound_for_write(limit: Limit, state: State, rows: int, lanes: int) -> int:
 
 def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> tuple[int, int]:
     """Returns a bound that admits the rows, and the count of restarts that it holds for."""
-    lanes, stalemate = ring.transitions(1), None
+    lanes, stalemate = ring.transitions(1), Stalemate(ring)
     while not (state := ring.state()).shut_down:
         if state.inserted + rows <= (bound := bound_for_write(limit, state, rows, lanes)):
             return bound, state.restarts
@@ -42,33 +45,34 @@ def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> 
                 f"behind ({limit}). If they wait too, use {limit.remedy}. If you drop these "
                 "steps of an episode, call end_streams()"
             )
-        if stalemate is None or stalemate.operation != state.operation:
-            stalemate = _Stalemate(ring, state.operation)
-        stalemate.check(limit)
+        stalemate.check(state.operation)
         goal = max(limit.taken_for((state.inserted + rows) * lanes), state.taken + 1)
         ring.native.await_goal(state.operation, True, goal, nap)
     raise ShutDown()
 
 
-class _Stalemate:
+class Stalemate:
     """Batches that each fit the limit may not fit it together. Then nothing is committed, while
-    a sampler, which counts its naps, goes on waiting too."""
+    a sampler, which counts its naps, goes on waiting too. Only a warning is safe, as a third
+    process may yet end it."""
 
-    def __init__(self, ring: "Ring", operation: int) -> None:
-        self.operation = operation
+    def __init__(self, ring: "Ring") -> None:
         self._ring = ring
-        self._since, self._naps = time.monotonic(), ring.count(core.SAMPLE_NAPS)
+        self._operation, self._since, self._naps = -1, 0.0, 0
 
-    def check(self, limit: Limit) -> None:
-        if (waited := time.monotonic() - self._since) < clock.PATIENCE:
+    def check(self, operation: int) -> None:
+        waited = time.monotonic() - self._since
+        if operation == self._operation and waited < clock.PATIENCE:
             return
-        naps = self._ring.count(core.SAMPLE_NAPS)
-        if (naps - self._naps) * clock.NAP > waited / 2:
-            raise RuntimeError(
-                f"for {waited:.0f} s, writers and samplers have waited for each other ({limit}); "
-                f"use {limit.remedy}, and for slices a min_size that holds a long enough episode"
+        naps, limit = self._ring.count(core.SAMPLE_NAPS), self._ring.limit or NO_LIMIT
+        if operation == self._operation and (naps - self._naps) * clock.NAP > waited / 2:
+            warnings.warn(
+                f"writers and samplers are waiting for each other ({limit}); use {limit.remedy}, "
+                "and for slices a min_size that holds a long enough episode",
+                RuntimeWarning,
+                stacklevel=2,
             )
-        self._since, self._naps = time.monotonic(), naps
+        self._operation, self._since, self._naps = operation, time.monotonic(), naps
 
 
 def allowance(ring: "Ring", state: State, count: int) -> int:
@@ -81,6 +85,53 @@ def allowance(ring: "Ring", state: State, count: int) -> int:
     if limit == NO_LIMIT or count <= left:
         return count
     return left if limit.queue_size and state.shut_down else 0
+
+
+def take(
+    ring: "Ring",
+    count: int,
+    draw: Callable[[], tuple[_T, int]],
+    read_from: Callable[[int, int], _T],
+) -> _T:
+    """One attempt at a batch under the ring's limit. Raises `NoRows` if it fails.
+
+    G3: the claim comes after the copy, so a reader holds nothing that others wait for.
+
+    Args:
+        draw: returns a batch and its number of transitions.
+        read_from: returns a queue's batch, from its first ticket and its number of rows.
+    """
+    state = ring.state()
+    if not (allowed := allowance(ring, state, count)) or not (limit := ring.limit):
+        raise _not_yet(ring, count)
+    if limit == NO_LIMIT:
+        return draw()[0]
+    try:
+        if limit.queue_size:
+            ring.check_writable()
+            batch = read_from(state.cursor - (state.inserted - state.taken), allowed)
+            ring.claim(allowed, state.taken + allowed, state.restarts)
+        else:
+            batch, count = draw()
+            ring.claim(
+                count, limit.most_taken(ring.transitions(ring.state().inserted)), state.restarts
+            )
+    except (Limited, DeadSlot):
+        raise _not_yet(ring, count) from None
+    return batch
+
+
+def _not_yet(ring: "Ring", count: int) -> RuntimeError:
+    if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
+        return no_rows_to_sample()
+    state = ring.state()
+    if not allowance(ring, state, count) and state.shut_down:
+        return ShutDown()
+    return NoRows(
+        f"Too few rows have been written for a batch of {count} ({limit}). To wait for them, pass "
+        "wait=True.",
+        count,
+    )
 
 
 def wait_for_rows(

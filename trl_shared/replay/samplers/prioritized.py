@@ -8,9 +8,10 @@ from torchrl.data.replay_buffers import PrioritizedSampler
 from trl_shared.replay import priority_updates
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.priority_values import REDUCTIONS
-from trl_shared.replay.rows import NoRows, Rows, no_rows_to_sample
+from trl_shared.replay.rows import Rows
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
 from trl_shared.ring import priorities
+from trl_shared.ring.errors import NoRows, no_rows_to_sample
 from trl_shared.ring.index import Rule
 from trl_shared.ring.schema import real_number
 

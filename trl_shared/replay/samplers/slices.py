@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSliceSampler, SliceSampler
 
-from trl_shared.replay.rows import Drawn, NoRows, Rows, no_rows_to_sample
+from trl_shared.replay.rows import Drawn, Rows
 from trl_shared.replay.samplers.episode_keys import find_marks
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
 from trl_shared.replay.samplers.markers import Edges, markers
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_bits
+from trl_shared.ring.errors import NoRows, no_rows_to_sample
 from trl_shared.ring.index import Marks, Rule
 from trl_shared.ring.schema import MAX_SIZE, whole_number
 
@@ -49,7 +50,9 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         options.update(traj_key=traj_key, end_key=end_key, strict_length=strict_length)
         options.update(compile=False, use_gpu=False)
         # Its constructor checks them, but refuses `fragmented` in a subclass.
-        vars(self).update(vars(SliceSampler(slice_len=slice_len, num_slices=num_slices, **options)))
+        self.__dict__.update(
+            vars(SliceSampler(slice_len=slice_len, num_slices=num_slices, **options))
+        )
         self._check_slice_settings()
 
     def _check_slice_settings(self) -> None:
