@@ -64,15 +64,16 @@ def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple
         generations = generations.reshape(count, -1)[:, 0]
     if generations is not None:
         index = with_generations(rows, index, generations)
-    if (errors := data.get(source.key, None)) is None:  # as in TorchRL
+    key, reduction, _ = source
+    if (errors := data.get(key, None)) is None:  # as in TorchRL
         return index, torch.tensor(priorities.running_maximum(rows.ring), device=CPU)
-    errors = checked(as_tensor(errors, (source.key,)), count, source.key, source.reduction)
+    errors = checked(as_tensor(errors, (key,)), count, key, reduction)
     return index, errors.view(-1)
 
 
 def _without_padding(rows: Rows, data: Any, real: Tensor, source: Source) -> tuple[Tensor, Tensor]:
     """Padding repeats a slice's last step, with errors that mean nothing."""
-    data = data.select("index", "index_generation", source.key, strict=False)
+    data = data.select("index", "index_generation", source[0], strict=False)
     if data.ndim == 1:
         return from_batch(rows, data[real], source, False)
     pairs = zip(data.flatten(0, -2) if data.ndim > 2 else data, real.flatten(0, -2), strict=True)

@@ -1,7 +1,7 @@
 """Turns errors, as users pass them, into one checked float32 per transition (G5)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,12 +18,9 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Source(NamedTuple):
-    """Where a TensorDict buffer finds priorities in the data that it is given."""
-
-    key: Any
-    reduction: str
-    is_used: bool = True  # False to write the key as if it were any other
+# Where a TensorDict buffer finds priorities in its data: their key, their reduction, and False to
+# write that key as if it were any other. A plain tuple, as every write makes one.
+Source = tuple[Any, str, bool]
 
 
 def checked(errors: Tensor, count: int, name: Any, reduction: str | None = None) -> Tensor:

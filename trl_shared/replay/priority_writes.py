@@ -19,7 +19,8 @@ def among(
     ring: Ring, layout: Layout, tensors: list[Tensor], count: int, source: Source
 ) -> Tensor | None:
     """The priorities in a batch's columns."""
-    if (column := layout.column_of(source.key)) is None or not source.is_used:
+    key, _, is_used = source
+    if (column := layout.column_of(key)) is None or not is_used:
         return None
     try:
         return _checked(layout, tensors[column], count, source)
@@ -53,20 +54,21 @@ def columns_of(
     else:
         return tensors, count, source and among(ring, layout, tensors, count, source)
 
-    errors = batch.pop(source.key, None)
-    if (column := layout.column_of(source.key)) is not None:
+    key, _, is_used = source
+    errors = batch.pop(key, None)
+    if (column := layout.column_of(key)) is not None:
         lead = (batch.batch_size[form.time_dim],) if form.batched else ()
         maximum = torch.tensor(priorities.running_maximum(ring), device=CPU)
         filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
         filler = filler.transpose(0, form.time_dim) if form.time_dim else filler
-        batch.set(source.key, filler if errors is None else errors)
+        batch.set(key, filler if errors is None else errors)
     tensors, count = layout.columns_of(batch, form)
-    if errors is None or not source.is_used:
+    if errors is None or not is_used:
         return tensors, count, None
     errors = errors.transpose(0, form.time_dim) if form.time_dim else errors
     return tensors, count, _checked(layout, errors, count, source)
 
 
 def _checked(layout: Layout, errors: Tensor, count: int, source: Source) -> Tensor:
-    errors = as_tensor(errors, (source.key,))
-    return checked(errors, count * layout.lane_count, source.key, source.reduction)
+    key, reduction, _ = source
+    return checked(as_tensor(errors, (key,)), count * layout.lane_count, key, reduction)

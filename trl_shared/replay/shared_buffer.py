@@ -81,7 +81,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         if name is None:
             return
         limit = self._rows.ring.limit or NO_LIMIT
-        defaults |= {"priority_key": self.priority_key, "reduction": self._source().reduction}
+        defaults |= {"priority_key": self.priority_key, "reduction": self._source()[1]}
         with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
             named = on_error.enter_context(contextlib.closing(storage(name, limit)))
             named._rows.ring.require_limit(limit)

@@ -73,7 +73,10 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         return index
 
     def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Tensor:
-        index: Tensor = SharedBuffer._add_batch(self, data, timeout, update_priority)
+        if timeout is None and update_priority:  # the usual call, spared one more
+            index: Tensor = self._extend(data)
+        else:
+            index = super()._add_batch(data, timeout, update_priority)
         self._label(data, index, batched=True)
         return index
 
@@ -85,7 +88,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
     def _source(self, is_used: bool = True) -> Source:
         reduction = self._sampler.reduction if self._is_prioritized else self._reduction
-        return Source(self.priority_key, reduction, is_used)
+        return self.priority_key, reduction, is_used
 
     def update_tensordict_priority(self, data: Any) -> None:
         """Sets the priorities of a sampled batch to its "td_error", for every process.

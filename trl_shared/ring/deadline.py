@@ -4,7 +4,7 @@ import math
 import time
 from numbers import Real
 
-# The longest sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
+# The usual sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
 # nobody, so this bounds how long a death goes unnoticed (G3).
 NAP = 0.02
 # Seconds before a call with no timeout gives up on a wait that should take a moment (G4).
@@ -17,9 +17,9 @@ class Deadline:
         self.timeout = timeout
         self._end = math.inf if timeout is None else time.monotonic() + timeout
 
-    def nap(self) -> float:
+    def nap(self, naps: float = 1) -> float:
         """How long to sleep before looking again; 0 once the time is up."""
-        return max(0.0, min(NAP, self._end - time.monotonic()))
+        return max(0.0, min(naps * NAP, self._end - time.monotonic()))
 
     def left(self) -> float | None:
         return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)

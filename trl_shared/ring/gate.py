@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+NAPS = 2  # at a time: these waits can last hours, and only a waker's death needs a second look
+
 
 def bound_for_write(limit: Limit, state: State, rows: int, lanes: int) -> int:
     """The most rows that may have been inserted once these are. Raises if that can never be."""
@@ -39,7 +41,7 @@ def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> 
     while not (state := ring.state()).shut_down:
         if state.inserted + rows <= (bound := bound_for_write(limit, state, rows, lanes)):
             return bound, state.restarts
-        if not (nap := deadline.nap()):
+        if not (nap := deadline.nap(NAPS)):
             raise TimeoutError(
                 f"no room for {rows * lanes:,} more within {deadline.timeout} s, as samplers are "
                 f"behind ({limit}). If they wait too, use {limit.remedy}. If you drop these "
@@ -149,7 +151,7 @@ def wait_for_rows(
             return True
         if state.shut_down:
             raise ShutDown()
-        if not (nap := deadline.nap()):
+        if not (nap := deadline.nap(NAPS)):
             break
         ring.count(core.SAMPLE_WAITS, not has_waited)
         has_waited = True
@@ -157,5 +159,5 @@ def wait_for_rows(
         if not is_allowed and state.inserted and (limit := ring.limit):
             goal = max(goal, limit.inserted_for(state.taken + count) // ring.transitions(1))
         ring.native.await_goal(state.operation, False, goal, nap)
-        ring.count(core.SAMPLE_NAPS, ring.state().operation == state.operation)
+        ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
     return False

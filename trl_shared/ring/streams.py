@@ -17,11 +17,10 @@ class Streams:
         self._local = threading.local()
 
     def current(self, new_id: Callable[[], int]) -> int:
-        local = self._local
         try:
-            stream: int = local.stream
+            stream: int = self._local.stream
         except AttributeError:
-            stream = local.stream = new_id()
+            stream = self._local.stream = new_id()
         return stream
 
     def _after_fork(self) -> None:
