@@ -34,7 +34,12 @@ WAYS = {
 }
 
 
-@pytest.fixture(params=WAYS)
+def pytest_generate_tests(metafunc):
+    if "make" in metafunc.fixturenames:
+        metafunc.parametrize("make", list(WAYS), indirect=True)
+
+
+@pytest.fixture
 def make(request):
     """Makes a buffer, in each of the ways that there are to reach one."""
     return WAYS[request.param]

@@ -62,6 +62,7 @@ def test_new_buffer(make):
     assert (len(rb), rb.write_count, rb.batch_size, rb.dim_extend) == (0, 0, 4, 0)
     assert (rb.initialized, rb.is_alive, rb.can_sample()) == (True, True, False)
     assert (rb.service_backend, rb.priority_key, len(rb.transform)) == ("direct", "td_error", 0)
+    assert (rb.transport in ("shm", "network"), rb.flush()) == (True, None)
     assert rb.client() is rb.start() is rb
     assert "SharedStorage(len=0, max_size=8" in repr(rb)
     with pytest.raises(RuntimeError, match="empty storage"):

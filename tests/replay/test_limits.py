@@ -41,7 +41,7 @@ def outcome(call):
     try:
         call()
     except (TimeoutError, ValueError) as error:
-        return type(error)
+        return TimeoutError if isinstance(error, TimeoutError) else ValueError
     return None
 
 

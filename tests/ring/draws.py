@@ -5,8 +5,8 @@ Each transition holds a serial number that is never 0, a trajectory id and a don
 
 import numpy as np
 
-from trl_shared.ring import priorities
-from trl_shared.ring.index import Index, Marks, Rule
+from trl_shared.ring.draws import Marks, Rule, as_outputs
+from trl_shared.ring.index import Index
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Column, Schema, Settings
 
@@ -35,13 +35,13 @@ def update(ring, cells, values, generations=None):
     cells = np.array(cells, np.int64)
     values, known = np.full(cells.shape, values, np.float32), np.full_like(cells, generations or 0)
     address = 0 if generations is None else known.ctypes.data
-    priorities.update(ring, cells.ctypes.data, address, values.ctypes.data, cells.size)
+    ring.update_priorities(cells.ctypes.data, address, values.ctypes.data, cells.size)
 
 
 def stored_priorities(ring):
     cells = np.arange(ring.transitions(ring.size()))
     values = np.empty(cells.size, np.float32)
-    priorities.read(ring, cells.ctypes.data, cells.size, values.ctypes.data)
+    ring.read_priorities(cells.ctypes.data, cells.size, values.ctypes.data)
     return values.tolist()
 
 
@@ -51,8 +51,9 @@ def draw(index, rule, count, seed=0):
     columns = [np.empty(shape, kind) for kind in DTYPES]
     cells, generations = np.empty((2, *shape), np.int64)
     weights, lengths = np.ones(shape), np.full(count, rule.length)
-    addresses = [array.ctypes.data for array in (cells, generations, weights)]
-    outputs = [column.ctypes.data for column in columns], *addresses, True, lengths.ctypes.data
+    addresses = [array.ctypes.data for array in (*columns, cells, generations, weights, lengths)]
+    prioritized, marks = index.kind
+    outputs = as_outputs(addresses, 8 * prioritized, marks is not None)
     if not index.draw(rule, count, seed, outputs):
         return None
     assert columns[0].all(), "a row was never written"

@@ -21,10 +21,11 @@ from tests.ring.draws import (
     write,
 )
 from trl_shared._native import core
-from trl_shared.ring import priorities, schema
+from trl_shared.ring import schema
+from trl_shared.ring.draws import Rule
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot
-from trl_shared.ring.index import Index, Rule
+from trl_shared.ring.index import Index
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.streams import Streams
 
@@ -73,7 +74,7 @@ def test_priorities_are_a_dict_of_tickets(capacity, piece_bytes, steps):
         in_slots = [expected[t] for t in sorted(expected, key=lambda ticket: ticket % capacity)]
         for each in (ring, duplicate(ring)):
             assert stored_priorities(each) == in_slots
-            assert priorities.running_maximum(each) == largest
+            assert each.running_maximum() == largest
             assert each.count(core.STALE_UPDATES) == stale
 
 
@@ -186,7 +187,7 @@ def test_update_with_a_dead_cell_changes_nothing():
         with pytest.raises(DeadSlot):
             update(ring, cells, 5, generations)
     update(ring, [0, 1], 5, [-1, 2**62])
-    assert (stored_priorities(ring), priorities.running_maximum(ring)) == ([1, 1], 1)
+    assert (stored_priorities(ring), ring.running_maximum()) == ([1, 1], 1)
 
 
 def test_each_thread_writes_its_own_episodes():

@@ -9,7 +9,7 @@ from tests.ring.rows import append, contents, edit, make_ring, read
 from trl_shared.ring import schema
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot, ShutDown
-from trl_shared.ring.packed import append_packed, offsets, read_packed
+from trl_shared.ring.packed import pack, rows_at, unpack
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Column, Schema, Settings
 
@@ -116,21 +116,16 @@ def test_no_stream_id_is_used_twice(processes):
     assert len({first, *others, in_copy}) == 5
 
 
-@given(widths=st.lists(st.integers(0, 200), min_size=1, max_size=5), rows=st.integers(0, 7))
-def test_packed_bytes_round_trip(widths, rows):
-    ring = Ring.open(Settings(7))
-    columns = tuple(Column("uint8", 1, (width,)) for width in widths)
-    *starts, size = offsets(ring.define(Schema.fitted(ring.settings, (), columns, None)), rows)
-    batch = np.zeros(size, np.uint8)
-    for start, width in zip(starts, widths, strict=True):
-        batch[start : start + rows * width] = np.arange(rows * width) % 251 + 1
-
-    slots = append_packed(ring, batch.tobytes(), rows)
-    packed, generations = read_packed(ring, slots)
-    assert bytes(packed) == batch.tobytes()
-    assert generations.tolist() == [0] * rows
-    with pytest.raises(ValueError, match="packed rows take"):
-        append_packed(ring, batch.tobytes() + b"x", rows)
+@given(sizes=st.lists(st.integers(0, 200), max_size=5))
+def test_packed_bytes_round_trip(sizes):
+    given, taken = ([np.full(size, fill, np.uint8) for size in sizes] for fill in (7, 0))
+    data = pack([piece.ctypes.data for piece in given], sizes)
+    assert (data.size % 64, data.sum()) == (0, 7 * sum(sizes))
+    places = unpack(data, [piece.ctypes.data for piece in taken], sizes)
+    for piece, place, size in zip(taken, places, sizes, strict=True):
+        assert piece.tolist() == rows_at(place, 1, size)[0].tolist() == [7] * size
+    with pytest.raises(ValueError, match="bytes"):
+        unpack(data, [0] * (len(sizes) + 1), [*sizes, 2**64 - 2])
 
 
 def test_racing_first_writers_agree_on_one_schema(processes, shared_dir):

@@ -22,6 +22,7 @@ SAMPLE_WAITS: Final[int]
 SAMPLE_NAPS: Final[int]
 PRIORITIZED: Final[int]
 STALE_UPDATES: Final[int]
+SHARD_WRITERS: Final[int]
 
 MAX_ENDS: Final[int]
 MAX_EPISODE_CELLS: Final[int]
@@ -43,6 +44,13 @@ def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
 
 def find_bad_priority(priorities: int, count: int, /) -> int:
     """The position of the first of `count` floats that is negative or not finite, or -1."""
+
+def packed_size(sizes: list[int], /) -> int: ...
+def pack(data: Any, addresses: list[int], sizes: list[int], outward: bool, /) -> list[int]:
+    """Copies pieces into or out of `data`, but none at address 0. Returns their places in it."""
+
+def view(address: int, size: int, /) -> memoryview:
+    """That memory itself, for as long as its owner keeps it."""
 
 def match_batch(
     kinds: tuple[Any, type, type, str, Any],
@@ -122,7 +130,7 @@ class Core:
     def count(self, counter: int, amount: int, /) -> int:
         """Adds to a counter, and returns its new value."""
 
-    def count_sample(self, rows: int, /) -> None: ...
+    def count_sample(self, rows: int, calls: int = 1, /) -> None: ...
     def holder(self, journal: int, /) -> int: ...
     def journal_grew(self, journal: int, size: int, /) -> None: ...
     def await_finish(self, word: int, seconds: float, /) -> None: ...
@@ -140,6 +148,7 @@ class Core:
         rule: tuple[int, int, int, bool, float, float, float, bool],
         count: int,
         seed: int,
+        lightest: float,
         targets: list[int],
         cells: int,
         generations: int,
@@ -147,12 +156,11 @@ class Core:
         doubles: bool,
         lengths: int,
         /,
-    ) -> int:
-        """With a `count` of 0, only finds out whether there is anything to draw."""
+    ) -> tuple[int, float, float]:
+        """Returns (outcome, mass, lightest weight). With a `count` of 0, only catches up."""
 
     def update_priorities(
         self, cells: int, generations: int, priorities: int, count: int, /
     ) -> int: ...
     def read_priorities(self, cells: int, count: int, priorities: int, /) -> int: ...
-    def running_maximum(self, value: float = ..., /) -> float:
-        """Returns it, having set it to `value` if that is given."""
+    def running_maximum(self, at_least: float, /) -> float: ...

@@ -54,14 +54,21 @@ void index_free(Index *index) {
     free(index);
 }
 
-bool can_draw(const Index *index) {
-    return index->prioritized ? tree_total(&index->tree) > 0 : index->episodes.long_count > 0;
+double mass_of(const Table *table, const Index *index) {
+    if (index->prioritized) return tree_total(&index->tree);
+    if (index->episodic) return index->episodes.long_count;
+    return (double)((index->cursor - index->floor) * table->lanes);
 }
 
 /* Weights */
 
-double weight_of(const Rule *rule, Priority priority) {
+static double weight_of(const Rule *rule, Priority priority) {
     return pow((double)as_float(priority) + rule->eps, rule->alpha);
+}
+
+double lightest_of(const Index *index) {
+    bool has_weights = index->prioritized && tree_least(&index->tree) != INT32_MAX;
+    return has_weights ? weight_of(&index->rule, tree_least(&index->tree)) : INFINITY;
 }
 
 static bool starts_a_slice(const Index *index, uint64_t cell) {
@@ -150,6 +157,7 @@ static Outcome rove(Ring *ring, const View *view, Index *index) {
 
 static void forget_below(const Table *table, Index *index, uint64_t ticket) {
     uint64_t end = ticket < index->cursor ? ticket : index->cursor;
+    if (!index->prioritized && !index->episodic) end = 0;
     uint64_t cell = index->floor % table->capacity * table->lanes;
     for (uint64_t left = end > index->floor ? (end - index->floor) * table->lanes : 0; left;
          left--) {
@@ -241,7 +249,7 @@ static Outcome learn_rows(Ring *ring, const View *view, Index *index) {
     if (index->episodic) return learn_episodes(ring, view, index);
     uint64_t first = index->cursor;
     index->cursor = view->state.cursor;
-    return refresh_rows(ring, view, index, first, index->cursor, true);
+    return index->prioritized ? refresh_rows(ring, view, index, first, index->cursor, true) : DONE;
 }
 
 static bool marks_were_edited(const View *view, const Index *index) {
@@ -300,5 +308,5 @@ Outcome catch_up(Ring *ring, Index *index, const Rule *rule) {
         atomic_compare_exchange_strong(&priorities->largest, &largest,
                                        tagged(view.state.restarts, tree_largest(&index->tree)));
     /* With rows lost on the way, having nothing to draw says nothing about the ring. */
-    return index->floor > view.state.floor && !can_draw(index) ? OUTRUN : DONE;
+    return index->floor > view.state.floor && !(mass_of(view.table, index) > 0) ? OUTRUN : DONE;
 }

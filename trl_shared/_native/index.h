@@ -1,6 +1,6 @@
-/* What one sampler derives from a ring: a sum tree of its priorities, its episodes, or both.
- * It is private, and catches up before each draw. So writers need not know how anyone samples,
- * and a sampler's death costs the others nothing (G3). */
+/* What one sampler derives from a ring: a sum tree of its priorities, its episodes, both or
+ * neither. It is private, and catches up before each draw. So writers need not know how anyone
+ * samples, and a sampler's death costs the others nothing (G3). */
 #ifndef TRL_INDEX_H
 #define TRL_INDEX_H
 
@@ -49,6 +49,7 @@ typedef struct {
 typedef struct {
     uint64_t count, seed;
     double beta;
+    double lightest;              /* the least weight in other shards */
     int64_t *cells, *generations; /* per step */
     char *const *targets;
     void *weights; /* per step, if prioritized: floats, or with `doubles` doubles */
@@ -60,8 +61,8 @@ typedef struct {
 Index *index_new(const Table *table, bool prioritized, const Marks *marks);
 void index_free(Index *index);
 Outcome catch_up(Ring *ring, Index *index, const Rule *rule);
-bool can_draw(const Index *index);
-double weight_of(const Rule *rule, Priority priority);
+double mass_of(const Table *table, const Index *index); /* 0 if there is nothing to draw */
+double lightest_of(const Index *index);
 
 /* sample.c */
 Outcome ring_sample(Ring *ring, Index *index, const Rule *rule, Draw *draw);

@@ -67,7 +67,8 @@ typedef enum {
     SAMPLE_NAPS,
     PRIORITIZED,
     STALE_UPDATES,
-    COUNTERS
+    COUNTERS,
+    SHARD_WRITERS = COUNTERS /* has a word of its own, as their cache line is full */
 } Counter;
 
 typedef enum { INSERTED, TAKEN, GOALS } Goal;
@@ -75,6 +76,7 @@ typedef enum { INSERTED, TAKEN, GOALS } Goal;
 typedef struct {
     alignas(CACHE_LINE) uint64_t magic;
     uint64_t version, fingerprint;
+    Word shard_writers;
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */

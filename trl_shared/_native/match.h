@@ -2,6 +2,7 @@
 #define TRL_MATCH_H
 
 #define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 PyObject *match_batch(PyObject *module, PyObject *args);

@@ -14,7 +14,7 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
 
 /* Copies a list of `count` integers to memory that the caller frees. One more follows, as 0,
  * unless the list has it too: the stream column is optional everywhere. */
-static uint64_t *words_from(PyObject *list, size_t count) {
+uint64_t *words_from(PyObject *list, size_t count) {
     Py_ssize_t size = PyList_Size(list);
     if (size < 0) return NULL;
     if ((size_t)size != count && (size_t)size != count + 1)
@@ -48,11 +48,11 @@ char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
     return addresses;
 }
 
-static PyThreadState *unlock_for(size_t bytes) {
+PyThreadState *unlock_for(size_t bytes) {
     return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
 }
 
-static void relock(PyThreadState *thread) {
+void relock(PyThreadState *thread) {
     if (thread) PyEval_RestoreThread(thread); /* which keeps errno */
 }
 
@@ -179,15 +179,16 @@ static PyObject *core_count(PyObject *self, PyObject *args) {
     unsigned counter;
     uint64_t amount;
     if (!PyArg_ParseTuple(args, "Ik", &counter, &amount)) return NULL;
-    if (counter >= COUNTERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
-    Word *word = &ring_of(self)->control->counters[counter];
+    if (counter > SHARD_WRITERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
+    Control *control = ring_of(self)->control;
+    Word *word = counter == SHARD_WRITERS ? &control->shard_writers : &control->counters[counter];
     return PyLong_FromUnsignedLong(atomic_fetch_add(word, amount) + amount);
 }
 
-static PyObject *core_count_sample(PyObject *self, PyObject *rows) {
-    uint64_t count = PyLong_AsUnsignedLongLong(rows);
-    if (count == UINT64_MAX && PyErr_Occurred()) return NULL;
-    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLE_CALLS], 1);
+static PyObject *core_count_sample(PyObject *self, PyObject *args) {
+    uint64_t count, calls = 1;
+    if (!PyArg_ParseTuple(args, "k|k", &count, &calls)) return NULL;
+    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLE_CALLS], calls);
     atomic_fetch_add(&ring_of(self)->control->counters[SAMPLED_ROWS], count);
     return Py_BuildValue("");
 }
@@ -301,7 +302,7 @@ static PyMethodDef core_methods[] = {
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
-    {"count_sample", core_count_sample, METH_O, NULL},
+    {"count_sample", core_count_sample, METH_VARARGS, NULL},
     {"holder", core_holder, METH_VARARGS, NULL},
     {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
     {"await_finish", core_await_finish, METH_VARARGS, NULL},
@@ -327,6 +328,9 @@ static PyMethodDef functions[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
+    {"packed_size", packed_size, METH_VARARGS, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
+    {"view", view, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
     {0},
 };
@@ -361,6 +365,7 @@ static const struct {
     {"SAMPLE_NAPS", SAMPLE_NAPS},
     {"PRIORITIZED", PRIORITIZED},
     {"STALE_UPDATES", STALE_UPDATES},
+    {"SHARD_WRITERS", SHARD_WRITERS},
     {"MAX_ENDS", MAX_ENDS},
     {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},
     {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},

@@ -16,6 +16,9 @@ static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
 /* module.c. Each sets a Python error when it returns NULL. */
 PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
+uint64_t *words_from(PyObject *list, size_t count);
+PyThreadState *unlock_for(size_t bytes);
+void relock(PyThreadState *thread);
 char **addresses_from(Ring *ring, PyObject *list, size_t *width);
 
 /* module_sampling.c */
@@ -25,5 +28,10 @@ PyObject *core_update_priorities(PyObject *self, PyObject *args);
 PyObject *core_read_priorities(PyObject *self, PyObject *args);
 PyObject *core_running_maximum(PyObject *self, PyObject *args);
 PyObject *find_bad_priority(PyObject *module, PyObject *args);
+
+/* module_packing.c */
+PyObject *packed_size(PyObject *module, PyObject *args);
+PyObject *pack(PyObject *module, PyObject *args);
+PyObject *view(PyObject *module, PyObject *args);
 
 #endif

@@ -52,15 +52,17 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     Rule rule;
     Draw draw;
     uint64_t cells, generations, weights, lengths;
-    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkOkkkpk", &capsule, &rule.length, &rule.left,
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &rule.length, &rule.left,
                           &rule.right, &rule.strict, &rule.alpha, &draw.beta, &rule.eps,
-                          &rule.lowers_maximum, &draw.count, &draw.seed, &list, &cells,
-                          &generations, &weights, &draw.doubles, &lengths))
+                          &rule.lowers_maximum, &draw.count, &draw.seed, &draw.lightest, &list,
+                          &cells, &generations, &weights, &draw.doubles, &lengths))
         return NULL;
     Index *index = PyCapsule_GetPointer(capsule, INDEX);
     if (!index) return NULL;
-    if (rule.left >= rule.length || rule.right >= rule.length)
-        return PyErr_Format(PyExc_ValueError, "a slice has at least one step");
+    if (rule.left >= rule.length || rule.right >= rule.length ||
+        (!index->episodic && (rule.length > 1 || lengths)) ||
+        (draw.count && index->prioritized != (weights != 0)))
+        return PyErr_Format(PyExc_ValueError, "this draw does not suit its index");
 
     size_t width = 0;
     char **targets = draw.count ? addresses_from(ring, list, &width) : NULL;
@@ -74,7 +76,9 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     PyThreadState *thread = PyEval_SaveThread();
     Outcome outcome = ring_sample(ring, index, &rule, &draw);
     PyEval_RestoreThread(thread);
-    PyObject *result = outcome_or_errno(outcome, ring->folder);
+    double mass = outcome == DONE ? mass_of(atomic_load(&ring->table), index) : 0;
+    PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
+                                         : Py_BuildValue("idd", outcome, mass, lightest_of(index));
     PyMem_Free(targets);
     return result;
 }
@@ -100,13 +104,13 @@ PyObject *core_read_priorities(PyObject *self, PyObject *args) {
 }
 
 PyObject *core_running_maximum(PyObject *self, PyObject *args) {
-    float value = -1;
+    float value;
     const Table *table = mapped_table(ring_of(self));
-    if (!table || !PyArg_ParseTuple(args, "|f", &value)) return NULL;
+    if (!table || !PyArg_ParseTuple(args, "f", &value)) return NULL;
     State state;
     read_state(ring_of(self)->control, &state);
     if (first_bad_priority(&value, 1) < 0)
-        atomic_store(&table->priorities->largest, tagged(state.restarts, as_priority(value)));
+        raise_maximum(table, tagged(state.restarts, as_priority(value)));
     return PyFloat_FromDouble(as_float(running_maximum(table, state.restarts)));
 }
 

@@ -46,7 +46,7 @@ static void set_weight(Draw *draw, uint64_t first, uint64_t steps, double ratio)
 
 static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *slices,
                                size_t count) {
-    double points[CHUNK], lightest = weight_of(&index->rule, tree_least(&index->tree));
+    double points[CHUNK], lightest = fmin(draw->lightest, lightest_of(index));
     uint64_t cells[CHUNK];
     for (size_t i = 0; i < count; i++)
         points[i] = random_point(&draw->seed);
@@ -66,11 +66,21 @@ static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *s
     }
 }
 
-static void choose(const Index *index, Draw *draw, const uint64_t *slices, uint64_t count) {
-    for (uint64_t i = 0; index->prioritized && i < count; i += CHUNK)
-        choose_by_priority(index, draw, slices + i, least(CHUNK, count - i));
-    for (uint64_t i = 0; !index->prioritized && i < count; i++)
-        choose_evenly(index, draw, slices[i]);
+static int64_t any_cell(const Table *table, const Index *index, Draw *draw) {
+    uint64_t cells = (index->cursor - index->floor) * table->lanes;
+    uint64_t place = index->floor * table->lanes + random_below(&draw->seed, cells);
+    return (int64_t)(place % cells_of(table));
+}
+
+static void choose(const Table *table, const Index *index, Draw *draw, const uint64_t *slices,
+                   uint64_t count) {
+    for (uint64_t i = 0; i < count; i += index->prioritized ? CHUNK : 1)
+        if (index->prioritized)
+            choose_by_priority(index, draw, slices + i, least(CHUNK, count - i));
+        else if (index->episodic)
+            choose_evenly(index, draw, slices[i]);
+        else
+            draw->cells[slices[i]] = any_cell(table, index, draw);
 }
 
 /* Steps that could not be read get a generation that no row has. */
@@ -130,8 +140,8 @@ static Outcome attempt(Ring *ring, Index *index, const Rule *rule, Draw *draw, u
     const Table *table = atomic_load(&ring->table);
     Outcome outcome = catch_up(ring, index, rule);
     if (outcome != DONE) return outcome;
-    if (!can_draw(index)) return NOTHING;
-    choose(index, draw, slices, *count);
+    if (!(mass_of(table, index) > 0)) return NOTHING;
+    choose(table, index, draw, slices, *count);
     STEP("drawn");
     outcome = read_slices(ring, table, draw, rule->length, slices, *count);
     if (outcome != DONE) return outcome;

@@ -16,7 +16,6 @@ from trl_shared.replay.tails import Tails
 from trl_shared.replay.threads import on_one_thread, run_transform
 from trl_shared.replay.values import as_key, as_tensor
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring import priorities
 from trl_shared.ring.limits import NO_LIMIT
 
 _Self = TypeVar("_Self", bound="SharedBuffer")
@@ -57,7 +56,7 @@ class SharedBuffer(Sampling):
             "capacity": capacity,
             "utilization": size / capacity,
         }
-        if priorities.are_used(ring):
+        if ring.has_priorities():
             stats["stale_priority_updates"] = ring.count(core.STALE_UPDATES)
         if limit.samples_per_insert is not None:
             inserted = ring.transitions(state.inserted)
@@ -164,7 +163,7 @@ class SharedBuffer(Sampling):
             priority = errors.transpose(0, self._dim_extend) if is_flat else errors
         if generation is not None:
             index = priority_updates.with_generations(self._rows, index, generation)
-        if self._is_prioritized or not priorities.are_used(self._rows.ring):
+        if self._is_prioritized or not self._rows.ring.has_priorities():
             self._sampler.update_priority(index, priority, storage=self._storage)
         else:
             priority_updates.update(self._rows, index, priority)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ def update_if_present(
         # In pieces, an attempt that starts again would meet the versions that it wrote itself.
         raise ValueError(f"an update with versions can hold {most:,} such records; split it")
 
-    def attempt() -> tuple[Tensor, Tensor | None]:
-        present = (coordinates[:, 0] >= 0) & (coordinates[:, 0] < rows.ring.size())
+    def attempt(shard: int) -> tuple[Tensor, Tensor]:
+        present = indexing.are_live(coordinates[:, 0], [rows.ring.live()[shard]])
         records = present.nonzero()[:, 0]
         slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)
         cells = torch.cat([row_of[:, None], coordinates[records, 1:]], 1)
@@ -65,9 +66,12 @@ def update_if_present(
 
         written = modify(rows, slots, list(values), change)
         accepted[records] &= written[row_of]
-        return accepted, None if version_column is None else rejected
+        return accepted, rejected
 
-    return rows.steadily(attempt)
+    # One at a time, so that a shard that starts again does not meet the versions of another's.
+    results = [rows.steadily(partial(attempt, shard)) for shard in range(len(rows.ring.shards))]
+    accepted, rejected = (torch.stack(flags).any(0) for flags in zip(*results, strict=True))
+    return accepted, None if version_column is None else rejected
 
 
 def _records(layout: Layout, index: Any, generation: Any) -> tuple[Tensor, Tensor]:

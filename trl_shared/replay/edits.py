@@ -67,7 +67,7 @@ def _assign(rows: Rows, index: Any, values: dict[int, Any], time_dim: int, node:
 def _overwrite(rows: Rows, part: Any, values: dict[int, Any]) -> None:
     """The new values do not depend on the old, so no other edit can make this one start again."""
     layout = rows.layout
-    slots = indexing.slots_of(part, rows.ring.size())
+    slots = indexing.live_slots(part, rows.ring.live())
     tensors = {}
     for column, value in values.items():
         shape = layout.shapes[column]
@@ -84,7 +84,7 @@ def _patch(
     rows: Rows, index: Index, values: dict[int, Any], time_dim: int, node: tree.Node
 ) -> None:
     layout = rows.layout
-    slots, index = indexing.narrow(index, rows.ring.size(), time_dim)
+    slots, index = indexing.narrow(index, rows.ring.live(), time_dim)
 
     def change(tensors: dict[int, Tensor], _: Tensor) -> Tensor:
         for column, value in values.items():
@@ -111,7 +111,7 @@ def modify(rows: Rows, slots: Tensor, columns: Sequence[int], change: _Change) -
     """Reads, changes and writes distinct slots as one step. Returns which rows hold the change."""
     deadline = Deadline(PATIENCE)
     while deadline.nap():
-        since = rows.ring.state().operation
+        since = rows.ring.moment()
         read, generations = rows.read(slots, columns)
         tensors = dict(zip(columns, read, strict=True))
         positions = change(tensors, generations).nonzero()[:, 0]
@@ -131,7 +131,7 @@ def _write(
     generations: Tensor,
     tensors: dict[int, Tensor],
     positions: Tensor,
-    since: int | None = None,
+    since: Any = None,
 ) -> Tensor:
     """Writes the rows of `tensors` at `positions`, and returns the positions that took effect."""
     tickets, order = torch.sort(generations * rows.layout.schema.capacity + slots)

@@ -19,10 +19,10 @@ from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.stock import SHARED, make_shared
 from trl_shared.replay.tails import Tails
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring import priorities
+from trl_shared.ring.base import AnyRing
+from trl_shared.ring.deadline import check_timeout
 from trl_shared.ring.errors import ShutDown
 from trl_shared.ring.limits import NO_LIMIT, Limit
-from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
 from trl_shared.shm.forks import renew_after_fork
 
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from trl_shared.replay.storage import SharedStorage
 
 _Self = TypeVar("_Self", bound="Handle")
+
+_OWN_SAMPLERS = RandomSampler, *SHARED.values()
 
 # Threads, locks and unfinished work: these never cross to another process.
 _LOCAL = (
@@ -59,6 +61,16 @@ class Handle(ReplayBuffer):
     @property
     def _rows(self) -> Rows:
         return self._storage._rows
+
+    @property
+    def transport(self) -> str:
+        """How this handle reaches the rows: "shm", or "network" if any are elsewhere."""
+        return self._rows.ring.transport
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns once every write so far is in the buffer. Only pipelined writes can lag."""
+        check_timeout(timeout)
+        self._rows.ring.flush(timeout)
 
     # Its parts
 
@@ -94,7 +106,7 @@ class Handle(ReplayBuffer):
         # The constructor's last step. TorchRL's would reset every process's priorities.
         self._join(self._rows.ring, self._sampler)
 
-    def _join(self, ring: Ring, sampler: Any) -> None:
+    def _join(self, ring: AnyRing, sampler: Any) -> None:
         """Checks this handle's settings, then tells the ring those that bind all (G5)."""
         wanted = self._wanted_limit(ring.settings)
         if (limit := wanted or ring.limit or NO_LIMIT) != NO_LIMIT:
@@ -102,11 +114,16 @@ class Handle(ReplayBuffer):
                 raise ValueError(f"prefetch would take batches ahead of {limit}; leave it out")
             if limit.queue_size:
                 support.check_queue_sampler(sampler)
+            if len(ring.shards) > 1 and type(sampler) not in _OWN_SAMPLERS:
+                raise ValueError(
+                    f"shards with {limit} cannot count what a {type(sampler).__name__} reads; use "
+                    "RandomSampler or one of the shared samplers"
+                )
             limit.check_usual_sample(self._batch_size or 1)
         if wanted:
             ring.require_limit(wanted)
         if isinstance(sampler, SharedPrioritizedSampler):
-            priorities.declare_used(ring)
+            ring.declare_priorities()
 
     def _maybe_make_writer(self, writer: Any) -> Any:
         writer = super()._maybe_make_writer(writer)
@@ -147,7 +164,7 @@ class Handle(ReplayBuffer):
         self._storage._generator = self._sampler._rng = self._writer._rng = generator
         # Whatever gives the buffer a sampler or a storage comes through here.
         self._is_prioritized = isinstance(self._sampler, SharedPrioritizedSampler)
-        self._has_own_sampler = type(self._sampler) in (RandomSampler, *SHARED.values())
+        self._has_own_sampler = type(self._sampler) in _OWN_SAMPLERS
         if isinstance(self._sampler, IndexedSampler):
             self._sampler._bind(self._rows)
 

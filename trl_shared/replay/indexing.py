@@ -61,16 +61,53 @@ def slots_of(part: Any, size: int) -> Tensor:
     return torch.from_numpy(values % size if low < 0 else values.copy())
 
 
+def live_slots(part: Any, live: list[range]) -> Tensor:
+    """The same, where there may be gaps between shards' rows. A number from 0 up is a slot; a
+    slice, a mask and a negative number count the rows."""
+    size = sum(map(len, live))
+    if len(live) == 1:
+        return slots_of(part, size)
+    if isinstance(part, slice) or (isinstance(part, Tensor) and part.dtype is torch.bool):
+        return _at_positions(slots_of(part, size), live)
+    if isinstance(part, int) and not -size <= part < live[-1].stop:
+        raise _out_of_range(part, size)
+    slots = torch.as_tensor(part, device=CPU).clone()
+    slots[slots < 0] = _at_positions(slots_of(slots[slots < 0], size), live)
+    if (dead := ~are_live(slots, live)).any():
+        raise IndexError(f"slot {int(slots[dead][0])} holds no row; the shards' rows are in {live}")
+    return slots
+
+
+def are_live(slots: Tensor, live: list[range]) -> Tensor:
+    return torch.stack([(slots >= shard.start) & (slots < shard.stop) for shard in live]).any(0)
+
+
+def _at_positions(positions: Tensor, live: list[range]) -> Tensor:
+    ends = np.cumsum([len(shard) for shard in live])
+    shifts = np.array([shard.stop for shard in live]) - ends
+    places = positions.numpy()
+    return torch.as_tensor(places + shifts[np.searchsorted(ends, places, "right")])
+
+
+def from_positions(rows: Rows, index: Any) -> Any:
+    """Slots for what a sampler chose by counting the rows from 0."""
+    if len(rows.ring.shards) == 1:
+        return index
+    live, (first, *lanes) = rows.ring.live(), as_index(index)
+    slots = _at_positions(slots_of(first, sum(map(len, live))), live)
+    return (slots, *lanes) if isinstance(index, tuple) else slots
+
+
 def _out_of_range(index: int, size: int) -> IndexError:
     return IndexError(f"index {index} is out of range for {size} rows")
 
 
-def narrow(index: Index, size: int, time_dim: int) -> tuple[Tensor, Index]:
+def narrow(index: Index, live: list[range], time_dim: int) -> tuple[Tensor, Index]:
     """Distinct slots, and the index that gives from those rows what `index` gives from all."""
     if len(index) <= time_dim or not all(map(takes_one_dimension, index[: time_dim + 1])):
-        return slots_of(slice(None), size), index
+        return live_slots(slice(None), live), index
     part = index[time_dim]
-    slots = slots_of(part, size)
+    slots = live_slots(part, live)
     if isinstance(part, Tensor):
         slots, part = torch.unique(slots, return_inverse=True)
     else:
@@ -93,10 +130,12 @@ def get(rows: Rows, index: Any, time_dim: int = 0) -> Any:
 def take(rows: Rows, index: Any) -> tuple[Any, Tensor]:
     """The rows or transitions that a sampler chose, and their generations."""
     parts = as_index(index)
-    shape = (rows.ring.size(), *rows.layout.lanes)
+    shape = (rows.layout.schema.capacity, *rows.layout.lanes)
     if len(parts) not in (1, len(shape)) or not all(map(takes_one_dimension, parts)):
         raise IndexError(f"a sampler must return {len(shape)} tensors of indices, not {index!r}")
-    coordinates = torch.broadcast_tensors(*map(slots_of, parts, shape))
+    coordinates = torch.broadcast_tensors(
+        live_slots(parts[0], rows.ring.live()), *map(slots_of, parts[1:], shape[1:])
+    )
     indices = slots = coordinates[0].contiguous()
     for coordinate, size in zip(coordinates[1:], shape[1:], strict=False):
         indices = indices * size + coordinate
@@ -122,7 +161,7 @@ def get_with_places(rows: Rows, index: Any, time_dim: int) -> tuple[Any, Tensor]
 
     def attempt() -> tuple[Any, Tensor]:
         layout = rows.layout
-        slots, parts = narrow(as_index(index), rows.ring.size(), time_dim)
+        slots, parts = narrow(as_index(index), rows.ring.live(), time_dim)
         tensors, generations = rows.read(slots)
         tickets = generations * layout.schema.capacity + slots
         place = tickets[:, None] * layout.lane_count + torch.arange(layout.lane_count, device=CPU)
@@ -134,22 +173,22 @@ def get_with_places(rows: Rows, index: Any, time_dim: int) -> tuple[Any, Tensor]
 
 
 def _get(rows: Rows, index: Index, time_dim: int) -> Any:
-    lanes, size = rows.layout.lanes, rows.ring.size()
+    lanes, live = rows.layout.lanes, rows.ring.live()
     if is_whole_rows(index, time_dim):
-        slots = slots_of(index[0], size)
+        slots = live_slots(index[0], live)
         return rows.build(rows.read(slots)[0], slots)
     is_transitions = len(index) == 1 + len(lanes) and all(
         isinstance(part, Tensor) and part.dtype is torch.int64 for part in index
     )
     if is_transitions and not time_dim:
         return take(rows, index)[0]
-    slots, index = narrow(index, size, time_dim)
+    slots, index = narrow(index, live, time_dim)
     return _pick(rows.build(rows.read(slots)[0], slots), index, time_dim)
 
 
 def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
     layout = rows.layout
-    slots = slots_of(slice(None), rows.ring.size())
+    slots = live_slots(slice(None), rows.ring.live())
     if rows.labelled and key == LABELS[:1]:
         return _get(rows, (slice(None),), time_dim)[key]
     node = tree.find(layout.root, key)

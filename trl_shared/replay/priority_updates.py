@@ -11,7 +11,6 @@ from trl_shared.replay.priority_values import Source, checked
 from trl_shared.replay.rows import Rows, are_slots
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_tensor
-from trl_shared.ring import priorities
 
 _GENERATIONS = "_trl_shared_generations"
 
@@ -66,7 +65,7 @@ def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple
         index = with_generations(rows, index, generations)
     key, reduction, _ = source
     if (errors := data.get(key, None)) is None:  # as in TorchRL
-        return index, torch.tensor(priorities.running_maximum(rows.ring), device=CPU)
+        return index, torch.tensor(rows.ring.running_maximum(), device=CPU)
     errors = checked(as_tensor(errors, (key,)), count, key, reduction)
     return index, errors.view(-1)
 
@@ -95,7 +94,9 @@ def _integers(index: Any) -> Tensor:
 
 def _cells(rows: Rows, index: Any) -> Tensor:
     if isinstance(index, slice):
-        return indexing.slots_of(index, rows.ring.transitions(rows.ring.size()))
+        lanes = rows.ring.transitions(1) if rows.known_layout else 1
+        live = [range(shard.start * lanes, shard.stop * lanes) for shard in rows.ring.live()]
+        return indexing.live_slots(index, live)
     ndim = rows.ring.settings.ndim
     if isinstance(index, tuple):
         parts = list(map(_integers, index))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_shared._native import core
 from trl_shared.replay.threads import on_one_thread
-from trl_shared.ring.priorities import find_bad
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda errors: errors.amax(1),
@@ -36,7 +36,7 @@ def checked(errors: Tensor, count: int, name: Any, reduction: str | None = None)
             raise TypeError(f"{name!r} is complex, but a priority is real; take its abs()")
         errors = on_one_thread(lambda: errors.to(torch.float32).contiguous())
     # Before the reduction too, which would hide a bad error among good ones.
-    if (position := find_bad(errors.data_ptr(), size)) >= 0:
+    if (position := core.find_bad_priority(errors.data_ptr(), size)) >= 0:
         raise ValueError(
             f"{name!r} holds {errors.reshape(-1)[position].item()} at position {position}, but a "
             "priority must be finite as a float32, and not negative; pass absolute errors, and "

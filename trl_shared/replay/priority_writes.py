@@ -9,14 +9,13 @@ from trl_shared.replay.layout import Form, Layout, clean
 from trl_shared.replay.priority_values import Source, checked
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_tensor
-from trl_shared.ring import priorities
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.base import AnyRing
 
 _LARGEST = 1e30  # leaves room for a sum
 
 
 def among(
-    ring: Ring, layout: Layout, tensors: list[Tensor], count: int, source: Source
+    ring: AnyRing, layout: Layout, tensors: list[Tensor], count: int, source: Source
 ) -> Tensor | None:
     """The priorities in a batch's columns."""
     key, _, is_used = source
@@ -25,12 +24,12 @@ def among(
     try:
         return _checked(layout, tensors[column], count, source)
     except (TypeError, ValueError):
-        if priorities.are_used(ring):
+        if ring.has_priorities():
             raise
     # Nobody draws by priority so far, so the key may hold anything. Somebody may yet.
     if not (errors := tensors[column].detach()).is_floating_point() or not errors.numel():
         return None
-    maximum = priorities.running_maximum(ring)
+    maximum = ring.running_maximum()
 
     def mended() -> Tensor:
         values = errors.float()
@@ -40,13 +39,13 @@ def among(
 
 
 def columns_of(
-    ring: Ring, layout: Layout, data: object, form: Form, source: Source | None
+    ring: AnyRing, layout: Layout, data: object, form: Form, source: Source | None
 ) -> tuple[list[Tensor], int, Tensor | None]:
     """`Layout.columns_of`, and the priorities. Where those are used, their key is optional."""
     try:
         tensors, count = layout.columns_of(data, form)
     except KeyError:
-        if source is None or not priorities.are_used(ring):
+        if source is None or not ring.has_priorities():
             raise
         ndim = max(ring.settings.ndim, form.time_dim + 1)
         if type(batch := clean(data, ndim, form.batched, layout)) is not TensorDict:
@@ -58,7 +57,7 @@ def columns_of(
     errors = batch.pop(key, None)
     if (column := layout.column_of(key)) is not None:
         lead = (batch.batch_size[form.time_dim],) if form.batched else ()
-        maximum = torch.tensor(priorities.running_maximum(ring), device=CPU)
+        maximum = torch.tensor(ring.running_maximum(), device=CPU)
         filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
         filler = filler.transpose(0, form.time_dim) if form.time_dim else filler
         batch.set(key, filler if errors is None else errors)

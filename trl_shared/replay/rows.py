@@ -1,5 +1,6 @@
 """A ring's rows as tensors. Every address that reaches the extension is taken here."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -8,19 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_shared._native import core
 from trl_shared.replay import _compat, priority_writes
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.threads import on_one_thread
-from trl_shared.ring import priorities
-from trl_shared.ring.deadline import check_timeout
+from trl_shared.ring.base import AnyRing
+from trl_shared.ring.deadline import Deadline, check_timeout, within
+from trl_shared.ring.draws import FREE, AnyIndex, Rule, Terms
 from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
-from trl_shared.ring.index import Index, Rule
-from trl_shared.ring.ring import Ring
 from trl_shared.ring.streams import Streams
-from trl_shared.shm.records import damaged
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ class Rows:
     """Methods that take addresses are kept from torch.compile, which frees a tensor as soon as
     it sees no further use of it."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: AnyRing) -> None:
         self.ring = ring
         self.labelled = False  # whether a TensorDict buffer uses this handle
         self._layout: Layout | None = None
@@ -57,7 +57,7 @@ class Rows:
             try:
                 self._layout = Layout(schema)
             except (KeyError, TypeError, ValueError, SyntaxError, RecursionError) as error:
-                raise damaged(self.ring.segment.path, f"its schema: {error!r}") from None
+                raise self.ring.damaged(f"its schema: {error!r}") from None
         return self._layout
 
     @property
@@ -91,7 +91,8 @@ class Rows:
             sent = source and priority_writes.among(self.ring, layout, tensors, count, source)
         else:
             form = Form(batched, time_dim, self.labelled)
-            tensors, count, sent = self._columns_of(data, form, source)
+            with contextlib.nullcontext() if timeout is None else within(Deadline(timeout)):
+                tensors, count, sent = self._columns_of(data, form, source)
             addresses = list(map(Tensor.data_ptr, tensors))
         slots = _INTEGERS.new_empty(count)
         given = 0 if sent is None else sent.data_ptr()
@@ -147,7 +148,7 @@ class Rows:
         """All are contiguous and of one size, and `values` is checked."""
         if count := cells.numel():
             known = 0 if generations is None else generations.data_ptr()
-            priorities.update(self.ring, cells.data_ptr(), known, values.data_ptr(), count)
+            self.ring.update_priorities(cells.data_ptr(), known, values.data_ptr(), count)
 
     @torch.compiler.disable
     def try_update_priorities(self, data: Any, key: Any) -> bool:
@@ -155,12 +156,12 @@ class Rows:
         if self.ring.settings.ndim > 1 or not (found := express_update(data, key)):
             return False
         _tensors, (cells, generations, values), count = found
-        if is_good := priorities.find_bad(values, count) < 0:
-            priorities.update(self.ring, cells, generations, values, count)
+        if is_good := core.find_bad_priority(values, count) < 0:
+            self.ring.update_priorities(cells, generations, values, count)
         return is_good
 
     @torch.compiler.disable
-    def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: int | None = None) -> int:
+    def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: Any = None) -> int:
         """`Ring.edit`, for ascending `tickets` and tensors that conform to their columns."""
         _check_integers(tickets)
         addresses = self._addresses(list(tensors.values()), list(tensors))
@@ -202,11 +203,12 @@ class Rows:
     @torch.compiler.disable
     def draw_from(
         self,
-        index: Index,
+        index: AnyIndex,
         rule: Rule,
         shape: tuple[int, ...],
         generator: torch.Generator | None,
         dtype: torch.dtype | None,
+        terms: Terms = FREE,
     ) -> Drawn | None:
         """`shape` holds whole slices of the rule's length. `dtype` is that of the weights."""
         count = math.prod(shape) // rule.length
@@ -224,8 +226,10 @@ class Rows:
             dtype is torch.float64,
             0 if lengths is None else lengths.data_ptr(),
         )
-        is_drawn = index.draw(rule, count, seed, outputs)
-        return Drawn(tensors, cells, generations, weights, lengths) if is_drawn else None
+        if (drawn := index.draw(rule, count, seed, outputs, terms)) == count:
+            return Drawn(tensors, cells, generations, weights, lengths)
+        *tensors, cells, generations = (part[:drawn] for part in (*tensors, cells, generations))
+        return Drawn(tensors, cells, generations, None, None) if drawn else None
 
     def read_in_order(self, ticket: int, count: int) -> tuple[Any, Tensor, Tensor]:
         """The rows in the slots of `count` tickets, those slots, and the rows' generations."""
@@ -243,7 +247,7 @@ class Rows:
     def steadily(self, attempt: Callable[[], _T]) -> _T:
         """Repeats `attempt` if it fails while another process empties the buffer under it."""
         while True:
-            restarts = self.ring.state().restarts
+            restarts = self.ring.last_state().restarts
             try:
                 return on_one_thread(attempt)
             except (IndexError, RuntimeError, ValueError):

@@ -11,10 +11,10 @@ from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from trl_shared.replay import _compat, indexing, neighbours, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
-from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
+from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
 from trl_shared.replay.threads import on_one_thread, run_transform
 from trl_shared.ring import gate
-from trl_shared.ring.deadline import PATIENCE, Deadline
+from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE, whole_number
@@ -55,8 +55,8 @@ class Sampling(Handle):
     # Waiting
 
     def can_sample(self, batch_size: int | None = None) -> bool:
-        size, ring = self._size_of_batch(batch_size), self._rows.ring
-        return gate.allowance(ring, ring.state(), size) > 0 and self._can_draw(size)
+        size = self._size_of_batch(batch_size)
+        return self._rows.ring.allowance(size) > 0 and self._can_draw(size)
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
@@ -68,9 +68,10 @@ class Sampling(Handle):
         return bool(self._sampler.can_sample(self._storage, size))
 
     def _wait(self, size: int, count: int, deadline: Deadline, cancel_event: Any) -> bool:
-        cancelled = bool if cancel_event is None else cancel_event.is_set
-        ring = self._rows.ring
-        return gate.wait_for_rows(ring, count, lambda: self._can_draw(size), deadline, cancelled)
+        cancelled = None if cancel_event is None else cancel_event.is_set
+        return self._rows.ring.wait_for_rows(
+            count, lambda: self._can_draw(size), deadline, cancelled
+        )
 
     def _size_of_batch(self, batch_size: int | None) -> int:
         size = self._batch_size if batch_size is None else batch_size
@@ -83,16 +84,24 @@ class Sampling(Handle):
     def _next_sample(
         self, batch_size: int | None, wait: bool, timeout: float | None, cancel_event: Any
     ) -> _Result:
-        size = count = self._size_of_batch(batch_size)
-        deadline = Deadline(timeout) if wait else None
+        size, deadline = self._size_of_batch(batch_size), Deadline(timeout) if wait else None
+        if timeout is None or self._rows.ring.is_local:
+            return self._attempts(size, deadline, cancel_event)
+        with within(deadline or Deadline(timeout)):
+            return self._attempts(size, deadline, cancel_event)
+
+    def _attempts(self, size: int, deadline: Deadline | None, cancel_event: Any) -> _Result:
+        ring, count, patience = self._storage._rows.ring, size, None
+        # A ring elsewhere takes and counts a batch in one request, so that is tried before a wait.
+        is_afar = not ring.is_local and self._has_own_sampler
+        must_wait = not is_afar or (cancel_event is not None and cancel_event.is_set())
         # TorchRL's own method orders prefetches and submitted updates, and warns of two sizes.
         is_direct = not (self._prefetch or self._sample_dependency) and (
             self._batch_size in (size, None) or self._warned_batch_size_conflict
         )
-        patience = None
         while True:
-            if deadline and not self._wait(size, count, deadline, cancel_event):
-                raise self._gave_up(size, timeout, cancel_event)
+            if deadline and must_wait and not self._wait(size, count, deadline, cancel_event):
+                raise self._gave_up(size, deadline.timeout, cancel_event)
             try:
                 if not is_direct:
                     self._drop_stale_prefetches()
@@ -101,12 +110,13 @@ class Sampling(Handle):
                 sample = self._sample(size)
                 break
             except NoRows as error:  # perhaps only for a moment, or another reader was quicker
-                count = max(count, error.count)
-                if not wait and (count > size or not self.can_sample(size)):
+                count, must_wait = max(count, error.count), True
+                if not deadline and (count > size or not self.can_sample(size)):
                     raise
                 if not (patience := patience or deadline or Deadline(PATIENCE)).nap():
                     raise self._gave_up(size, patience.timeout, cancel_event) from None
-        self._storage._rows.ring.native.count_sample(sample[1]["index_generation"].numel())
+        if not is_afar:
+            ring.count_sample(sample[1]["index_generation"].numel())
         return sample
 
     def _gave_up(self, size: int, timeout: float | None, cancel_event: Any) -> Exception:
@@ -118,20 +128,27 @@ class Sampling(Handle):
 
     def _drop_stale_prefetches(self) -> None:
         with self._futures_lock:
-            if self._prefetch_restarts != (restarts := self._rows.ring.state().restarts):
+            if self._prefetch_restarts != (restarts := self._rows.ring.last_state().restarts):
                 self._prefetch_restarts = restarts
                 self._clear_prefetch_queue_locked()
 
     def _increment_counter(self, name: str, increment: int) -> None:
-        if name == "_sampled_item_count_value":  # the count of calls goes with it
-            self._rows.ring.native.count_sample(increment)
+        ring = self._rows.ring
+        # The count of calls goes with that of items.
+        if name == "_sampled_item_count_value" and (ring.is_local or not self._has_own_sampler):
+            ring.count_sample(increment)
 
     # Drawing
 
     @_compat.pin_memory_output
     def _sample(self, batch_size: int) -> _Result:
-        is_unlimited = self._storage._rows.ring.is_unlimited
-        data, info, ends = (self._draw if is_unlimited else self._draw_and_claim)(batch_size)
+        ring = self._storage._rows.ring
+        if not ring.is_local and self._has_own_sampler:
+            data, info, ends = self._take_from_afar(batch_size)
+        else:
+            data, info, ends = (self._draw if ring.is_unlimited else self._draw_and_claim)(
+                batch_size
+            )
         try:
             data = self._sampler._set_sample_names(self._collate_fn(data))
             if not has_steps(self._transform):
@@ -153,6 +170,17 @@ class Sampling(Handle):
             return sample
         return rows.steadily(lambda: self._ask_sampler(batch_size))
 
+    def _take_from_afar(self, batch_size: int) -> _Drawn:
+        rows, sampler = self._storage._rows, self._sampler
+        if rows.known_layout is None:
+            raise gate.not_yet(rows.ring, batch_size)
+        if type(sampler) is RandomSampler:
+            return read_uniformly(rows, batch_size, sampler._rng)
+        if (rows.ring.limit or NO_LIMIT).queue_size:
+            support.check_queue_sampler(sampler)
+        sample: Sample = sampler._read(rows, batch_size, takes=True)
+        return sample
+
     def _ask_sampler(self, batch_size: int) -> Sample:
         deadline = Deadline(PATIENCE)
         while deadline.nap():
@@ -165,6 +193,8 @@ class Sampling(Handle):
                     if isinstance(self._sampler, SamplerWithoutReplacement):
                         self._sampler._empty()  # another process emptied the buffer: a new epoch
                 index, info = self._sampler.sample(self._storage, batch_size)
+            if not isinstance(self._sampler, IndexedSampler):
+                index = indexing.from_positions(self._rows, index)
             data, generations = indexing.take(self._rows, index)
             # A subclass of ours says which rows it meant.
             meant = info.get("index_generation", generations)

@@ -14,6 +14,7 @@ from trl_shared.replay.storage import SharedStorage, open_ring
 from trl_shared.replay.support import unsupported
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.replay.values import Key, as_key
+from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.ring import Ring
@@ -107,7 +108,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
 
     def _take_defaults(self, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
         """What says how to read a batch is the creator's, unless this process says otherwise."""
-        stored = self._rows.ring.segment.record["defaults"]
+        stored = self._rows.ring.defaults
         self._fields = _checked_fields(stored.get("fields") if fields is None else fields)
         if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
             self._dim_extend = stored["dim_extend"]
@@ -157,9 +158,13 @@ def attach(
             if not (nap := deadline.nap()):
                 raise
             time.sleep(nap)
+    return buffer_on(Ring(segment, readonly), fields, **kwargs)
+
+
+def buffer_on(ring: AnyRing, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:
     buffer = SharedReplayBuffer.__new__(SharedReplayBuffer)
     buffer._rate = tuple(kwargs.pop(keyword, None) for keyword in _RATE_LIMIT)
-    buffer._build(SharedStorage._on(Ring(segment, readonly)), fields, kwargs)
+    buffer._build(SharedStorage._on(ring), fields, kwargs)
     return buffer
 
 

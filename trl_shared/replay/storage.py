@@ -1,6 +1,7 @@
 """The TorchRL storage whose rows every process shares."""
 
 import copy
+import itertools
 import operator
 import os
 import weakref
@@ -19,6 +20,7 @@ from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
 from trl_shared.replay.threads import on_one_thread
+from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.limits import Limit
@@ -79,7 +81,7 @@ class SharedStorage(TensorStorage):
         self._use(Rows(open_ring(max_size, name, path, ndim, compress, scratch_dir, device)))
 
     @classmethod
-    def _on(cls, ring: Ring) -> "SharedStorage":
+    def _on(cls, ring: AnyRing) -> "SharedStorage":
         storage = cls.__new__(cls)
         storage._use(Rows(ring))
         return storage
@@ -108,7 +110,7 @@ class SharedStorage(TensorStorage):
     @property
     def name(self) -> str | None:
         """The name that the buffer was made with, if any."""
-        return self._rows.ring.segment.name
+        return self._rows.ring.name
 
     def close(self) -> None:
         """Detaches this handle. Other handles, here and elsewhere, go on."""
@@ -117,9 +119,9 @@ class SharedStorage(TensorStorage):
     def cleanup(self) -> bool:
         """`LazyMemmapStorage`'s name for `close`. Returns whether that freed any rows' memory."""
         ring = self._rows.ring
-        had_columns = ring.columns is not None and ring.columns.exists()
+        columns = ring.columns if ring.columns and ring.columns.exists() else None
         ring.close()
-        return had_columns and not ring.segment.path.exists()
+        return columns is not None and not columns.exists()
 
     # Reads and writes
 
@@ -157,17 +159,19 @@ class SharedStorage(TensorStorage):
         self._rows.ring.restart()
 
     def __iter__(self) -> Iterator[Any]:
-        for slot in range(self._len_along_dim0):
+        for slot in itertools.chain(*self._rows.ring.live()):
             try:
                 yield self.get(slot)
             except IndexError:  # emptied meanwhile
                 return
 
     def contains(self, item: Any) -> Any:
-        size = self._len_along_dim0
+        live = self._rows.ring.live()
         if not isinstance(item, int | Tensor):
             raise NotImplementedError(f"type {type(item)} is not supported; pass int or Tensor")
-        return (-size <= item) & (item < size)
+        ranges = [range(-sum(map(len, live)), 0), *live]
+        found = on_one_thread(lambda: indexing.are_live(torch.as_tensor(item), ranges))
+        return found if isinstance(item, Tensor) else bool(found)
 
     def flatten(self) -> TensorStorage:
         """With `ndim` above 1, a private copy of the transitions that are live now."""
@@ -282,7 +286,8 @@ class SharedStorage(TensorStorage):
         self.__dict__.update(state, _buffers=weakref.WeakSet())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedStorage":
-        rows = Rows(duplicate(self._rows.ring))
+        ring = self._rows.ring
+        rows = Rows(ring.joined([duplicate(shard) for shard in ring.shards]))
         rows.labelled = self._rows.labelled
         memo[id(self._rows)] = rows
         clone = memo[id(self)] = type(self).__new__(type(self))

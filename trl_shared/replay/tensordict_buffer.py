@@ -25,7 +25,6 @@ from trl_shared.replay.rows import spread
 from trl_shared.replay.tails import multi_steps
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import Key, as_key
-from trl_shared.ring import priorities
 
 
 class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
@@ -96,7 +95,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         Rows that were overwritten since the sample are skipped, and counted in `stats()`.
         """
         rows = self._storage._rows
-        if not (self._is_prioritized or priorities.are_used(rows.ring)):
+        if not (self._is_prioritized or rows.ring.has_priorities()):
             return
         is_plain = (
             self._has_own_sampler

@@ -75,7 +75,7 @@ class SharedWriter(Writer):
 
         def attempt() -> Tensor:
             generations = torch.full_like(slots, -1)
-            live = (slots >= 0) & (slots < rows.ring.size())
+            live = indexing.are_live(slots, rows.ring.live())
             if live.any():
                 generations[live] = rows.read(slots[live], [])[1]
             return generations

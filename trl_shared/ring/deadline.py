@@ -1,7 +1,10 @@
 """The clock of every wait (G8)."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from numbers import Real
 
 # The usual sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
@@ -19,7 +22,10 @@ class Deadline:
 
     def nap(self, naps: float = 1) -> float:
         """How long to sleep before looking again; 0 once the time is up."""
-        return max(0.0, min(naps * NAP, self._end - time.monotonic()))
+        return self.within(naps * NAP)
+
+    def within(self, longest: float) -> float:
+        return max(0.0, min(longest, self._end - time.monotonic()))
 
     def left(self) -> float | None:
         return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)
@@ -32,3 +38,16 @@ def check_timeout(timeout: object) -> None:
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if not float(timeout) >= 0:
         raise ValueError(f"timeout must be at least 0 seconds, not {timeout!r}")
+
+
+# The deadline of the user's call, for the round trips that it needs on the way.
+current_deadline: ContextVar[Deadline | None] = ContextVar("current_deadline", default=None)
+
+
+@contextlib.contextmanager
+def within(deadline: Deadline | None) -> Iterator[None]:
+    token = current_deadline.set(deadline)
+    try:
+        yield
+    finally:
+        current_deadline.reset(token)

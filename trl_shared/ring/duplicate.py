@@ -3,7 +3,7 @@
 import numpy as np
 
 from trl_shared._native import core
-from trl_shared.ring import priorities
+from trl_shared.ring.base import AnyRing
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import WORD, Schema
@@ -20,14 +20,14 @@ _COUNTERS = (
 )
 
 
-def duplicate(ring: Ring) -> Ring:
-    """An unnamed ring with the same rows, slots, generations, priorities and counts.
+def duplicate(ring: AnyRing) -> Ring:
+    """An unnamed ring on this machine, with one shard's rows, generations, priorities and counts.
 
     Beside busy writers each row is whole, but they are not one moment's snapshot.
     """
     while True:
-        schema, defaults = ring.schema, ring.segment.record["defaults"]
-        copy = Ring.open(ring.settings, None, ring.segment.path.parent, defaults, ring.limit)
+        schema, parent = ring.schema, ring.segment.path.parent if isinstance(ring, Ring) else None
+        copy = Ring.open(ring.settings, None, parent, ring.defaults, ring.limit)
         state = ring.state()  # before the counters, so that they cover its rows' streams
         for counter in _COUNTERS:
             copy.count(counter, ring.count(counter))
@@ -39,7 +39,7 @@ def duplicate(ring: Ring) -> Ring:
         return copy
 
 
-def _copy_rows(ring: Ring, copy: Ring, schema: Schema, state: State) -> None:
+def _copy_rows(ring: AnyRing, copy: Ring, schema: Schema, state: State) -> None:
     dropped = state.floor % schema.capacity
     lap = state.floor - dropped
     written, inserted = (count - (state.cursor - lap) for count in (state.written, state.inserted))
@@ -55,7 +55,7 @@ def _copy_rows(ring: Ring, copy: Ring, schema: Schema, state: State) -> None:
         cells = slots[:, None] * schema.lane_count + np.arange(schema.lane_count)
         values = np.empty(cells.size, np.float32)
         ring.read(slots.ctypes.data, slots.size, addresses)
-        priorities.read(ring, cells.ctypes.data, cells.size, values.ctypes.data)
+        ring.read_priorities(cells.ctypes.data, cells.size, values.ctypes.data)
         # Later rows may have been read in place of these. They are out of order, so each is
         # an episode of its own, and in a queue counts as taken.
         if count := min(max(0, ring.state().floor - first), slots.size):
@@ -66,4 +66,4 @@ def _copy_rows(ring: Ring, copy: Ring, schema: Schema, state: State) -> None:
     head = state.cursor - (state.inserted - state.taken)
     if copy.limit and copy.limit.queue_size and newer > head:
         copy.claim(newer - head, state.inserted, copy.state().restarts)
-    copy.native.running_maximum(priorities.running_maximum(ring))
+    copy.running_maximum(ring.running_maximum())

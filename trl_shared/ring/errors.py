@@ -38,3 +38,11 @@ def no_rows_to_sample() -> NoRows:
 
 def edits_outrun(seconds: float | None) -> TimeoutError:
     return TimeoutError(f"for {seconds} s, other edits kept coming first; edit fewer rows at once")
+
+
+class NoRoom(TimeoutError):
+    """A write's time ran out while a limit held it back."""
+
+
+def closed_handle() -> ValueError:
+    return ValueError("this handle on the buffer is closed; attach or unpickle another")

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import DeadSlot, Limited, NoRows, ShutDown, no_rows_to_sample
+from trl_shared.ring.errors import DeadSlot, Limited, NoRoom, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.state import State
 
 if TYPE_CHECKING:
+    from trl_shared.ring.base import AnyRing
     from trl_shared.ring.ring import Ring
 
 _T = TypeVar("_T")
@@ -42,15 +43,19 @@ def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> 
         if state.inserted + rows <= (bound := bound_for_write(limit, state, rows, lanes)):
             return bound, state.restarts
         if not (nap := deadline.nap(NAPS)):
-            raise TimeoutError(
-                f"no room for {rows * lanes:,} more within {deadline.timeout} s, as samplers are "
-                f"behind ({limit}). If they wait too, use {limit.remedy}. If you drop these "
-                "steps of an episode, call end_streams()"
-            )
+            raise no_room(limit, rows * lanes, deadline)
         stalemate.check(state.operation)
         goal = max(limit.taken_for((state.inserted + rows) * lanes), state.taken + 1)
         ring.native.await_goal(state.operation, True, goal, nap)
     raise ShutDown()
+
+
+def no_room(limit: Limit, count: int, deadline: Deadline) -> NoRoom:
+    return NoRoom(
+        f"no room for {count:,} more within {deadline.timeout} s, as samplers are behind "
+        f"({limit}). If they wait too, use {limit.remedy}. If you drop these steps of an episode, "
+        "call end_streams()"
+    )
 
 
 class Stalemate:
@@ -58,7 +63,7 @@ class Stalemate:
     a sampler, which counts its naps, goes on waiting too. Only a warning is safe, as a third
     process may yet end it."""
 
-    def __init__(self, ring: "Ring") -> None:
+    def __init__(self, ring: "AnyRing") -> None:
         self._ring = ring
         self._operation, self._since, self._naps = -1, 0.0, 0
 
@@ -77,7 +82,7 @@ class Stalemate:
         self._operation, self._since, self._naps = operation, time.monotonic(), naps
 
 
-def allowance(ring: "Ring", state: State, count: int) -> int:
+def allowance(ring: "AnyRing", state: State, count: int) -> int:
     """How many of `count` transitions may be sampled: all or none, but for a queue's last."""
     limit = ring.limit or NO_LIMIT
     limit.check_sample(count)
@@ -90,7 +95,7 @@ def allowance(ring: "Ring", state: State, count: int) -> int:
 
 
 def take(
-    ring: "Ring",
+    ring: "AnyRing",
     count: int,
     draw: Callable[[], tuple[_T, int]],
     read_from: Callable[[int, int], _T],
@@ -105,7 +110,7 @@ def take(
     """
     state = ring.state()
     if not (allowed := allowance(ring, state, count)) or not (limit := ring.limit):
-        raise _not_yet(ring, count)
+        raise not_yet(ring, count)
     if limit == NO_LIMIT:
         return draw()[0]
     try:
@@ -119,21 +124,27 @@ def take(
                 count, limit.most_taken(ring.transitions(ring.state().inserted)), state.restarts
             )
     except (Limited, DeadSlot):
-        raise _not_yet(ring, count) from None
+        raise not_yet(ring, count) from None
     return batch
 
 
-def _not_yet(ring: "Ring", count: int) -> RuntimeError:
+def not_yet(ring: "AnyRing", count: int) -> RuntimeError:
     if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
         return no_rows_to_sample()
-    state = ring.state()
-    if not allowance(ring, state, count) and state.shut_down:
+    if ring.state().shut_down and not ring.allowance(count):
         return ShutDown()
     return NoRows(
         f"Too few rows have been written for a batch of {count} ({limit}). To wait for them, pass "
         "wait=True.",
         count,
     )
+
+
+def goal_for_sample(ring: "AnyRing", state: State, count: int) -> int:
+    """The rows inserted at which a sample that is not allowed should look again."""
+    if not (state.inserted and (limit := ring.limit)):
+        return state.inserted + 1
+    return max(state.inserted + 1, limit.inserted_for(state.taken + count) // ring.transitions(1))
 
 
 def wait_for_rows(
@@ -155,9 +166,7 @@ def wait_for_rows(
             break
         ring.count(core.SAMPLE_WAITS, not has_waited)
         has_waited = True
-        goal = state.inserted + 1
-        if not is_allowed and state.inserted and (limit := ring.limit):
-            goal = max(goal, limit.inserted_for(state.taken + count) // ring.transitions(1))
+        goal = state.inserted + 1 if is_allowed else goal_for_sample(ring, state, count)
         ring.native.await_goal(state.operation, False, goal, nap)
         ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
     return False

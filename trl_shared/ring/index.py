@@ -1,52 +1,31 @@
-"""One sampler's private index of a ring. `_native/index.h` explains it."""
+"""One sampler's private index of a ring in shared memory."""
 
+import math
 import threading
-from typing import NamedTuple
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
+from trl_shared.ring import gate
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.draws import FREE, AnyIndex, Marks, Outputs, Rule, Survey, Terms
+from trl_shared.ring.schema import WORD
 from trl_shared.shm.forks import renew_after_fork
 
-NO_COLUMN = -1
-MAX_ENDS = core.MAX_ENDS
-MAX_EPISODE_CELLS = core.MAX_EPISODE_CELLS
+if TYPE_CHECKING:
+    from trl_shared.ring.ring import Ring
+
+_NO_OUTPUTS: Outputs = [], 0, 0, 0, False, 0
 
 
-class Marks(NamedTuple):
-    """The columns that tell episodes apart."""
+class Index(AnyIndex):
+    ring: "Ring"
 
-    id: int = NO_COLUMN
-    step: int = NO_COLUMN
-    next_step: int = NO_COLUMN  # if that is not one more
-    start: int = NO_COLUMN
-    ends: tuple[int, ...] = ()
-
-
-class Rule(NamedTuple):
-    """The settings that may change between two draws."""
-
-    length: int = 1
-    left: int = 0
-    right: int = 0
-    strict: bool = True
-    alpha: float = 0.0
-    beta: float = 0.0
-    eps: float = 0.0
-    lowers_maximum: bool = False
-
-
-# The addresses that a draw fills, as `Draw` in index.h lists them: the columns' (of single
-# transitions), the cells', the generations', the weights', whether those are doubles, the lengths'.
-Outputs = tuple[list[int], int, int, int, bool, int]
-
-
-class Index:
-    def __init__(self, ring: Ring, prioritized: bool, marks: Marks | None) -> None:
+    def __init__(self, ring: "Ring", prioritized: bool, marks: Marks | None) -> None:
         self.ring = ring
-        self.last_rule: Rule | None = None
-        self._kind = prioritized, marks
+        self.kind = prioritized, marks
         self._after_fork()
         renew_after_fork(self)
 
@@ -55,29 +34,56 @@ class Index:
         self._lock = threading.Lock()
         self._native: object = None
 
-    def can_draw(self, rule: Rule) -> bool:
-        return self.draw(rule, 0, 0, ([], 0, 0, 0, False, 0))
+    def survey(self, rule: Rule, count: int) -> Survey:
+        ring = self.ring
+        if ring.schema is None:
+            return Survey(0, math.inf, 1, 0)
+        mass, lightest = self._draw(rule, 0, 0, _NO_OUTPUTS, math.inf)
+        return Survey(mass, lightest, ring.running_maximum(), count and ring.allowance(count))
 
-    def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs) -> bool:
-        """Catches up, then draws and reads `count` slices. False if there is nothing to draw."""
-        deadline, self.last_rule = None, rule
-        while (outcome := self._attempt(rule, count, seed, outputs)) == core.OUTRUN:
+    def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs, terms: Terms = FREE) -> int:
+        if not terms.takes:
+            return count if self._draw(rule, count, seed, outputs, terms.lightest)[0] else 0
+
+        def draw() -> tuple[tuple[int, int], int]:
+            slices = count if self._draw(rule, count, seed, outputs, terms.lightest)[0] else 0
+            steps = slices * rule.length
+            if slices and outputs[5] and not terms.padded:
+                steps = int(np.frombuffer(core.view(outputs[5], WORD * count), np.int64).sum())
+            return (slices, steps), steps
+
+        def read_from(ticket: int, rows: int) -> tuple[int, int]:
+            columns, cells, generations = outputs[:3]
+            core.fill_slots(cells, ticket, rows, self.ring.require_schema().capacity)
+            self.ring.read(cells, rows, columns, generations)
+            return rows, rows
+
+        if self.ring.is_unlimited:
+            slices, steps = draw()[0]
+        else:
+            slices, steps = gate.take(self.ring, count * rule.length, draw, read_from)
+        self.ring.native.count_sample(steps, terms.calls * bool(slices))
+        return slices
+
+    def _draw(
+        self, rule: Rule, count: int, seed: int, outputs: Outputs, lightest: float
+    ) -> tuple[float, float]:
+        """Returns the mass, which is 0 if nothing was drawn, and the lightest weight."""
+        handle, deadline, self.last_rule = self.ring.native, None, rule
+        while True:
+            with self._lock:
+                # Kept only if the call ends well, as a failed one may leave it half changed.
+                index, self._native = self._native or handle.new_index(*self.kind), None
+                outcome, mass, least = handle.sample(index, rule, count, seed, lightest, *outputs)
+                if outcome != core.DAMAGED:
+                    self._native = index
+            if outcome in (core.DONE, core.NOTHING):
+                return mass, least
+            if outcome != core.OUTRUN:
+                raise self.ring.error(outcome)
             deadline, seed = deadline or Deadline(clock.PATIENCE), seed + 1
             if not deadline.nap():
                 raise TimeoutError(
                     f"for {deadline.timeout} s, writers replaced or edited rows faster than they "
                     "could be drawn; use a larger buffer"
                 )
-        if outcome not in (core.DONE, core.NOTHING):
-            raise self.ring.error(outcome)
-        return outcome == core.DONE
-
-    def _attempt(self, rule: Rule, count: int, seed: int, outputs: Outputs) -> int:
-        handle = self.ring.native
-        with self._lock:
-            # Kept only if the call ends well, as a failed one may leave it half changed.
-            index, self._native = self._native or handle.new_index(*self._kind), None
-            outcome = handle.sample(index, rule, count, seed, *outputs)
-            if outcome != core.DAMAGED:
-                self._native = index
-        return outcome

@@ -1,45 +1,44 @@
-"""Batches as packed bytes: the columns in order, each starting on a multiple of 64 bytes."""
-
-from collections.abc import Sequence
+"""Several pieces of memory as one run of bytes, each starting on a multiple of 64."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import Schema
+from trl_shared._native import core
 
-_ALIGNMENT = 64
+Bytes = NDArray[np.uint8]
 
-Integers = NDArray[np.int64]
-
-
-def offsets(schema: Schema, rows: int) -> list[int]:
-    """Where each column of a packed batch starts, then the batch's size."""
-    starts = [0]
-    for width in schema.widths:
-        starts.append(starts[-1] + -(-rows * width // _ALIGNMENT) * _ALIGNMENT)
-    return starts
+packed_size = core.packed_size
 
 
-def append_packed(
-    ring: Ring, batch: bytes | memoryview, rows: int, timeout: float | None = None
-) -> Integers:
-    """Returns the rows' slots."""
-    *starts, size = offsets(ring.require_schema(), rows)
-    data = np.frombuffer(batch, np.uint8)
-    if rows < 0 or data.size != size:
-        raise ValueError(f"{rows} packed rows take {size} bytes, but the batch has {data.size}")
-    slots = np.empty(rows, np.int64)
-    ring.append([data.ctypes.data + start for start in starts], rows, slots.ctypes.data, timeout)
-    return slots
+def blank(sizes: list[int]) -> tuple[Bytes, list[int]]:
+    """Room for pieces of these sizes, and their addresses. The padding holds nothing private."""
+    data = np.empty(packed_size(sizes), np.uint8)
+    return data, core.pack(data, [0] * len(sizes), sizes, False)
 
 
-def read_packed(ring: Ring, slots: Sequence[int] | Integers) -> tuple[memoryview, Integers]:
-    """Returns the batch and its rows' generations."""
-    indices = np.ascontiguousarray(slots, np.int64)
-    *starts, size = offsets(ring.require_schema(), indices.size)
-    data = np.zeros(size, np.uint8)  # the padding must not leak this process's memory
-    generations = np.empty_like(indices)
-    targets = [data.ctypes.data + start for start in starts]
-    ring.read(indices.ctypes.data, indices.size, targets, generations.ctypes.data)
-    return data.data, generations
+def pack(addresses: list[int], sizes: list[int], into: Bytes | None = None) -> Bytes:
+    data = np.empty(packed_size(sizes), np.uint8) if into is None else into
+    core.pack(data, addresses, sizes, False)
+    return data
+
+
+def unpack(data: Bytes, addresses: list[int], sizes: list[int]) -> list[int]:
+    """Copies out the pieces whose address is not 0, and returns where each lies in `data`.
+
+    Raises:
+        ValueError: `data` is not of the size that the pieces take.
+    """
+    return core.pack(data, addresses, sizes, True)
+
+
+def pieces(data: Bytes, sizes: list[int]) -> list[int]:
+    return unpack(data, [0] * len(sizes), sizes)
+
+
+def rows_at(address: int, count: int, width: int) -> Bytes:
+    """The memory at `address` itself, as `count` rows of bytes."""
+    return np.frombuffer(core.view(address, count * width), np.uint8).reshape(count, width)
+
+
+def integers_at(address: int, count: int) -> NDArray[np.int64]:
+    return np.frombuffer(core.view(address, 8 * count), np.int64)

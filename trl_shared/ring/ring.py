@@ -1,22 +1,26 @@
-"""One process's handle on a ring. The extension makes each attempt; the waiting is done here.
-
-Rows come and go as one address per column, of memory that holds them side by side, or 0 to
-leave a column out. One more address may follow, for the rows' 64-bit stream ids.
-"""
+"""A ring in shared memory. The extension makes each attempt; the waiting is done here."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
 from trl_shared.ring import files, gate
+from trl_shared.ring.base import ANY_SLOT, AnyRing
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import Conflict, DeadSlot, Limited, ShutDown, edits_outrun
+from trl_shared.ring.draws import Marks
+from trl_shared.ring.errors import (
+    Conflict,
+    DeadSlot,
+    Limited,
+    ShutDown,
+    closed_handle,
+    edits_outrun,
+)
+from trl_shared.ring.index import Index
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.state import State
@@ -24,7 +28,6 @@ from trl_shared.ring.streams import Streams
 from trl_shared.shm.records import damaged
 from trl_shared.shm.segment import Segment
 
-_ANY_SLOT = -1
 _ANY_EDIT = _NO_BOUND = (1 << 64) - 1
 
 _Reply = tuple[int, int, int]
@@ -32,20 +35,23 @@ _Reply = tuple[int, int, int]
 
 class _Closed:
     def __getattr__(self, name: str) -> NoReturn:
-        raise ValueError("this handle on the buffer is closed; attach or unpickle another")
+        raise closed_handle()
 
 
-class Ring:
+class Ring(AnyRing):
+    transport = "shm"
+    is_local = True
+
     def __init__(self, segment: Segment, readonly: bool = False) -> None:
         self.segment = segment
         self.readonly = readonly
         self.settings = files.read_settings(segment)
         self._creator = os.getpid() if segment.is_new else None
-        self.columns: Path | None = None
+        self.id = segment.path.name
+        self.name, self.defaults = segment.name, segment.record["defaults"]
         self._schema: Schema | None = None
         self._capacity = self._piece_rows = self._lanes = 0
         self._limit: Limit | None = None
-        self.is_unlimited = False  # known to be, that is; quicker than `limit`
         self._streams = Streams()
         self.native = core.Core()
         if self.native.open(os.fsencode(segment.path)) != core.DONE:
@@ -89,41 +95,26 @@ class Ring:
     def closed(self) -> bool:
         return isinstance(self.native, _Closed)
 
-    def __reduce__(self) -> tuple[type["Ring"], tuple[Segment, bool]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         self.state()  # refuses a closed handle
         return Ring, (self.segment, self.readonly)
-
-    def check_writable(self) -> None:
-        if self.readonly:
-            raise PermissionError(
-                errno.EACCES, "this handle is read-only; attach without readonly=True to write"
-            )
 
     # The limit
 
     @property
     def limit(self) -> Limit | None:
-        """None until some process has set one, or has written."""
         if self._limit is None and (limit := files.read_limit(self.segment.path, self.settings)):
             self._limit, self.is_unlimited = limit, limit == NO_LIMIT
         return self._limit
 
-    def require_limit(self, limit: Limit) -> None:
-        if self.limit is None:
-            self.check_writable()
-            files.publish_limit(self.segment.path, limit)
-        if self.limit != limit:
-            raise ValueError(
-                f"this buffer has {self.limit}, not {limit}. That binds every process, and is "
-                "fixed by the first write at the latest; pass the same settings, use "
-                "trl_shared.attach(name), or make a new buffer"
-            )
+    def offer_limit(self, limit: Limit) -> None:
+        self.check_writable()
+        files.publish_limit(self.segment.path, limit)
 
     # The schema
 
     @property
     def schema(self) -> Schema | None:
-        """None until some process has written."""
         if self._schema is None:
             has_rows = self.state().cursor > 0  # first, as rows come only after a schema
             if found := files.read_schema(self.segment.path, self.settings):
@@ -141,14 +132,10 @@ class Ring:
                 raise damaged(self.segment.path, "it has rows but no schema")
         return self._schema
 
-    def require_schema(self) -> Schema:
-        """For when the ring is known to hold rows."""
-        if (schema := self.schema) is None:
-            raise damaged(self.segment.path, "its schema is missing")
-        return schema
+    def damaged(self, what: str) -> OSError:
+        return damaged(self.segment.path, what)
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
-        """Returns the ring's schema: this one, unless another was defined first."""
         self.check_writable()
         if (state := self.state()).shut_down:
             raise ShutDown()
@@ -163,7 +150,6 @@ class Ring:
         return State._make(self.native.state())
 
     def size(self) -> int:
-        """The number of live rows. They fill the slots from 0 up."""
         return self.native.size()
 
     def transitions(self, rows: int) -> int:
@@ -172,15 +158,10 @@ class Ring:
         return rows * self._lanes
 
     def count(self, counter: int, amount: int = 0) -> int:
-        """Adds to one of the counters that all processes share, and returns it."""
         return self.native.count(counter, amount)
 
-    def new_stream(self) -> int:
-        return self.native.count(core.STREAMS, 1)
-
-    def new_seed(self) -> int:
-        """Counted apart from streams, so that when others write does not change a run's seeds."""
-        return self.native.count(core.SEEDS, 1)
+    def count_sample(self, transitions: int) -> None:
+        self.native.count_sample(transitions)
 
     # Writes
 
@@ -190,19 +171,13 @@ class Ring:
         rows: int,
         slots: int = 0,
         timeout: float | None = None,
-        at: int = _ANY_SLOT,
+        at: int = ANY_SLOT,
         streams: Streams | None = None,
         priorities: int = 0,
         restored: int | None = None,
-    ) -> None:
-        """Appends rows, and writes each one's slot to the address `slots`.
-
-        Args:
-            at: raise `Conflict` unless the cursor is at this slot.
-            priorities: the address of a checked float per transition, if not the running maximum.
-            restored: for rows that were in a ring before, and so pass no limit: how many tickets
-                to pass over first. Nobody may then read until later rows fill the ring.
-        """
+    ) -> int:
+        """With `restored`, they were in a ring before, and so pass no limit. It is how many
+        tickets to pass over first; nobody may then read until later rows fill the ring."""
         stream = (streams or self._streams).current(self.new_stream)
         capacity, dropped = self._capacity, restored or 0
         limit = None if self.is_unlimited or restored is not None else self.limit
@@ -210,7 +185,7 @@ class Ring:
             gate.bound_for_write(limit, self.state(), rows, self._lanes)
         # Of a batch longer than the ring only the last rows need copying, if they go in at once.
         start = rows - capacity if rows > capacity == self._piece_rows else 0
-        done = 0
+        done = first = 0
         while done < rows:
             count = min(rows - start, self._piece_rows)
             arguments = sources, priorities, start, count, dropped + start - done, stream, at
@@ -219,10 +194,12 @@ class Ring:
             else:
                 ticket = self._commit(self.native.append, (*arguments, _NO_BOUND, 0), timeout)
             ticket -= start - done
+            first = first if done else ticket
             start += count
             if slots:
                 core.fill_slots(slots + 8 * done, ticket, start - done, capacity)
-            done, dropped, at = start, 0, _ANY_SLOT
+            done, dropped, at = start, 0, ANY_SLOT
+        return first
 
     def _append_within(
         self, limit: Limit, arguments: tuple[Any, ...], rows: int, timeout: float | None
@@ -234,8 +211,10 @@ class Ring:
             with contextlib.suppress(Limited):
                 return self._commit(self.native.append, (*arguments, *bound), deadline.left())
 
+    def flush(self, timeout: float | None = None) -> None:
+        """Nothing is ever on its way."""
+
     def claim(self, count: int, bound: int, restarts: int) -> None:
-        """Counts transitions as taken. Raises `Limited` if `taken` would pass `bound`."""
         self._commit(self.native.claim, (count, bound, restarts), None)
 
     def edit(
@@ -246,14 +225,6 @@ class Ring:
         since: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Overwrites columns of the rows whose ascending tickets are at the address `tickets`.
-
-        Args:
-            since: raise `Conflict` if an operation after this one edited any of the rows.
-
-        Returns:
-            How many of the first rows have left the ring, and so do not hold the edit.
-        """
         gone, since = 0, _ANY_EDIT if since is None else since
         piece = self.require_schema().piece_rows(c for c, address in enumerate(sources) if address)
         for start in range(0, rows, piece):
@@ -314,12 +285,6 @@ class Ring:
     def read(
         self, indices: int, count: int, targets: list[int], generations: int = 0, parts: int = 1
     ) -> None:
-        """Copies whole rows to `targets`, and their generations to the address `generations`.
-
-        Args:
-            indices: the address of `count` 64-bit slots.
-            parts: treat each row as this many equal parts; an index is `slot * parts + part`.
-        """
         done, deadline = 0, None
         while True:
             before = done
@@ -335,6 +300,37 @@ class Ring:
                     f"for {deadline.timeout} s, writers replaced a row faster than it could be "
                     "read; use a larger buffer"
                 )
+
+    def new_index(self, prioritized: bool, marks: Marks | None) -> Index:
+        return Index(self, prioritized, marks)
+
+    def allowance(self, count: int) -> int:
+        return gate.allowance(self, self.state(), count)
+
+    def wait_for_rows(
+        self,
+        count: int,
+        can_draw: Callable[[], bool],
+        deadline: Deadline,
+        cancelled: Callable[[], bool] | None,
+    ) -> bool:
+        return gate.wait_for_rows(self, count, can_draw, deadline, cancelled or bool)
+
+    # Priorities
+
+    def update_priorities(self, cells: int, generations: int, priorities: int, count: int) -> None:
+        self.check_writable()
+        if self.schema is None:
+            raise self.error(core.DEAD_SLOT)
+        if outcome := self.native.update_priorities(cells, generations, priorities, count):
+            raise self.error(outcome)
+
+    def read_priorities(self, cells: int, count: int, priorities: int) -> None:
+        if outcome := self.native.read_priorities(cells, count, priorities):
+            raise self.error(outcome)
+
+    def running_maximum(self, at_least: float = 0.0) -> float:
+        return self.native.running_maximum(at_least) if self.schema else 1.0
 
     def error(self, outcome: int) -> Exception:
         if outcome == core.SHUT_DOWN:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from trl_shared._native import core
@@ -103,11 +104,11 @@ class Schema:
     def to_record(self) -> dict[str, Any]:
         return asdict(self)
 
-    @property
+    @cached_property
     def widths(self) -> list[int]:
         return [column.width for column in self.columns]
 
-    @property
+    @cached_property
     def lane_count(self) -> int:
         return math.prod(self.lanes)
 

@@ -28,3 +28,13 @@ class Streams:
 
     def __reduce__(self) -> tuple[type["Streams"], tuple[()]]:
         return Streams, ()
+
+
+class GivenStream(Streams):
+    """A client's, which it got from the ring before."""
+
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+
+    def current(self, new_id: Callable[[], int]) -> int:
+        return self._stream

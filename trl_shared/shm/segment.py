@@ -37,6 +37,7 @@ class Segment:
     """This process's hold on a segment. A pickle of it refers to the same segment (G6)."""
 
     def __init__(self, path: Path, *, is_new: bool = False) -> None:
+        _check_local(path)
         try:
             self._folder = Folder(path)
             self.record = read_record(path / RECORD)
@@ -44,7 +45,7 @@ class Segment:
             raise FileNotFoundError(
                 errno.ENOENT,
                 "this buffer is gone, or is on another machine. An unnamed buffer ends with its "
-                "last user; give it a name to keep it",
+                "last user; give it a name to keep it. Other machines need trl_shared.rpc.connect",
                 str(path),
             ) from None
         self.path = path
@@ -92,11 +93,19 @@ class Segment:
     def close(self) -> None:
         self._folder.release()
 
-    def __reduce__(self) -> tuple[type["Segment"], tuple[Path]]:
-        # Nobody can tell when a pickle will be opened, so its maker holds on until it ends.
+    def pin(self) -> None:
+        """Nobody can tell when a pickle will be opened, so its maker holds on until it ends."""
         if self.name is None and self.path not in _pinned:
             _pinned[self.path] = Folder(self.path)
+
+    def __reduce__(self) -> tuple[type["Segment"], tuple[Path]]:
+        self.pin()
         return Segment, (self.path,)
+
+
+def places_for(parent: Path, folder: str) -> list[Path]:
+    """Where another process's segment may be: containers can mount one folder under two paths."""
+    return [parent / folder, _root() / folder] if _folders().fullmatch(folder) else []
 
 
 def unlink(name: str) -> None:
@@ -156,7 +165,8 @@ def _check_local(folder: Path) -> None:
         raise OSError(
             errno.EOPNOTSUPP,
             f"a buffer cannot be on {system}, where machines see neither each other's atomic "
-            "writes nor all locks; use a local folder for scratch_dir or TRL_SHARED_DIR",
+            "writes nor all locks; use a local folder for scratch_dir or TRL_SHARED_DIR, and reach "
+            "it from other machines with trl_shared.rpc.serve and connect",
             str(folder),
         )
 

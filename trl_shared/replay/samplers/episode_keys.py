@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.values import describe
-from trl_shared.ring.index import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, Marks
+from trl_shared.ring.draws import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, Marks
 
 USUAL_IDS = ("collector", "traj_ids"), "episode"
 

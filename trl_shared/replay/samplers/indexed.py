@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torchrl.data.replay_buffers import Sampler
 
-from trl_shared.replay.rows import Rows
+from trl_shared.replay.rows import Drawn, Rows
 from trl_shared.replay.support import refuse_checkpoints
-from trl_shared.ring.index import Index, Marks, Rule
+from trl_shared.ring.draws import TAKING, AnyIndex, Marks, Rule
+from trl_shared.ring.errors import no_rows_to_sample
 
 
 class Sample(NamedTuple):
@@ -16,12 +17,28 @@ class Sample(NamedTuple):
     ends: Tensor | None = None  # of slices: where the batch does not go on with the next step
 
 
+def read_uniformly(rows: Rows, count: int, generator: Generator | None) -> Sample:
+    """What `RandomSampler` or a queue would give, taken in one request to a ring elsewhere."""
+    index = rows.ring.new_index(False, None)
+    if not (drawn := rows.draw_from(index, Rule(), (count,), generator, None, TAKING)):
+        raise no_rows_to_sample()
+    return as_sample(rows, drawn, {})
+
+
+def as_sample(rows: Rows, drawn: Drawn, info: dict[str, Any]) -> Sample:
+    """For single transitions."""
+    index = rows.coordinates(drawn.cells) if rows.layout.lanes else drawn.cells
+    info["index"], info["index_generation"] = index, drawn.generations
+    slots = index[0] if isinstance(index, tuple) else index
+    return Sample(rows.build(drawn.tensors, slots, by_lane=True), info)
+
+
 class IndexedSampler(Sampler):
     requires_shared_state = False  # of a kind that DataLoader workers would not share
 
     _is_prioritized = False
     _rows: Rows | None = None
-    _index: Index | None = None
+    _index: AnyIndex | None = None
 
     def _bind(self, rows: Rows) -> None:
         if rows is not self._rows:
@@ -37,10 +54,10 @@ class IndexedSampler(Sampler):
             )
         return rows
 
-    def _index_of(self, rows: Rows) -> Index:
+    def _index_of(self, rows: Rows) -> AnyIndex:
         index = self._index
         if index is None or index.ring is not rows.ring:
-            index = self._index = Index(rows.ring, self._is_prioritized, self._marks(rows))
+            index = self._index = rows.ring.new_index(self._is_prioritized, self._marks(rows))
         return index
 
     def _marks(self, rows: Rows) -> Marks | None:
@@ -49,8 +66,8 @@ class IndexedSampler(Sampler):
     def _rule(self, rows: Rows, batch_size: int) -> Rule:
         return Rule()
 
-    def _read(self, rows: Rows, batch_size: int) -> Sample:
-        """Draws and reads in one step, which is what buffers call."""
+    def _read(self, rows: Rows, batch_size: int, takes: bool = False) -> Sample:
+        """Draws and reads in one step, which is what buffers call. See `Terms` for `takes`."""
         raise NotImplementedError
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:

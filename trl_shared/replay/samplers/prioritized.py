@@ -9,13 +9,11 @@ from trl_shared.replay import priority_updates
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
-from trl_shared.ring import priorities
+from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, as_sample
+from trl_shared.ring.draws import FREE, MAX_ALPHA, TAKING, Rule
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
-from trl_shared.ring.index import Rule
 from trl_shared.ring.schema import real_number
 
-_MAX_ALPHA = 7  # any float32 to this power, and any sum of such, is a float64
 _MAX_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -66,7 +64,7 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
             raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction must be one of {list(REDUCTIONS)}, not {reduction!r}")
-        if isinstance(alpha, int) and alpha > _MAX_ALPHA:
+        if isinstance(alpha, int) and alpha > MAX_ALPHA:
             raise ValueError(f"alpha is {alpha}; unlike TorchRL's, this sampler takes no capacity")
         self.alpha, self.beta = alpha, beta
         self._eps = real_number("eps", eps, 0, _MAX_FLOAT)
@@ -81,7 +79,7 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        self._alpha = real_number("alpha", value, 0, _MAX_ALPHA)
+        self._alpha = real_number("alpha", value, 0, MAX_ALPHA)
 
     @property
     def beta(self) -> float:
@@ -98,7 +96,7 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
     @property
     def default_priority(self) -> float:
         """What a new row gets if it brings none."""
-        return 1.0 if self._rows is None else priorities.running_maximum(self._rows.ring)
+        return 1.0 if self._rows is None else self._rows.ring.running_maximum()
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Sets priorities for every process."""
@@ -110,28 +108,22 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
         """Gives these rows the priority of a new one."""
-        maximum = priorities.running_maximum(self._rows_of(storage).ring)
+        maximum = self._rows_of(storage).ring.running_maximum()
         self.update_priority(index, maximum, storage=storage)
 
     def _rule(self, rows: Rows, batch_size: int) -> Rule:
         lowers = self._max_priority_within_buffer and not rows.ring.readonly
         return Rule(1, 0, 0, True, self._alpha, self._beta, self._eps, lowers)
 
-    def _read(self, rows: Rows, batch_size: int) -> Sample:
+    def _read(self, rows: Rows, batch_size: int, takes: bool = False) -> Sample:
         if rows.known_layout is None:
             raise no_rows_to_sample()
-        rule = self._rule(rows, batch_size)
-        drawn = rows.draw_from(self._index_of(rows), rule, (batch_size,), self._rng, self.dtype)
+        rule, terms = self._rule(rows, batch_size), TAKING if takes else FREE
+        index = self._index_of(rows)
+        drawn = rows.draw_from(index, rule, (batch_size,), self._rng, self.dtype, terms)
         if not drawn:
             raise NoRows(_ALL_ZERO) if rows.ring.size() else no_rows_to_sample()
-        index = rows.coordinates(drawn.cells) if rows.layout.lanes else drawn.cells
-        slots = index[0] if isinstance(index, tuple) else index
-        info = {
-            "priority_weight": drawn.weights,
-            "index": index,
-            "index_generation": drawn.generations,
-        }
-        return Sample(rows.build(drawn.tensors, slots, by_lane=True), info)
+        return as_sample(rows, drawn, {"priority_weight": drawn.weights})
 
 
 _ALL_ZERO = "Cannot sample, as every priority is 0; give the sampler an eps above 0."

@@ -12,8 +12,8 @@ from trl_shared.replay.samplers.markers import Edges, markers
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.replay.values import as_bits
+from trl_shared.ring.draws import Marks, Rule, Terms
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
-from trl_shared.ring.index import Marks, Rule
 from trl_shared.ring.schema import MAX_SIZE, whole_number
 
 
@@ -86,14 +86,15 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
             left, right = _overhang(left, length), _overhang(right, length)
         return Rule(length, left, right, self.strict_length, *super()._rule(rows, batch_size)[4:])
 
-    def _read(self, rows: Rows, batch_size: int) -> Sample:
+    def _read(self, rows: Rows, batch_size: int, takes: bool = False) -> Sample:
         rule = self._rule(rows, batch_size)
         if rows.known_layout is None:
             raise no_rows_to_sample()
         size = batch_size * (self._batch_size_multiplier or 1)
         shape = (size,) if self.output_layout == "flat" else (size // rule.length, rule.length)
         dtype = self.dtype if self._is_prioritized else None
-        if not (drawn := rows.draw_from(self._index_of(rows), rule, shape, self._rng, dtype)):
+        index, terms = self._index_of(rows), Terms(takes, self.pad_output or len(shape) > 1)
+        if not (drawn := rows.draw_from(index, rule, shape, self._rng, dtype, terms)):
             raise NoRows(
                 f"Did not find a single trajectory with sufficient length ({rule.length} steps). "
                 "To wait for one, use sample(wait=True)."

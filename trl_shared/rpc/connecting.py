@@ -1,0 +1,103 @@
+"""`connect`."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch._C._distributed_rpc import WorkerInfo
+from torchrl.data import ReplayBuffer
+
+from trl_shared.replay.shared_buffer import buffer_on
+from trl_shared.replay.storage import SharedStorage
+from trl_shared.replay.support import unsupported
+from trl_shared.ring.base import AnyRing
+from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.schema import real_number
+from trl_shared.rpc import fallback
+from trl_shared.rpc.group import GroupLink
+from trl_shared.rpc.remote_ring import RemoteRing
+from trl_shared.rpc.session import Session
+from trl_shared.rpc.shards import ShardedRing
+
+_Worker = str | WorkerInfo
+_TIMEOUT = 60.0
+_LONGEST = 1e6  # seconds; the agent counts milliseconds in 32 bits
+
+
+def connect(
+    address: str | Sequence[str] | None = None,
+    *,
+    worker: _Worker | Sequence[_Worker] | None = None,
+    name: str | None = None,
+    transport: str = "auto",
+    timeout: float | None = None,
+    pipeline: bool = False,
+    readonly: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Returns a buffer that a worker of this process's torch RPC group serves.
+
+    It has the methods of a local one. Its `transport` says "shm" or "network".
+
+    Args:
+        worker: the worker's name. With several, their buffers are the shards of one.
+        name: which buffer, if the worker serves several; otherwise the one that it served last.
+        transport: "auto" maps the memory if the buffer is on this machine; "network" never does.
+        timeout: seconds to wait for the worker to serve, and later for any one reply; 60 if not
+            given.
+        pipeline: over the network, `extend` and `add` return before their rows arrive, with -1
+            for each index. `flush()` and `close()` wait for them.
+        readonly: make every write through this handle raise `PermissionError`.
+        address: not supported yet.
+        kwargs: the keywords that belong to one process: `batch_size`, `sampler`, `transform`...
+
+    Example:
+        >>> import trl_shared
+        >>> from torch.distributed import rpc
+        >>> rpc.init_rpc("buffer0", rank=0, world_size=1)
+        >>> with trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(1000)):
+        ...     rb = trl_shared.rpc.connect(worker="buffer0", transport="network", batch_size=2)
+        ...     _ = rb.add({"reward": 1.0})
+        ...     rb.sample()["reward"]
+        tensor([1., 1.])
+        >>> rpc.shutdown()
+    """
+    if address is not None:
+        raise unsupported("connecting to an address", "call init_rpc, then connect(worker=...)")
+    if transport not in ("auto", "network"):
+        raise ValueError(f'transport must be "auto" or "network", not {transport!r}')
+    seconds = _TIMEOUT if timeout is None else real_number("timeout", timeout, 0, float("inf"))
+    deadline, shards = Deadline(seconds := min(seconds, _LONGEST)), []
+    with contextlib.ExitStack() as on_error:
+        for link in map(GroupLink, _names(worker)):
+            remote = RemoteRing(Session.open(link, name, seconds, deadline), readonly, pipeline)
+            shards.append(fallback.nearest(remote) if transport == "auto" else remote)
+            on_error.callback(shards[-1].close)
+            _check_distinct(remote, shards)
+        buffer = _buffer_on(shards[0] if len(shards) == 1 else ShardedRing(shards), kwargs)
+        on_error.pop_all()
+    return buffer
+
+
+def _names(worker: Any) -> list[str]:
+    workers = worker if isinstance(worker, list | tuple) else [worker]
+    names = [each.name if isinstance(each, WorkerInfo) else each for each in workers]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"worker must be a name that was given to init_rpc, or a list of such, not {worker!r}"
+        )
+    return names
+
+
+def _check_distinct(last: RemoteRing, shards: list[AnyRing]) -> None:
+    if any(shard.id == last.id for shard in shards[:-1]):
+        raise ValueError(
+            f"{last.session.link} serves a buffer that is a shard already; list it once"
+        )
+
+
+def _buffer_on(ring: AnyRing, kwargs: dict[str, Any]) -> Any:
+    if not ring.defaults["is_plain"]:
+        return buffer_on(ring, **kwargs)
+    options = {"dim_extend": ring.defaults["dim_extend"], **kwargs}
+    return ReplayBuffer(storage=SharedStorage._on(ring), **options)

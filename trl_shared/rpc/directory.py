@@ -1,0 +1,91 @@
+"""The buffers that one endpoint serves. It turns each request's frame into its reply's."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.schema import real_number
+from trl_shared.rpc import frames
+from trl_shared.rpc.frames import Frame
+from trl_shared.rpc.parking import Later
+from trl_shared.rpc.service import Service
+
+
+class Directory:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._services: dict[str, Service] = {}  # by their ids, the latest last
+        self._ended: set[str] = set()  # those that were shut down when they left
+
+    def add(self, service: Service) -> None:
+        with self._lock:
+            if service.id in self._services:
+                raise ValueError("this buffer is served here already; close that server first")
+            self._services = {**self._services, service.id: service}
+
+    def remove(self, service: Service) -> None:
+        with self._lock:
+            if service.ring.state().shut_down:
+                self._ended.add(service.id)
+            self._services = {key: s for key, s in self._services.items() if s is not service}
+
+    def answer(self, frame: Frame) -> Frame:
+        """At once: a request that would have to wait is told to come later."""
+        try:
+            return self._route(frame)[2]()[0]
+        except Exception as error:
+            return _refusal(error)
+
+    def answer_later(self, frame: Frame, reply: Callable[[Frame], None]) -> None:
+        """Calls `reply` once, perhaps from another thread and after this has returned."""
+        try:
+            service, seconds, attempt = self._route(frame)
+            seconds = real_number("a wait", seconds, 0, frames.LONGEST_WAIT)
+        except Exception as error:
+            return reply(_refusal(error))
+        if service is None:
+            return reply(attempt()[0])
+        service.parking.run(attempt, reply, seconds)
+
+    def _route(
+        self, frame: Frame
+    ) -> tuple[Service | None, Any, Callable[[], tuple[Frame, Later | None]]]:
+        header, payload = frame
+        request, key, seconds, *arguments = frames.decode(header)
+        if request == "hello":
+            greeting = frames.encode([frames.OK, None, self._greet(*arguments)])
+            return None, seconds, lambda: ((greeting, None), None)
+        if (service := self._services.get(key)) is None:
+            if key in self._ended:
+                raise ShutDown("the buffer has been shut down, and is no longer served")
+            raise ConnectionError(
+                "the buffer's server has been closed; serve it, and connect again"
+            )
+        return service, seconds, lambda: _attempt(service, request, arguments, payload)
+
+    def _greet(self, name: str | None) -> dict[str, Any] | None:
+        services = reversed(self._services.values())
+        return next((s.greeting() for s in services if name in (None, s.ring.name)), None)
+
+
+def _attempt(
+    service: Service, request: str, arguments: list[Any], payload: Bytes | None
+) -> tuple[Frame, Later | None]:
+    try:
+        try:
+            status, later, (result, data) = (
+                frames.OK,
+                None,
+                service.run(request, arguments, payload),
+            )
+        except Later as waiting:
+            status, later, result, data = frames.LATER, waiting, waiting.result, None
+        return (frames.encode([status, service.ring.native.state(), result]), data), later
+    except Exception as error:
+        return _refusal(error), None
+
+
+def _refusal(error: Exception) -> Frame:
+    return frames.encode([frames.ERROR, None, frames.describe(error)]), None

@@ -1,0 +1,51 @@
+"""Maps a served buffer if its memory is here, and otherwise goes by the network."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from trl_shared._native import core
+from trl_shared.ring.base import AnyRing
+from trl_shared.ring.ring import Ring
+from trl_shared.rpc.remote_ring import RemoteRing
+from trl_shared.shm.segment import Segment, places_for
+
+
+class MappedRing(Ring):
+    """A copy of it on another machine goes by the network."""
+
+    def __init__(self, segment: Segment, remote: RemoteRing) -> None:
+        super().__init__(segment, remote.readonly)
+        self.defaults, self._remote = remote.defaults, remote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        super().__reduce__()
+        self.segment.pin()
+        return _reopened, (self._remote,)
+
+
+def nearest(remote: RemoteRing) -> AnyRing:
+    """A host name, a path or a copy of the files proves nothing. Seeing the server's write does."""
+    if ring := _mapped(remote):
+        before = ring.count(core.STREAMS)
+        start, end = remote.session.call("prove")[0]
+        if before <= start and end <= ring.count(core.STREAMS):
+            return ring
+        ring.close()
+    return remote
+
+
+def _reopened(remote: RemoteRing) -> AnyRing:
+    # With no request, as this process may be in no group. The files are those that were proved.
+    return _mapped(remote) or remote
+
+
+def _mapped(remote: RemoteRing) -> MappedRing | None:
+    greeting = remote.session.greeting
+    for path in places_for(Path(greeting["parent"]), greeting["id"]):
+        with contextlib.suppress(OSError):
+            found = os.stat(path)
+            if [found.st_dev, found.st_ino] == greeting["inode"]:
+                return MappedRing(Segment(path), remote)
+    return None

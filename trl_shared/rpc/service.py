@@ -1,0 +1,251 @@
+"""Carries out clients' requests on one ring. It builds no tensors, and never waits.
+
+Each size is worked out from the ring's own schema and checked against the payload, so a request
+reaches no memory but that.
+"""
+
+import math
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from trl_shared._native import core
+from trl_shared.ring import gate, packed
+from trl_shared.ring.draws import MAX_ALPHA, Marks, Rule, Terms, as_outputs, bytes_per_slice
+from trl_shared.ring.errors import NoRoom, ShutDown
+from trl_shared.ring.limits import UNBOUNDED, Limit
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.ring import Ring
+from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, real_number, whole_number
+from trl_shared.ring.streams import GivenStream
+from trl_shared.rpc import sizes
+from trl_shared.rpc.frames import MAX_PAYLOAD
+from trl_shared.rpc.index_pool import IndexPool
+from trl_shared.rpc.parking import Later, Parking
+
+_Reply = tuple[Any, Bytes | None]
+_NO_BYTES = np.empty(0, np.uint8)
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Service:
+    def __init__(self, ring: Ring, defaults: dict[str, Any]) -> None:
+        self.ring = ring
+        self.id = ring.id  # stays the same when a named buffer is served anew
+        self.parking = Parking(ring)
+        self._defaults = defaults
+        self._indexes = IndexPool(ring)
+
+    def greeting(self) -> dict[str, Any]:
+        ring = self.ring
+        folder = os.stat(ring.segment.path)
+        return {
+            "id": self.id,
+            "parent": str(ring.segment.path.parent),
+            "inode": [folder.st_dev, folder.st_ino],
+            "name": ring.name,
+            "readonly": ring.readonly,
+            "settings": asdict(ring.settings),
+            "defaults": self._defaults,
+        }
+
+    def run(self, request: str, arguments: list[Any], payload: Bytes | None) -> _Reply:
+        handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)
+        if handler is None:
+            raise ValueError(f"there is no request {request!r}")
+        return handler(_NO_BYTES if payload is None else payload, *arguments)
+
+    # The limit, the schema and counts
+
+    def _on_describe(self, _: Bytes) -> _Reply:
+        schema, limit = self.ring.schema, self.ring.limit
+        return [schema and schema.to_record(), limit and asdict(limit)], None
+
+    def _on_limit(self, payload: Bytes, record: dict[str, Any]) -> _Reply:
+        self.ring.offer_limit(Limit.checked(self.ring.settings, **record))
+        return self._on_describe(payload)
+
+    def _on_define(self, payload: Bytes, record: dict[str, Any], first_rows: int) -> _Reply:
+        self.ring.define(Schema.from_record(record, self.ring.settings), _count(first_rows))
+        return self._on_describe(payload)
+
+    def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:
+        return self.ring.count(counter, _count(amount)), None
+
+    def _on_prove(self, _: Bytes) -> _Reply:
+        """Makes a change that only those who map this very memory can see."""
+        step = 1 + secrets.randbelow(1 << 20)
+        after = self.ring.count(core.STREAMS, step)
+        return [after - step, after], None
+
+    # Writes
+
+    def _on_append(self, payload: Bytes, batches: list[list[int]], slots: list[int]) -> _Reply:
+        """`slots` gets each batch's first. It is the request's own, so a retry goes on from it."""
+        ring, schema, start = self.ring, self.ring.require_schema(), 0
+        for number, (rows, stream, at, has_priorities) in enumerate(batches):
+            parts = sizes.of_append(
+                schema, _count(rows, 1, sizes.most_rows(schema)), has_priorities
+            )
+            data = payload[start : (start := start + packed.packed_size(parts))]
+            if number < len(slots):
+                continue
+            *sources, priorities = packed.pieces(data, parts)
+            if has_priorities:
+                _check_priorities(priorities, rows * schema.lane_count)
+            try:
+                writer, given = GivenStream(stream), priorities * bool(has_priorities)
+                slots.append(ring.append(sources, rows, 0, 0, at, writer, given) % schema.capacity)
+            except TimeoutError as error:
+                raise self._later(slots, error, ("append", rows)) from None
+        return slots, None
+
+    def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
+        schema = self.ring.require_schema()
+        rows = _count(rows, 1, schema.piece_rows(_columns(schema, columns)))
+        *addresses, tickets = packed.pieces(payload, sizes.of_rows(schema, columns, rows))
+        if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
+            raise ValueError("an edit's tickets must ascend")
+        try:
+            return self.ring.edit(
+                _placed(schema, columns, addresses), rows, tickets, since, 0
+            ), None
+        except TimeoutError as error:
+            raise self._later([], error, object()) from None
+
+    def _later(self, done: list[int], error: TimeoutError, need: Any) -> Later:
+        cause = None if isinstance(error, NoRoom) else str(error)
+        return Later([done, cause], (True, self.ring.state().taken + 1), need)
+
+    def _on_restart(self, _: Bytes, written: int | None) -> _Reply:
+        self.ring.restart(written=written and _count(written))
+        return None, None
+
+    def _on_shutdown(self, _: Bytes) -> _Reply:
+        self.ring.shutdown()
+        return None, None
+
+    # Reads
+
+    def _on_read(self, payload: Bytes, columns: list[int], count: int, parts: int) -> _Reply:
+        schema = self.ring.require_schema()
+        if parts not in (1, schema.lane_count):
+            raise ValueError("a row is read whole or by lane")
+        _columns(schema, columns, with_streams=parts == 1)
+        (indices,) = packed.pieces(payload, [WORD * _count(count)])
+        data, (*targets, generations) = _blank(sizes.of_rows(schema, columns, count, parts))
+        self.ring.read(indices, count, _placed(schema, columns, targets), generations, parts)
+        return None, data
+
+    def _on_survey(self, _: Bytes, who: str, kind: Any, rule: list[Any], count: int) -> _Reply:
+        checked = self._rule(rule)
+        return self._indexes.get(who, *_kind(kind), checked).survey(checked, _count(count)), None
+
+    def _on_draw(
+        self,
+        _: Bytes,
+        who: str,
+        kind: Any,
+        rule: list[Any],
+        terms: list[Any],
+        count: int,
+        seed: int,
+        weight_bytes: int,
+        has_lengths: bool,
+    ) -> _Reply:
+        checked, weight_bytes = self._rule(rule), {0: 0, 4: 4, 8: 8}[weight_bytes]
+        index = self._indexes.get(who, *_kind(kind), checked)
+        output = weight_bytes, bool(has_lengths)
+        widths = bytes_per_slice(self.ring.require_schema(), checked.length, *output)
+        data, addresses = _blank([width * _count(count, 1) for width in widths])
+        drawn = index.draw(checked, count, seed, as_outputs(addresses, *output), Terms(*terms))
+        if drawn < count:  # the rest was never written
+            return drawn, packed.pack(addresses, [width * drawn for width in widths])
+        return drawn, data
+
+    def _rule(self, settings: list[Any]) -> Rule:
+        rule = Rule(*settings)
+        if not (
+            0 < rule.length <= MAX_PAYLOAD
+            and 0 <= rule.alpha <= MAX_ALPHA
+            and 0 <= rule.eps <= _LARGEST
+            and 0 <= rule.beta < math.inf
+        ):
+            raise ValueError(f"no sampler has {rule}")
+        return rule._replace(lowers_maximum=False) if self.ring.readonly else rule
+
+    def _on_claim(self, _: Bytes, count: int, bound: int, restarts: int) -> _Reply:
+        self.ring.claim(_count(count), _count(bound), restarts)
+        return None, None
+
+    def _on_wait(self, _: Bytes, count: int, seen: int | None) -> _Reply:
+        """Until `count` are allowed, and rows have come since operation `seen`."""
+        ring, state = self.ring, self.ring.state()
+        is_allowed = gate.allowance(ring, state, _count(count))
+        if is_allowed and state.operation != seen:
+            return None, None
+        if state.shut_down:
+            raise ShutDown()
+        goal = state.inserted + 1 if is_allowed else gate.goal_for_sample(ring, state, count)
+        raise Later(None, (False, goal), ("wait", count, seen))
+
+    # Priorities
+
+    def _on_update(self, payload: Bytes, count: int, has_generations: bool) -> _Reply:
+        parts = sizes.of_update(_count(count), has_generations)
+        cells, generations, priorities = packed.pieces(payload, parts)
+        _check_priorities(priorities, count)
+        self.ring.update_priorities(cells, generations * bool(has_generations), priorities, count)
+        return None, None
+
+    def _on_priorities(self, payload: Bytes, count: int) -> _Reply:
+        self.ring.require_schema()
+        (cells,) = packed.pieces(payload, [WORD * _count(count)])
+        data, (priorities,) = _blank([PRIORITY_BYTES * count])
+        self.ring.read_priorities(cells, count, priorities)
+        return None, data
+
+    def _on_maximum(self, _: Bytes, at_least: float) -> _Reply:
+        at_least = real_number("a priority", at_least, 0, _LARGEST)
+        return self.ring.running_maximum(0 if self.ring.readonly else at_least), None
+
+
+def _count(value: Any, least: int = 0, most: int = UNBOUNDED) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
+    raise ValueError(f"a count must be a whole number from {least} to {most}, not {value!r}")
+
+
+def _columns(schema: Schema, columns: list[int], with_streams: bool = False) -> list[int]:
+    last = len(schema.columns) - (not with_streams)
+    return [whole_number("a column", column, 0, last) for column in columns]
+
+
+def _placed(schema: Schema, columns: list[int], addresses: list[int]) -> list[int]:
+    placed = [0] * (len(schema.columns) + 1)
+    for column, address in zip(columns, addresses, strict=True):
+        placed[column] = address
+    return placed
+
+
+def _blank(parts: list[int]) -> tuple[Bytes, list[int]]:
+    if (size := sum(parts)) > MAX_PAYLOAD:
+        raise ValueError(
+            f"this batch takes {size:,} bytes, but at most {MAX_PAYLOAD:,} cross the network at "
+            "once; use smaller batches"
+        )
+    return packed.blank(parts)
+
+
+def _kind(kind: Any) -> tuple[bool, Marks | None]:
+    prioritized, marks = kind
+    return bool(prioritized), marks and Marks._make([*marks[:4], tuple(marks[4])])
+
+
+def _check_priorities(address: int, count: int) -> None:
+    if core.find_bad_priority(address, count) >= 0:
+        raise ValueError("a priority must be finite, and not negative")

@@ -1,0 +1,81 @@
+"""Writes that the server may hold back: under a limit, or behind a paused writer (G4, G8)."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trl_shared.ring import deadline as clock
+from trl_shared.ring import gate, packed
+from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.rpc import sizes
+from trl_shared.rpc.frames import LONGEST_WAIT
+
+if TYPE_CHECKING:
+    from trl_shared.rpc.remote_ring import RemoteRing
+
+
+class Batch(NamedTuple):
+    rows: int
+    stream: int
+    at: int
+    has_priorities: bool
+
+
+class NotWritten(TimeoutError):
+    """The server has said so, so the outcome is known."""
+
+
+def append(
+    ring: "RemoteRing", batches: list[Batch], payload: packed.Bytes, deadline: Deadline
+) -> list[int]:
+    """Writes the batches in order, and returns each one's first slot."""
+    slots: list[int] = []
+    patience = None
+    wait = 0 if ring.is_unlimited else deadline.within(LONGEST_WAIT)
+    while True:
+        is_done, result, _ = ring.session.ask("append", (batches, []), payload, wait)
+        if is_done:
+            return [*slots, *result]
+        (done, cause), schema = result, ring.require_schema()
+        parts = (sizes.of_append(schema, b.rows, b.has_priorities) for b in batches[: len(done)])
+        payload = payload[sum(map(packed.packed_size, parts)) :]
+        slots, batches = slots + done, batches[len(done) :]
+        patience = patience or _Patience(ring, deadline)
+        wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
+
+
+def edit(ring: "RemoteRing", arguments: Any, payload: packed.Bytes, deadline: Deadline) -> int:
+    patience, wait = _Patience(ring, deadline), 0.0
+    while True:
+        is_done, result, _ = ring.session.ask("edit", arguments, payload, wait)
+        if is_done:
+            return int(result)
+        wait = patience.next_wait(result[1], 0)
+
+
+def shutdown(ring: "RemoteRing") -> None:
+    with contextlib.suppress(ShutDown):  # another was first, and the server has closed since
+        ring.session.call("shutdown")
+
+
+class _Patience:
+    def __init__(self, ring: "RemoteRing", deadline: Deadline) -> None:
+        self._ring, self._deadline = ring, deadline
+        self._stalemate = gate.Stalemate(ring)
+        self._for_writer: Deadline | None = None
+
+    def next_wait(self, cause: str | None, count: int) -> float:
+        """`cause` tells of a paused writer; with none, the limit leaves no room."""
+        deadline = self._deadline
+        if cause is None:
+            self._for_writer = None
+            self._stalemate.check(self._ring.last_state().operation)
+            cause = str(gate.no_room(self._ring.limit or NO_LIMIT, count, deadline))
+        else:
+            if deadline.timeout is None:
+                deadline = self._for_writer = self._for_writer or Deadline(clock.PATIENCE)
+            cause = cause.replace("within 0 s", f"to {self._ring.session.link} in time")
+        if wait := deadline.within(LONGEST_WAIT):
+            return wait
+        raise NotWritten(cause)
