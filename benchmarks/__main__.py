@@ -6,7 +6,7 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import measure, sampling
+from benchmarks import measure, network, sampling
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
 from trl_shared import SharedStorage
@@ -24,6 +24,11 @@ PRIORITY_TARGETS = [
     ("drop-in", 4.0, "TorchRL private", ("small", "wide", "pixels")),
     ("drop-in", 2.0, "cpprb MP", ("small", "wide")),
 ]
+REMOTE_TARGETS = [
+    ("trl_shared", 1 / 1.25, "bare RPC", ("small", "wide", "pixels")),
+    ("trl_shared", 1.8, "TorchRL remote", ("small", "wide")),
+]
+PIPELINE_TARGETS = [("pipelined", 5.0, "TorchRL remote", ("small", "wide"))]
 SLICE_ROWS = 10**4, 10**6, 10**7
 SLICE_TARGET = 10.0
 MAX_SLICE_GROWTH = 2
@@ -38,7 +43,7 @@ def show(title: str, table: Table) -> None:
     columns = list(next(iter(table.values())))
     print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
     for name, row in table.items():
-        cells = (f"{value:,.1f}" if value < 100 else f"{value:,.0f}" for value in row.values())
+        cells = (f"{value:,.{(value < 100) + (value < 2)}f}" for value in row.values())
         print(f"| {name} | {' | '.join(cells)} |")
 
 
@@ -119,7 +124,14 @@ def waiting(_: list[Workload], seconds: float) -> list[str]:
     return too_large(table, "median µs", MAX_WAKE_US) + too_large(table, "% of a core", MAX_IDLE)
 
 
-PARTS = {part.__name__: part for part in (uniform, recovery, priorities, slices, waiting)}
+def remote(workloads: list[Workload], seconds: float) -> list[str]:
+    times, pipelined, costs = network.run(workloads, seconds)
+    missed = too_slow(times, REMOTE_TARGETS) + too_slow(pipelined, PIPELINE_TARGETS)
+    show("Processor µs that each call costs the server", costs)
+    return missed
+
+
+PARTS = {part.__name__: part for part in (uniform, recovery, priorities, slices, waiting, remote)}
 
 
 def main() -> None:

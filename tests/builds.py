@@ -21,7 +21,7 @@ def copy_project(target):
 def build(project, *flags):
     native = project / "trl_shared/_native"
     command = [
-        *("cc", "-std=c11", "-O1", "-g", "-shared", "-fPIC", "-pthread"),
+        *("cc", "-std=c11", "-O0", "-g", "-shared", "-fPIC", "-pthread"),
         *("-isystem", sysconfig.get_path("include")),
         *shlex.split(os.environ.get("CFLAGS", "")),
         *flags,

@@ -9,6 +9,7 @@ import pytest
 import trl_shared
 from tests.conftest import ROOT
 from tests.processes import can_unshare, output_of
+from tests.rpc.hosts import Member, become_host, can_make_hosts
 from tests.shm.test_room import CONTAINER
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,10 +44,29 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def run_example(function):
+    example = doctest.DocTestParser().get_doctest(function.__doc__, {}, function.__name__, "", 0)
+    return doctest.DocTestRunner().run(example)
+
+
 @pytest.mark.parametrize("name", trl_shared.__all__)
 def test_docstring_example(name):
-    example = doctest.DocTestParser().get_doctest(
-        getattr(trl_shared, name).__doc__, {}, name, "", 0
-    )
-    failed, attempted = doctest.DocTestRunner().run(example)
+    failed, attempted = run_example(getattr(trl_shared, name))
+    assert attempted > failed == 0
+
+
+@pytest.mark.skipif(not can_make_hosts(), reason="init_rpc listens on every interface it can see")
+@pytest.mark.parametrize("name", trl_shared.rpc.__all__)
+def test_docstring_example_of_a_group(name):
+    def run():
+        become_host()
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+        return tuple(run_example(getattr(trl_shared.rpc, name)))
+
+    member = Member()
+    try:
+        failed, attempted = member(run)
+    finally:
+        member.kill()
     assert attempted > failed == 0

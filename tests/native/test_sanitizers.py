@@ -9,7 +9,7 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 def test_no_sanitizer_objects(tmp_path):
     project = copy_project(tmp_path)
-    build(project, *SANITIZERS.split(), "-Wall", "-Wextra", "-Wconversion", "-Werror")
+    build(project, *SANITIZERS.split(), "-O1", "-Wall", "-Wextra", "-Wconversion", "-Werror")
     # ASan must find the C++ runtime as it starts, or torch's first exception aborts.
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name={name}"], text=True, timeout=60).strip()

@@ -66,7 +66,7 @@ def test_the_chi_square_test_can_fail():
     rb = make(sampler=linear(alpha=0.9))
     rb.extend(sent([0, 1], [1.0, 3.0]))
     with pytest.raises(AssertionError):
-        assert_drawn_in_proportion(rb.sample(20_000)["id"].bincount(), [1, 3])
+        assert_drawn_in_proportion(rb.sample(200_000)["id"].bincount(), [1, 3])
 
 
 STOCK = {

@@ -19,7 +19,6 @@ import signal
 import struct
 import subprocess
 import time
-import types
 
 import cloudpickle
 import torch
@@ -30,7 +29,9 @@ from tests.processes import DEADLINE, can_unshare
 _NEW_NET, _NEW_MOUNTS = 0x40000000, 0x20000
 _TUNSETIFF, _TAP = 0x400454CA, 0x1002
 
-here = types.SimpleNamespace()  # what a member keeps from one call to the next
+
+class here:
+    """What a member keeps from one call to the next. A class is pickled by its name."""
 
 
 @functools.cache
@@ -104,9 +105,9 @@ def _relay(delay, loss):
             os.write(*queue.popleft()[1:])
 
 
-def _become_host():
+def become_host():
     _unshare(_NEW_NET | _NEW_MOUNTS)
-    shell("mount --make-rprivate /; mount -t tmpfs shm /dev/shm")
+    shell("mount --make-rprivate /; mount -t tmpfs shm /dev/shm; ip link set lo up")
 
 
 def join_group(name, rank, size, store, interface="lo"):
@@ -146,11 +147,11 @@ class Cluster(contextlib.ExitStack):
         hub(_make_bridges)
         for number, (name, member) in enumerate(self.members.items(), 1):
             side = "near" if name.startswith("buffer") else "far"
-            member(_become_host)
+            member(become_host)
             veth = f"ip link add to{number} up master {side} type veth peer eth0 netns {member.pid}"
             hub(shell, veth)
             address = f"ip addr add 10.0.0.{number}/24 dev eth0"
-            member(shell, f"{address}; ip link set eth0 up; ip link set lo up")
+            member(shell, f"{address}; ip link set eth0 up")
         hub.start(_relay, delay, loss)
         self._hub = hub
 

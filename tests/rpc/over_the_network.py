@@ -66,7 +66,7 @@ def pytest_configure(config):
 
     conftest.WAYS.clear()
     conftest.WAYS.update(network=connected, shards=lambda *a, **k: connected(*a, shards=2, **k))
-    Processes.start = lambda self, function, *args: Thread(function, args)
+    Processes.start = lambda self, function, *args, **_: Thread(function, args)
 
 
 @pytest.fixture(autouse=True)

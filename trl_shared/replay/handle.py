@@ -236,7 +236,10 @@ class Handle(ReplayBuffer):
     @property
     def is_alive(self) -> bool:
         ring = self._rows.ring
-        return not ring.closed and not ring.state().shut_down
+        try:
+            return not ring.closed and not ring.state().shut_down
+        except ShutDown:  # and its server has closed since
+            return False
 
     def start(self: _Self) -> _Self:
         if self._rows.ring.state().shut_down:

@@ -131,6 +131,7 @@ def take(
 def not_yet(ring: "AnyRing", count: int) -> RuntimeError:
     if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
         return no_rows_to_sample()
+    limit.check_sample(count)
     if ring.state().shut_down and not ring.allowance(count):
         return ShutDown()
     return NoRows(
