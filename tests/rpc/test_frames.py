@@ -1,5 +1,7 @@
 """Whatever a request holds, the service answers it, and does not crash."""
 
+import json
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +19,7 @@ REQUESTS = [  # with the size of its payload
     (["edit", [0], 1, None], 128),
     (["read", [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
-    (["draw", "me", KIND, RULE, TERMS, 2, 7, 4, True], 0),
+    (["draw", "me", [KIND, RULE, TERMS, 2, [4, True]], 7], 0),
     (["update", 2, True], 192),
     (["priorities", 2], 64),
     (["wait", 1, None], 0),
@@ -39,6 +41,8 @@ def test_altered_requests_get_an_answer():
     directory.add(service := Service(Ring(ring.segment), {}))
 
     def status(name, arguments, size):
+        if name == "draw" and type(arguments) is list and len(arguments) == 3:
+            arguments = [arguments[0], json.dumps(arguments[1]), arguments[2]]
         header = frames.encode([name, ring.id, 0, *arguments] if type(arguments) is list else [])
         return frames.decode(directory.answer((header, np.zeros(size, np.uint8)))[0])[0]
 

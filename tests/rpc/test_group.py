@@ -256,6 +256,21 @@ def test_batches_past_one_request_go_in_pieces(cluster, monkeypatch):
     assert hosts.actor(use) == ([*range(20), *range(5)], [*range(20, 25), *range(50, 65)], [23, 23])
 
 
+def test_large_batch_crosses_as_a_tensor_and_is_the_callers_own(cluster):
+    hosts = cluster("buffer0", "actor")
+    hosts.buffer0(serve)
+
+    def use():
+        connect()
+        here.rb.extend(batch(range(80), width=1000).set("nothing", torch.ones(80, 0)))
+        first = here.rb.sample(90)
+        here.rb.sample(90).zero_()
+        first["index"].zero_()
+        return len(ids_in(pickle.loads(pickle.dumps(first)))), first["nothing"].shape
+
+    assert hosts.actor(use) == (90, (90, 0))
+
+
 def test_mismatched_versions_are_refused(cluster):
     hosts = cluster("buffer0", "actor")
     hosts.buffer0(serve)

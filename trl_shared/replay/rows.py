@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
-from trl_shared.replay import _compat, priority_writes
+from trl_shared.replay import _compat, priority_writes, views
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
@@ -18,7 +18,7 @@ from trl_shared.replay.priority_values import Source
 from trl_shared.replay.threads import on_one_thread
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
-from trl_shared.ring.draws import FREE, AnyIndex, Rule, Terms
+from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms
 from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
 from trl_shared.ring.streams import Streams
 
@@ -213,10 +213,20 @@ class Rows:
         """`shape` holds whole slices of the rule's length. `dtype` is that of the weights."""
         count = math.prod(shape) // rule.length
         seed = _INTEGERS.new_empty(1).random_(generator=generator).tolist()[0]
+        are_whole = rule.strict and not (rule.left or rule.right)
+        if not self.ring.is_local and isinstance(index, PackedIndex):
+            output = dtype.itemsize if dtype else 0, not are_whole
+            drawn, data = index.fetch(rule, count, seed, output, terms)
+            if not drawn:
+                return None
+            shape = shape if drawn == count else (drawn,)
+            *tensors, cells, generations, weights, lengths = views.on(
+                data, self.layout, shape, dtype, drawn * (not are_whole)
+            )
+            return Drawn(tensors, cells, generations, weights, lengths)
         tensors = (self._layout or self.layout).allocate(shape, None, True)
         cells, generations = _INTEGERS.new_empty(*shape), _INTEGERS.new_empty(*shape)
         weights = None if dtype is None else _REALS[dtype].new_empty(*shape)
-        are_whole = rule.strict and not (rule.left or rule.right)
         lengths = None if are_whole else _INTEGERS.new_empty(count)
         outputs = (
             list(map(Tensor.data_ptr, tensors)),

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from trl_shared._native import core
+from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import WORD, Schema
 
 NO_COLUMN = -1
@@ -103,3 +104,13 @@ class AnyIndex(ABC):
         Returns:
             `count`, or fewer for a queue's last batch, or 0 if there is nothing to draw.
         """
+
+
+class PackedIndex(AnyIndex):
+    """One whose draws arrive as packed bytes, which a caller may keep rather than copy."""
+
+    @abstractmethod
+    def fetch(
+        self, rule: Rule, count: int, seed: int, output: tuple[int, bool], terms: Terms
+    ) -> tuple[int, Bytes]:
+        """As `draw`, with `kind_of` its outputs. Also returns those."""

@@ -42,3 +42,7 @@ def rows_at(address: int, count: int, width: int) -> Bytes:
 
 def integers_at(address: int, count: int) -> NDArray[np.int64]:
     return np.frombuffer(core.view(address, 8 * count), np.int64)
+
+
+def given(data: Bytes | None) -> Bytes:
+    return np.empty(0, np.uint8) if data is None else data

@@ -27,7 +27,8 @@ class Directory:
 
     def remove(self, service: Service) -> None:
         with self._lock:
-            if service.ring.state().shut_down:
+            service.has_ended = bool(service.ring.state().shut_down)
+            if service.has_ended:
                 self._ended.add(service.id)
             self._services = {key: s for key, s in self._services.items() if s is not service}
 
@@ -58,11 +59,7 @@ class Directory:
             greeting = frames.encode([frames.OK, None, self._greet(*arguments)])
             return None, seconds, lambda: ((greeting, None), None)
         if (service := self._services.get(key)) is None:
-            if key in self._ended:
-                raise ShutDown("the buffer has been shut down, and is no longer served")
-            raise ConnectionError(
-                "the buffer's server has been closed; serve it, and connect again"
-            )
+            raise _gone(key in self._ended)
         return service, seconds, lambda: _attempt(service, request, arguments, payload)
 
     def _greet(self, name: str | None) -> dict[str, Any] | None:
@@ -73,6 +70,7 @@ class Directory:
 def _attempt(
     service: Service, request: str, arguments: list[Any], payload: Bytes | None
 ) -> tuple[Frame, Later | None]:
+    handle = service.ring.native  # so that a write which is done is reported, even after a close
     try:
         try:
             status, later, (result, data) = (
@@ -82,9 +80,17 @@ def _attempt(
             )
         except Later as waiting:
             status, later, result, data = frames.LATER, waiting, waiting.result, None
-        return (frames.encode([status, service.ring.native.state(), result]), data), later
+        return (frames.encode([status, handle.state(), result]), data), later
     except Exception as error:
+        if service.ring.closed:  # under this request
+            return _refusal(_gone(service.has_ended)), None
         return _refusal(error), None
+
+
+def _gone(has_ended: bool) -> Exception:
+    if has_ended:
+        return ShutDown("the buffer has been shut down, and is no longer served")
+    return ConnectionError("the buffer's server has been closed; serve it, and connect again")
 
 
 def _refusal(error: Exception) -> Frame:

@@ -5,10 +5,16 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch._C._distributed_rpc import _is_current_rpc_agent_set
+from torch._C._distributed_rpc import (
+    _get_current_rpc_agent,
+    _invoke_rpc_python_udf,
+    _is_current_rpc_agent_set,
+)
 from torch.distributed import rpc
+from torch.distributed.rpc.internal import PythonUDF, _internal_rpc_pickler
 
 from trl_shared.rpc.directory import Directory
 from trl_shared.rpc.frames import Frame, Unsent
@@ -17,7 +23,9 @@ from trl_shared.rpc.frames import Frame, Unsent
 directory = Directory()
 
 _SLACK = 1.0  # seconds that we give the agent to report a timeout of its own
-_Carried = tuple[bytes, Tensor | None]
+# A tensor takes a channel of its own, with a handshake. Below this, copying it twice is quicker.
+_INLINE_BYTES = 256 << 10
+_Carried = tuple[bytes, Tensor | bytes | None]
 
 _has_parents_agent = False
 
@@ -58,7 +66,7 @@ class GroupLink:
         answered.acquire()
         handler = _answer_later if may_wait else _answer
         try:
-            future = rpc.rpc_async(self.worker, handler, _carried(frame), timeout=timeout)
+            future = _send(self.worker, handler, _carried(frame), timeout)
         except RuntimeError as error:
             raise Unsent(f"{self} is not in this torch RPC group ({error})") from None
         future.add_done_callback(lambda _: answered.release())  # future.wait() ignores Ctrl-C
@@ -76,22 +84,35 @@ class GroupLink:
         )
 
 
+def _send(worker: str, handler: Any, arguments: _Carried, timeout: float) -> Any:
+    """`rpc.rpc_async`, without its look-ups for TorchScript and the profiler."""
+    call, tensors = _internal_rpc_pickler.serialize(PythonUDF(handler, arguments, {}))
+    target = _get_current_rpc_agent().get_worker_info(worker)
+    return _invoke_rpc_python_udf(target, call, tensors, timeout, handler is _answer_later)
+
+
 def _carried(frame: Frame) -> _Carried:
     header, payload = frame
-    return header, None if payload is None else torch.from_numpy(payload)
+    if payload is None:
+        return header, None
+    return header, payload.tobytes() if payload.size < _INLINE_BYTES else torch.from_numpy(payload)
 
 
-def _frame(header: bytes, tensor: Tensor | None) -> Frame:
-    return header, None if tensor is None else tensor.numpy()
+def _frame(header: bytes, payload: Tensor | bytes | None) -> Frame:
+    if isinstance(payload, bytes):
+        return header, np.frombuffer(payload, np.uint8)
+    return header, None if payload is None else payload.numpy()
 
 
-def _answer(header: bytes, tensor: Tensor | None) -> _Carried:
-    return _carried(directory.answer(_frame(header, tensor)))
+def _answer(header: bytes, payload: Tensor | bytes | None) -> _Carried:
+    return _carried(directory.answer(_frame(header, payload)))
 
 
 @rpc.functions.async_execution
-def _answer_later(header: bytes, tensor: Tensor | None) -> Any:
+def _answer_later(header: bytes, payload: Tensor | bytes | None) -> Any:
     """The agent's thread is free again at once, however long the request waits."""
     future: torch.futures.Future[_Carried] = torch.futures.Future()
-    directory.answer_later(_frame(header, tensor), lambda reply: future.set_result(_carried(reply)))
+    directory.answer_later(
+        _frame(header, payload), lambda reply: future.set_result(_carried(reply))
+    )
     return future

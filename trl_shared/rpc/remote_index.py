@@ -1,15 +1,23 @@
 """A sampler's index that the server keeps, so that a draw is one request."""
 
-from typing import TYPE_CHECKING
+import functools
+import json
+from typing import TYPE_CHECKING, Any
 
 from trl_shared.ring import draws, packed
-from trl_shared.ring.draws import FREE, AnyIndex, Marks, Outputs, Rule, Survey, Terms
+from trl_shared.ring.draws import FREE, Marks, Outputs, PackedIndex, Rule, Survey, Terms
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing
 
 
-class RemoteIndex(AnyIndex):
+@functools.lru_cache(maxsize=16)
+def _order(*settings: Any) -> str:
+    """What stays the same from draw to draw, as text that neither side need work through again."""
+    return json.dumps(settings)
+
+
+class RemoteIndex(PackedIndex):
     ring: "RemoteRing"
 
     def __init__(self, ring: "RemoteRing", prioritized: bool, marks: Marks | None) -> None:
@@ -20,16 +28,19 @@ class RemoteIndex(AnyIndex):
         session, self.last_rule = self.ring.session, rule
         return Survey(*session.call("survey", session.who, self._kind, rule, count)[0])
 
-    def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs, terms: Terms = FREE) -> int:
+    def fetch(
+        self, rule: Rule, count: int, seed: int, output: tuple[int, bool], terms: Terms
+    ) -> tuple[int, packed.Bytes]:
         ring, self.last_rule = self.ring, rule
         if ring.readonly and terms.takes and (limit := ring.limit) and limit.queue_size:
             ring.check_writable()
-        session, output = ring.session, draws.kind_of(outputs)
-        arguments = session.who, self._kind, rule, terms, count, seed, *output
-        _, drawn, data = session.ask("draw", arguments, None)
-        if drawn and data is not None:
-            widths = draws.bytes_per_slice(ring.require_schema(), rule.length, *output)
-            # No more than `count`, whatever the server says: that is all the outputs hold.
-            parts = [width * min(drawn, count) for width in widths]
-            packed.unpack(data, draws.addresses_in(outputs), parts)
-        return int(drawn)
+        order = _order(self._kind, rule, terms, count, output)
+        _, drawn, data = ring.session.ask("draw", (ring.session.who, order, seed), None)
+        # Whatever the server says, outputs hold no more than `count`.
+        return min(drawn, count), packed.given(data)
+
+    def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs, terms: Terms = FREE) -> int:
+        drawn, data = self.fetch(rule, count, seed, output := draws.kind_of(outputs), terms)
+        widths = draws.bytes_per_slice(self.ring.require_schema(), rule.length, *output)
+        packed.unpack(data, draws.addresses_in(outputs), [width * drawn for width in widths])
+        return drawn

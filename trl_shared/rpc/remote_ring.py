@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from trl_shared._native import core
 from trl_shared.ring import gate, packed
 from trl_shared.ring import schema as limits
@@ -229,7 +227,9 @@ class RemoteRing(AnyRing):
             payload = packed.pack([indices + WORD * start], [WORD * rows])
             data = self.session.call("read", columns, rows, parts, payload=payload)[1]
             addresses = _shifted([*filter(None, targets), generations], offsets)
-            packed.unpack(_given(data), addresses, sizes.of_rows(schema, columns, rows, parts))
+            packed.unpack(
+                packed.given(data), addresses, sizes.of_rows(schema, columns, rows, parts)
+            )
 
     def new_index(self, prioritized: bool, marks: Marks | None) -> RemoteIndex:
         return RemoteIndex(self, prioritized, marks)
@@ -271,7 +271,7 @@ class RemoteRing(AnyRing):
         data = self.session.call("priorities", count, payload=packed.pack([cells], [WORD * count]))[
             1
         ]
-        packed.unpack(_given(data), [priorities], [PRIORITY_BYTES * count])
+        packed.unpack(packed.given(data), [priorities], [PRIORITY_BYTES * count])
 
     def running_maximum(self, at_least: float = 0.0) -> float:
         maximum: float = self.session.call("maximum", at_least)[0]
@@ -280,7 +280,3 @@ class RemoteRing(AnyRing):
 
 def _shifted(addresses: list[int], offsets: list[int]) -> list[int]:
     return [at and at + offset for at, offset in zip(addresses, offsets, strict=True)]
-
-
-def _given(data: packed.Bytes | None) -> packed.Bytes:
-    return np.empty(0, np.uint8) if data is None else data

@@ -4,6 +4,8 @@ Each size is worked out from the ring's own schema and checked against the paylo
 reaches no memory but that.
 """
 
+import functools
+import json
 import math
 import os
 import secrets
@@ -28,7 +30,6 @@ from trl_shared.rpc.index_pool import IndexPool
 from trl_shared.rpc.parking import Later, Parking
 
 _Reply = tuple[Any, Bytes | None]
-_NO_BYTES = np.empty(0, np.uint8)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -36,9 +37,11 @@ class Service:
     def __init__(self, ring: Ring, defaults: dict[str, Any]) -> None:
         self.ring = ring
         self.id = ring.id  # stays the same when a named buffer is served anew
+        self.has_ended = False  # whether it was shut down when its server closed
         self.parking = Parking(ring)
         self._defaults = defaults
         self._indexes = IndexPool(ring)
+        self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
 
     def greeting(self) -> dict[str, Any]:
         ring = self.ring
@@ -57,7 +60,7 @@ class Service:
         handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)
         if handler is None:
             raise ValueError(f"there is no request {request!r}")
-        return handler(_NO_BYTES if payload is None else payload, *arguments)
+        return handler(packed.given(payload), *arguments)
 
     # The limit, the schema and counts
 
@@ -145,27 +148,21 @@ class Service:
         checked = self._rule(rule)
         return self._indexes.get(who, *_kind(kind), checked).survey(checked, _count(count)), None
 
-    def _on_draw(
-        self,
-        _: Bytes,
-        who: str,
-        kind: Any,
-        rule: list[Any],
-        terms: list[Any],
-        count: int,
-        seed: int,
-        weight_bytes: int,
-        has_lengths: bool,
-    ) -> _Reply:
-        checked, weight_bytes = self._rule(rule), {0: 0, 4: 4, 8: 8}[weight_bytes]
-        index = self._indexes.get(who, *_kind(kind), checked)
-        output = weight_bytes, bool(has_lengths)
-        widths = bytes_per_slice(self.ring.require_schema(), checked.length, *output)
-        data, addresses = _blank([width * _count(count, 1) for width in widths])
-        drawn = index.draw(checked, count, seed, as_outputs(addresses, *output), Terms(*terms))
+    def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
+        kind, rule, terms, count, output, widths, parts = self._orders(order)
+        data, addresses = _blank(parts)
+        index = self._indexes.get(who, *kind, rule)
+        drawn = index.draw(rule, count, seed, as_outputs(addresses, *output), terms)
         if drawn < count:  # the rest was never written
             return drawn, packed.pack(addresses, [width * drawn for width in widths])
         return drawn, data
+
+    def _parse_order(self, order: str) -> tuple[Any, ...]:
+        kind, settings, terms, count, (weight_bytes, has_lengths) = json.loads(order)
+        rule, output = self._rule(settings), ({0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths))
+        widths = bytes_per_slice(self.ring.require_schema(), rule.length, *output)
+        parts = [width * _count(count, 1) for width in widths]
+        return _kind(kind), rule, Terms(*terms), count, output, widths, parts
 
     def _rule(self, settings: list[Any]) -> Rule:
         rule = Rule(*settings)

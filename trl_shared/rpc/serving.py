@@ -46,7 +46,7 @@ class Server:
                 self._closed.set()
                 self._directory.remove(self._service)
                 self._service.parking.close()
-                self._service.ring.segment.close()  # a request under way keeps its mappings
+                self._service.ring.close()
 
     def __enter__(self) -> "Server":
         return self
