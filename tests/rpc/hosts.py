@@ -70,8 +70,8 @@ class Member:
         self._pipe.send_bytes(cloudpickle.dumps(function and functools.partial(function, *args)))
         return self
 
-    def result(self):
-        assert self._pipe.poll(DEADLINE), "the member hangs"
+    def result(self, seconds=DEADLINE):
+        assert self._pipe.poll(seconds), "the member hangs"
         returned, value = pickle.loads(self._pipe.recv_bytes())
         if not returned:
             raise value
@@ -126,12 +126,15 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, names, store, delay=0.0, loss=0.0):
         super().__init__()
         self.members = {name: self._member() for name in names}
-        self.transport = "auto" if can_make_hosts() else "network"
         if can_make_hosts():
             self._connect_hosts(delay, loss)
+        if store is not None:
+            self._form_group(store)
+
+    def _form_group(self, store):
         interface = "eth0" if can_make_hosts() else "lo"
         for rank, (name, member) in enumerate(self.members.items()):
-            member.start(join_group, name, rank, len(names), store, interface)
+            member.start(join_group, name, rank, len(self.members), store, interface)
         for member in self.members.values():
             member.result()
 

@@ -151,7 +151,7 @@ class Service:
     def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
         kind, rule, terms, count, output, widths, parts = self._orders(order)
         data, addresses = _blank(parts)
-        index = self._indexes.get(who, *kind, rule)
+        index = self._indexes.get(who, kind[0], kind[1], rule)
         drawn = index.draw(rule, count, seed, as_outputs(addresses, *output), terms)
         if drawn < count:  # the rest was never written
             return drawn, packed.pack(addresses, [width * drawn for width in widths])
