@@ -178,6 +178,12 @@ REMOVALS = {
         "",
         SAMPLING + "row_replaced_as_an_index_catches_up_does_not_count_as_the_lightest",
     ),
+    "network: a new stream after a lost write": (
+        "rpc/remote_ring.py",
+        "self._lost = max(self._lost, last)",
+        "pass",
+        "rpc/test_faults.py::test_steps_after_a_write_of_unknown_outcome_continue_no_episode",
+    ),
     "limits: the bound in the commit": (
         "_native/write.c",
         "count > request->bound ||",

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Writer
@@ -20,16 +21,17 @@ if TYPE_CHECKING:
 class SharedWriter(Writer):
     """Writes to a `SharedStorage` first in, first out, in step with every other process.
 
-    A buffer built on a `SharedStorage` gets one by itself. It always tracks generations; its
-    arguments are `RoundRobinWriter`'s and have no effect.
+        A buffer built on a `SharedStorage` gets one by itself. It always tracks generations; its
+        arguments are `RoundRobinWriter`'s and have no effect.
 
-    Example:
-        >>> import torch
-        >>> from torchrl.data import ReplayBuffer
-        >>> from trl_shared import SharedStorage, SharedWriter
-        >>> rb = ReplayBuffer(storage=SharedStorage(3), writer=SharedWriter())
-        >>> rb.extend(torch.arange(4))
-        tensor([0, 1, 2, 0])
+        Example:
+            >>> import numpy as np
+    import torch
+            >>> from torchrl.data import ReplayBuffer
+            >>> from trl_shared import SharedStorage, SharedWriter
+            >>> rb = ReplayBuffer(storage=SharedStorage(3), writer=SharedWriter())
+            >>> rb.extend(torch.arange(4))
+            tensor([0, 1, 2, 0])
     """
 
     tracks_generations = True
@@ -83,10 +85,13 @@ class SharedWriter(Writer):
         return rows.steadily(attempt)
 
     def _per_transition(self, slots: Tensor) -> Tensor:
+        """As `_replicate_index`, which asks for the storage's length: a round trip if remote."""
         if not slots.numel():
             return slots.reshape(0, self._storage.ndim)
-        indices: Tensor = self._storage._rows.steadily(lambda: self._replicate_index(slots))
-        return indices
+        shape = len(slots), *self._storage._rows.layout.lanes
+        indices = np.indices(shape).reshape(len(shape), -1).T.copy()
+        indices[:, 0] = slots.numpy()[indices[:, 0]]
+        return torch.from_numpy(indices)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self._storage._rows.ring.restart(written=0 if empty_write_count else None)

@@ -159,7 +159,7 @@ class RemoteRing(AnyRing):
                 return -1
             self.flush(deadline.left())
             return writes.append(self, [batch], packed.pack(addresses, parts), deadline)[0]
-        except (ConnectionError, TimeoutError) as error:
+        except (ConnectionError, TimeoutError, KeyboardInterrupt) as error:
             if not isinstance(error, writes.NotWritten):
                 self.lose_streams(batch.stream)
             raise

@@ -110,7 +110,9 @@ class ShardedRing(AnyRing):
 
     @property
     def schema(self) -> Schema | None:
-        if self._schema is None and (found := next(filter(None, self._all(_schema_of)), None)):
+        if self._schema is None and (
+            found := next(filter(None, self._all(lambda s: s.schema)), None)
+        ):
             capacities = [_fitted(found, shard).capacity for shard in self._shards]
             self.offsets = [0, *itertools.accumulate(capacities)]
             self._schema = replace(found, capacity=self.offsets[-1])
@@ -339,10 +341,6 @@ class ShardedRing(AnyRing):
     def running_maximum(self, at_least: float = 0.0) -> float:
         self._maximum = max(self._all(lambda shard: shard.running_maximum(at_least)))
         return self._maximum
-
-
-def _schema_of(shard: AnyRing) -> Schema | None:
-    return shard.schema
 
 
 def _fitted(schema: Schema, shard: AnyRing) -> Schema:
