@@ -9,7 +9,7 @@ demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev $(CORE)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

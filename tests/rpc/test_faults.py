@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.processes import DEADLINE, wait_for
+from tests.processes import DEADLINE, output_of, wait_for
 from tests.replay.episodes import slices_in, steps
 from tests.replay.rows import batch, ids_in
 from tests.rpc.conftest import connect, serve
@@ -107,3 +107,35 @@ def test_steps_after_a_write_of_unknown_outcome_continue_no_episode(cluster):
         hosts.actor(lambda: here.rb.extend(steps(1, [2, 3])))
     hosts.actor(lambda: here.rb.extend(steps(1, [4, 5])))
     assert set(hosts.buffer0(lambda: slices_in(here.rb.sample(100)))) == {(1, 0, 2), (1, 4, 2)}
+
+
+def test_timeout_that_may_have_cost_a_queue_a_batch_is_no_plain_timeout(cluster):
+    hosts = cluster("buffer0", "learner")
+    hosts.buffer0(lambda: serve(consume_after_n_samples=1) or here.rb.extend(batch(range(8))))
+    hosts.learner(lambda: connect(timeout=1) and here.rb.sample(2))
+    hosts.cut()
+    with pytest.raises(ConnectionError, match="may have been lost"):
+        hosts.learner(CALLS["sample"])
+
+
+def test_scripts_end_cleanly_with_requests_on_their_way(processes, tmp_path):
+    program = """
+        import sys, time, trl_shared
+        from tests.replay.rows import batch
+        from tests.rpc.hosts import join_group
+
+        rank = int(sys.argv[1])
+        join_group(f"worker{rank}", rank, 2, sys.argv[2])
+        if rank == 0:
+            rb = trl_shared.SharedReplayBuffer(4, consume_after_n_samples=1)
+            trl_shared.rpc.serve(rb)
+            sys.stdin.read()
+        else:
+            rb = trl_shared.rpc.connect(worker="worker0", transport="network", pipeline=True)
+            for _ in range(3):
+                rb.extend(batch(range(4)))
+            time.sleep(0.2)
+    """
+    server, client = (processes.program(program, rank, tmp_path / "store") for rank in (0, 1))
+    output_of(client)
+    output_of(server)

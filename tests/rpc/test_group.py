@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import pickle
 import subprocess
+import threading
 
 import pytest
 import torch
@@ -277,3 +278,42 @@ def test_mismatched_versions_are_refused(cluster):
     hosts.buffer0(setattr, frames, "_PREFIX", b"TRLS\x09\x00")
     with pytest.raises(ConnectionError, match=r"version 9 .* version 1; install the same"):
         hosts.actor(connect)
+
+
+def test_pipelined_writes_come_before_an_edits_index_and_flush_outruns_other_threads(cluster):
+    hosts = cluster("buffer0", "actor", delay=0.005)
+    hosts.buffer0(serve)
+
+    def use():
+        connect(pipeline=True)
+        for row in range(5):
+            here.rb.extend(batch([row]))
+        here.rb[-1] = batch(77)
+        edited, stop = ids_in(here.rb[:]), threading.Event()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(lambda: [here.rb.extend(batch([0])) for _ in iter(stop.is_set, True)])
+            try:
+                wait_for(lambda: here.rb.write_count > 9)
+                here.rb.flush(10)
+            finally:
+                stop.set()
+        return edited
+
+    assert hosts.actor(use) == [0, 1, 2, 3, 77]
+
+
+def test_each_thread_that_lost_pipelined_rows_is_told(cluster):
+    hosts = cluster("buffer0", "actor")
+    hosts.buffer0(lambda: serve() or here.rb.extend(batch([0])))
+    hosts.actor(lambda: (connect(pipeline=True), here.rb.extend(batch([1])), here.rb.flush()))
+    hosts.buffer0(lambda: here.rb.shutdown())
+
+    def lose_and_flush():
+        here.rb.extend(batch([2]))
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            assert "shut down" in str(pool.submit(here.rb.flush).exception())
+        here.rb.flush()
+
+    with pytest.raises(RuntimeError, match="1 rows of earlier pipelined writes"):
+        hosts.actor(lose_and_flush)
+    hosts.actor(lambda: here.rb.flush())

@@ -1,11 +1,14 @@
 """Several buffers as one."""
 
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torchrl.data import SamplerWithoutReplacement
 
+from tests.processes import DEADLINE
 from tests.replay.episodes import assert_drawn_in_proportion, slices_in, steps
 from tests.replay.rows import batch, ids_in
 from tests.rpc.conftest import connect, serve
@@ -140,3 +143,23 @@ def test_shards_that_differ_are_refused(hosts):
         hosts.buffer1(lambda options=options: serve(**options))
         with pytest.raises(ValueError, match=message):
             hosts.learner(connect, SHARDS)
+
+
+def test_threads_whose_first_writes_race_share_a_shard_but_no_stream(hosts):
+    for name in SHARDS:
+        hosts.members[name](serve)
+
+    def use():
+        connect(SHARDS, sampler=SharedSliceSampler(4))
+        together = threading.Barrier(2, timeout=DEADLINE)
+
+        def write(who):
+            for first in (0, 2, 4):
+                together.wait()
+                here.rb.extend(steps(who, [first, first + 1]))
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(write, [1, 2]))
+        return set(slices_in(here.rb.sample(800)))
+
+    assert hosts.learner(use) == {(who, first, 4) for who in (1, 2) for first in range(3)}

@@ -27,6 +27,7 @@ def update_if_present(
     require_newer: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns which records were applied, and which were rejected for their version."""
+    rows.ring.flush()
     layout = rows.layout
     coordinates, generations = _records(layout, index, generation)
     count = len(generations)

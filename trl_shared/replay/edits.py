@@ -58,6 +58,7 @@ def _values_of(rows: Rows, data: Any) -> dict[int, Any]:
 
 def _assign(rows: Rows, index: Any, values: dict[int, Any], time_dim: int, node: tree.Node) -> None:
     parts = indexing.as_index(index)
+    rows.ring.flush()  # or the index would count other rows than the caller has written
     if indexing.is_whole_rows(parts, time_dim):
         rows.steadily(lambda: _overwrite(rows, parts[0], values))
     else:

@@ -94,6 +94,7 @@ def _integers(index: Any) -> Tensor:
 
 def _cells(rows: Rows, index: Any) -> Tensor:
     if isinstance(index, slice):
+        rows.ring.flush()
         lanes = rows.ring.transitions(1) if rows.known_layout else 1
         live = [range(shard.start * lanes, shard.stop * lanes) for shard in rows.ring.live()]
         return indexing.live_slots(index, live)

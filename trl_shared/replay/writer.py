@@ -21,17 +21,16 @@ if TYPE_CHECKING:
 class SharedWriter(Writer):
     """Writes to a `SharedStorage` first in, first out, in step with every other process.
 
-        A buffer built on a `SharedStorage` gets one by itself. It always tracks generations; its
-        arguments are `RoundRobinWriter`'s and have no effect.
+    A buffer built on a `SharedStorage` gets one by itself. It always tracks generations; its
+    arguments are `RoundRobinWriter`'s and have no effect.
 
-        Example:
-            >>> import numpy as np
-    import torch
-            >>> from torchrl.data import ReplayBuffer
-            >>> from trl_shared import SharedStorage, SharedWriter
-            >>> rb = ReplayBuffer(storage=SharedStorage(3), writer=SharedWriter())
-            >>> rb.extend(torch.arange(4))
-            tensor([0, 1, 2, 0])
+    Example:
+        >>> import torch
+        >>> from torchrl.data import ReplayBuffer
+        >>> from trl_shared import SharedStorage, SharedWriter
+        >>> rb = ReplayBuffer(storage=SharedStorage(3), writer=SharedWriter())
+        >>> rb.extend(torch.arange(4))
+        tensor([0, 1, 2, 0])
     """
 
     tracks_generations = True

@@ -132,7 +132,7 @@ def not_yet(ring: "AnyRing", count: int) -> RuntimeError:
     if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
         return no_rows_to_sample()
     limit.check_sample(count)
-    if ring.state().shut_down and not ring.allowance(count):
+    if ring.state().shut_down == len(ring.shards) and not ring.allowance(count):
         return ShutDown()
     return NoRows(
         f"Too few rows have been written for a batch of {count} ({limit}). To wait for them, pass "

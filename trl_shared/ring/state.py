@@ -9,6 +9,6 @@ class State(NamedTuple):
     cursor: int
     written: int
     restarts: int
-    shut_down: int
+    shut_down: int  # over several shards, how many are
     inserted: int  # rows appended since the last restart
     taken: int  # transitions claimed since then, under a limit

@@ -48,7 +48,10 @@ class Directory:
             return reply(_refusal(error))
         if service is None:
             return reply(attempt()[0])
-        service.parking.run(attempt, reply, seconds)
+        try:
+            service.parking.run(attempt, reply, seconds)
+        except ValueError:  # closed under this request
+            reply(_refusal(_gone(service.has_ended)))
 
     def _route(
         self, frame: Frame

@@ -18,6 +18,7 @@ from torch.distributed.rpc.internal import PythonUDF, _internal_rpc_pickler
 
 from trl_shared.rpc.directory import Directory
 from trl_shared.rpc.frames import Frame, Unsent
+from trl_shared.shm.exits import at_exit
 
 # What this worker serves. There is one agent in a process, for its whole life.
 directory = Directory()
@@ -36,6 +37,13 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+@at_exit
+def _leave() -> None:
+    """Python aborts if one of the agent's threads calls it while it ends."""
+    if _is_current_rpc_agent_set() and not _has_parents_agent:
+        rpc.shutdown(graceful=False)
 
 
 def check_member() -> None:

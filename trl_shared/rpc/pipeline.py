@@ -1,5 +1,6 @@
 """Lets a writer go on while its batches travel. Those that pile up meanwhile go as one request."""
 
+import copy
 import threading
 from typing import TYPE_CHECKING
 
@@ -29,8 +30,11 @@ class Pipeline:
         self._batches: list[Batch] = []
         self._filling, self._spare = np.empty(0, np.uint8), np.empty(0, np.uint8)
         self._used = 0
-        self._is_sending = self._has_thread = False
+        self._put = self._settled = 0  # batches so far, and those that have arrived or failed
+        self._has_thread = False
+        self._writers: dict[int, int] = {}  # by thread, the count of its last batch
         self._error: Exception | None = None
+        self._untold: set[int | None] = set()  # threads that lost rows; None for the next caller
 
     def put(self, batch: Batch, addresses: list[int], parts: list[int], deadline: Deadline) -> None:
         size = packed.packed_size(parts)
@@ -53,6 +57,7 @@ class Pipeline:
             packed.pack(addresses, parts, self._filling[self._used : self._used + size])
             self._used += size
             self._batches.append(batch)
+            self._put = self._writers[threading.get_ident()] = self._put + 1
             self._changed.notify_all()
             if not self._has_thread:
                 self._has_thread = True
@@ -60,20 +65,18 @@ class Pipeline:
 
     def flush(self, deadline: Deadline) -> None:
         with self._changed:
-            if not self._changed.wait_for(self._is_empty, deadline.left()):
+            goal = self._put  # not the end of the line, which other threads keep moving
+            if not self._changed.wait_for(lambda: self._settled >= goal, deadline.left()):
                 raise TimeoutError(
                     f"writes to {self._ring.session.link} were still on their way after "
                     f"{deadline.timeout} s, so their outcome is unknown; flush() again to wait on"
                 )
             self._report()
 
-    def _is_empty(self) -> bool:
-        return not (self._batches or self._is_sending)
-
     def _report(self) -> None:
-        error, self._error = self._error, None
-        if error:
-            raise error
+        if self._error and (told := self._untold & {None, threading.get_ident()}):
+            self._untold -= told
+            raise copy.copy(self._error)
 
     def _send(self) -> None:
         while True:
@@ -83,7 +86,7 @@ class Pipeline:
                     return
                 batches, payload = self._batches, self._filling[: self._used]
                 self._filling, self._spare = self._spare, self._filling
-                self._batches, self._used, self._is_sending = [], 0, True
+                self._batches, self._used = [], 0
                 self._changed.notify_all()
             failure = None
             try:
@@ -93,7 +96,10 @@ class Pipeline:
             with self._changed:
                 if failure:  # what follows must not go in without them
                     self._fail(failure, batches + self._batches)
-                self._is_sending = False
+                self._settled = self._put if failure else self._settled + len(batches)
+                self._writers = {
+                    k: last for k, last in self._writers.items() if last > self._settled
+                }
                 self._changed.notify_all()
 
     def _fail(self, error: Exception, lost: list[Batch]) -> None:
@@ -107,3 +113,4 @@ class Pipeline:
         else:
             error.args = (f"{error}; {note}",)
         self._error = error
+        self._untold |= {None, *self._writers}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trl_shared.ring import draws, packed
 from trl_shared.ring.draws import FREE, Marks, Outputs, PackedIndex, Rule, Survey, Terms
+from trl_shared.ring.limits import NO_LIMIT
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing
@@ -32,10 +33,16 @@ class RemoteIndex(PackedIndex):
         self, rule: Rule, count: int, seed: int, output: tuple[int, bool], terms: Terms
     ) -> tuple[int, packed.Bytes]:
         ring, self.last_rule = self.ring, rule
-        if ring.readonly and terms.takes and (limit := ring.limit) and limit.queue_size:
+        is_queue = terms.takes and not ring.is_unlimited and (ring.limit or NO_LIMIT).queue_size
+        if is_queue:
             ring.check_writable()
         order = _order(self._kind, rule, terms, count, output)
-        _, drawn, data = ring.session.ask("draw", (ring.session.who, order, seed), None)
+        try:
+            _, drawn, data = ring.session.ask("draw", (ring.session.who, order, seed), None)
+        except TimeoutError as error:
+            if is_queue:  # a loop that goes on after a TimeoutError would miss rows in silence
+                raise ConnectionError(f"{error} A batch of the queue may have been lost") from None
+            raise
         # Whatever the server says, outputs hold no more than `count`.
         return min(drawn, count), packed.given(data)
 

@@ -29,7 +29,10 @@ class Server:
             raise
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until some process shuts the buffer down, or this server is closed. False on timeout."""
+        """Until some process shuts the buffer down, or this server is closed. False on timeout.
+
+        The rows that are left, such as a queue's last, can be read for as long as it stays open.
+        """
         deadline = Deadline(timeout)
         while True:
             with self._closing:

@@ -75,6 +75,8 @@ class Session:
             ) from None
         status, state, result = frames.decode(header)
         if status == frames.ERROR:
-            raise frames.error_from(result)
+            refusal = frames.error_from(result)
+            is_gone = type(refusal) is ConnectionError
+            raise ConnectionError(f"{self.link}: {refusal}") if is_gone else refusal
         self._state = state or self._state
         return status == frames.OK, result, data

@@ -1,11 +1,10 @@
 """Several rings as one. Each shard's slots come after those of the shards before it."""
 
 import contextlib
-import contextvars
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,11 +22,11 @@ from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, Settings
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
 from trl_shared.rpc.sharded_index import ShardedIndex
+from trl_shared.rpc.side_by_side import side_by_side
 from trl_shared.shm.forks import renew_after_fork
 
 _T = TypeVar("_T")
 _Integers = NDArray[np.int64]
-_MAX_THREADS = 32
 
 
 class ShardedRing(AnyRing):
@@ -51,7 +50,7 @@ class ShardedRing(AnyRing):
 
     def _after_fork(self) -> None:
         self._home: int | None = None
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "trl_shared shards")
+        self._choosing = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedRing, (self._shards,)
@@ -64,15 +63,10 @@ class ShardedRing(AnyRing):
         return ShardedRing(shards)
 
     def each(self, work: Callable[[int], _T], numbers: Iterable[int] | None = None) -> list[_T]:
-        """Side by side, so that the round trips overlap. All end before any error is raised."""
+        """Side by side, so that the round trips overlap."""
         numbers = range(len(self._shards)) if numbers is None else list(numbers)
-        remote = [number for number in numbers if not self._shards[number].is_local][1:]
-        futures = {n: self._threads.submit(contextvars.copy_context().run, work, n) for n in remote}
-        try:
-            results = {number: work(number) for number in numbers if number not in futures}
-        finally:
-            wait(futures.values())
-        return [results[n] if n in results else futures[n].result() for n in numbers]
+        remote = [number for number in numbers if not self._shards[number].is_local]
+        return side_by_side(work, numbers, remote[1:])
 
     def _all(self, work: Callable[[AnyRing], _T]) -> list[_T]:
         return self.each(lambda number: work(self._shards[number]))
@@ -174,16 +168,17 @@ class ShardedRing(AnyRing):
 
     def _own_shard(self) -> int:
         """Writers take turns among the shards on their machine, or else among all."""
-        if self._home is None:
-            numbers = range(len(self._shards))
-            near = [number for number in numbers if self._shards[number].is_local] or numbers
-            turn = self._shards[near[0]].count(core.SHARD_WRITERS, 1) - 1
-            shard = self._shards[home := near[turn % len(near)]]
-            if shard.schema is None:
-                shard.require_limit(_for_shard(self.limit or Limit(), shard))
-                shard.define(_fitted(self.require_schema(), shard))
-            self._home = home
-        return self._home
+        with self._choosing:  # two shards could give two threads the same stream id
+            if self._home is None:
+                numbers = range(len(self._shards))
+                near = [number for number in numbers if self._shards[number].is_local] or numbers
+                turn = self._shards[near[0]].count(core.SHARD_WRITERS, 1) - 1
+                shard = self._shards[home := near[turn % len(near)]]
+                if shard.schema is None:
+                    shard.require_limit(_for_shard(self.limit or Limit(), shard))
+                    shard.define(_fitted(self.require_schema(), shard))
+                self._home = home
+            return self._home
 
     def append(
         self,
@@ -233,7 +228,8 @@ class ShardedRing(AnyRing):
 
     def shutdown(self) -> None:
         with contextlib.ExitStack() as stack:  # a lost shard must not keep the others running
-            for shard in self._shards:
+            # Callbacks run last first, and the shard with pipelined writes must not be outrun.
+            for shard in sorted(self._shards, key=lambda s: s is self._shards[self._home or 0]):
                 stack.callback(shard.shutdown)
 
     # Reads
@@ -321,10 +317,11 @@ class ShardedRing(AnyRing):
             if any(local.max() >= len(live[n]) * lanes for n, (_, local) in split.items()):
                 raise DeadSlot(f"an index names no row; the shards' rows are in {live}")
 
+        given = [generations, priorities], [WORD, PRIORITY_BYTES], count
+        parts = {number: _gathered(*given, positions) for number, (positions, _) in split.items()}
+
         def update(number: int) -> None:
-            positions, local = split[number]
-            parts = _gathered([generations, priorities], [WORD, PRIORITY_BYTES], count, positions)
-            known, values = _addresses(parts)
+            local, (known, values) = split[number][1], _addresses(parts[number])
             self.checked(number).update_priorities(local.ctypes.data, known, values, local.size)
 
         self.each(update, split)

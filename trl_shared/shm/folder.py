@@ -10,12 +10,11 @@ import fcntl
 import os
 import re
 import shutil
-import threading
 import time
 import weakref
-from multiprocessing import util
 from pathlib import Path
 
+from trl_shared.shm.exits import at_exit
 from trl_shared.shm.records import open_own
 
 RECORD = "meta.json"
@@ -35,7 +34,7 @@ class Folder:
             raise
         self.path = path
         self._finalizer = weakref.finalize(self, _release, fd, path)
-        self._finalizer.atexit = False  # children may outlast atexit; see _release_at_exit
+        self._finalizer.atexit = False  # children may outlast atexit; see _release_all
         _held.add(self)
 
     @classmethod
@@ -70,7 +69,7 @@ def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
 
 def _lock_shared(fd: int, path: Path) -> None:
     deadline = time.monotonic() + _PATIENCE
-    while not _try_lock(fd, fcntl.LOCK_SH):
+    while not try_lock(fd, fcntl.LOCK_SH):
         if time.monotonic() > deadline:
             raise TimeoutError(f"a paused process is removing {str(path)!r}; resume or end it")
         time.sleep(0.001)
@@ -78,7 +77,7 @@ def _lock_shared(fd: int, path: Path) -> None:
         raise FileNotFoundError(f"{str(path)!r} was removed")
 
 
-def _try_lock(fd: int, kind: int) -> bool:
+def try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -100,7 +99,7 @@ def _remove_if_unneeded(path: Path) -> None:
             return
         fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            locked = _try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
+            locked = try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
             if locked and not _is_published(path):
                 (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
                 shutil.rmtree(path)
@@ -117,27 +116,7 @@ def _release(fd: int, path: Path) -> None:
 _held: weakref.WeakSet[Folder] = weakref.WeakSet()
 
 
-def _other_threads() -> list[threading.Thread]:
-    threads = set(threading.enumerate()) - {threading.current_thread()}
-    return [thread for thread in threads if thread.is_alive() and not thread.daemon]
-
-
+@at_exit
 def _release_all() -> None:
-    # A child of multiprocessing gets here before it has joined its threads.
-    if threading.current_thread() is threading.main_thread() and _other_threads():
-        threading.Thread(target=_release_all).start()
-        return
-    for thread in _other_threads():
-        thread.join()
     for folder in list(_held):
         folder.release()
-
-
-def _release_at_exit(_: object = None) -> None:
-    # Unlike atexit, this runs in multiprocessing's children too, and after they are joined.
-    util.Finalize(None, _release_all, exitpriority=-100)
-
-
-_release_at_exit()
-os.register_at_fork(after_in_child=_release_at_exit)
-util.register_after_fork(_held, _release_at_exit)  # multiprocessing drops inherited finalizers
