@@ -6,14 +6,11 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import measure, network, sampling
+from benchmarks import loading, measure, network, on_ray, sampling
 from benchmarks.contenders import CONTENDERS, fill
+from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
 from trl_shared import SharedStorage
-
-Table = dict[str, dict[str, float]]
-# Who must be how many times as fast as whom, and on which workloads.
-Targets = list[tuple[str, float, str, tuple[str, ...]]]
 
 UNIFORM_TARGETS = [
     ("SharedReplayBuffer", 4.0, "TorchRL shared", ("small", "wide", "pixels")),
@@ -37,36 +34,6 @@ MAX_IDLE = 1  # per cent of a core
 MAX_MORE_BYTES_PER_ROW = 32
 MAX_RECOVERY_MS = 100
 KILLS = 50
-
-
-def show(title: str, table: Table) -> None:
-    columns = list(next(iter(table.values())))
-    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
-    for name, row in table.items():
-        cells = (f"{value:,.{(value < 100) + (value < 2)}f}" for value in row.values())
-        print(f"| {name} | {' | '.join(cells)} |")
-
-
-def too_slow(times: Table, targets: Targets) -> list[str]:
-    """Shows the times and their ratios, and returns the targets that they miss."""
-    ratios = {
-        case: {f"{ours} over {peer}": row[peer] / row[ours] for ours, _, peer, _ in targets}
-        for case, row in times.items()
-    }
-    show("Median µs per call", times)
-    show("Times as fast", ratios)
-    return [
-        f"{case}: {ours} is {row[peer] / row[ours]:.2f} times {peer}, not {ratio}"
-        for case, row in times.items()
-        for ours, ratio, peer, workloads in targets
-        if case.endswith(workloads) and row[peer] < ratio * row[ours]
-    ]
-
-
-def too_large(table: Table, column: str, most: float) -> list[str]:
-    return [
-        f"{case}: {row[column]:.1f} {column}" for case, row in table.items() if row[column] > most
-    ]
 
 
 def uniform(workloads: list[Workload], seconds: float) -> list[str]:
@@ -131,7 +98,40 @@ def remote(workloads: list[Workload], seconds: float) -> list[str]:
     return missed
 
 
-PARTS = {part.__name__: part for part in (uniform, recovery, priorities, slices, waiting, remote)}
+def loader(workloads: list[Workload], seconds: float) -> list[str]:
+    times = {f"loader {w.name}": loading.loaders(w, seconds) for w in workloads}
+    times["loader, heavy transform"] = loading.loaders(WORKLOADS["pixels"], seconds, loading.heavy)
+    return too_slow(times, [("trl_shared", 2.0, "TorchRL", tuple(WORKLOADS))])
+
+
+def gpu(workloads: list[Workload], seconds: float) -> list[str]:
+    if not torch.cuda.is_available():
+        print("\nSkipped: there is no GPU.")
+        return []
+    times = {f"to the GPU {w.name}": loading.to_gpu(w, seconds) for w in workloads}
+    return too_slow(times, [("batches", 4.0, "TorchRL private", tuple(WORKLOADS))])
+
+
+def dataset(_: list[Workload], seconds: float) -> list[str]:
+    table = {"600 MiB, 50 workers": loading.dataset(600 << 20, 50)}
+    show("A shared dataset", table)
+    limits = {"loads": 1, "copies by PSS": 1.1, "ms to open": 10}
+    return [miss for column, most in limits.items() for miss in too_large(table, column, most)]
+
+
+def ray(_: list[Workload], seconds: float) -> list[str]:
+    peers = {"local deque": 1.0, "buffer actor": 20.0, "RayReplayBuffer": 20.0}
+    targets = [("trl_shared", ratio, peer, ("sample",)) for peer, ratio in peers.items()]
+    return too_slow(on_ray.run(seconds), targets)
+
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(uniform, recovery, priorities, slices, waiting),
+        *(loader, gpu, dataset, ray, remote),
+    )
+}
 
 
 def main() -> None:

@@ -26,13 +26,13 @@ def microseconds(call: Call, count: int) -> list[float]:
     return times
 
 
-def medians(calls: dict[str, Call], seconds: float) -> dict[str, float]:
+def medians(calls: dict[str, Call], seconds: float, turn: int = CALLS_PER_TURN) -> dict[str, float]:
     """The contenders take short turns in random order, so that noise falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     order, end = random.Random(0), time.monotonic() + seconds
     while time.monotonic() < end:
         for name in order.sample(list(calls), len(calls)):
-            times[name] += microseconds(calls[name], CALLS_PER_TURN)
+            times[name] += microseconds(calls[name], turn)
     return {name: statistics.median(values) for name, values in times.items()}
 
 

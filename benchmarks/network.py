@@ -17,9 +17,8 @@ from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer
 import trl_shared
 from benchmarks import contenders, measure
 from benchmarks.contenders import Call
+from benchmarks.report import Table
 from benchmarks.workloads import EXTEND_ROWS, Workload
-
-Table = dict[str, dict[str, float]]
 
 SERVER = "buffer"
 BURST = 50  # pipelined writes between two flushes

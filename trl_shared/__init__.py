@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from trl_shared.replay.dataset import SharedDataset
     from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
     from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
     from trl_shared.replay.shared_buffer import SharedReplayBuffer, attach
@@ -12,6 +13,7 @@ if _TYPE_CHECKING:
     from trl_shared.shm.segment import unlink
 
 __all__ = [
+    "SharedDataset",
     "SharedPrioritizedSampler",
     "SharedPrioritizedSliceSampler",
     "SharedReplayBuffer",
@@ -24,6 +26,7 @@ __all__ = [
 
 # Names load on first use, as importing torch takes seconds.
 _HOMES = {
+    "SharedDataset": "replay.dataset",
     "SharedPrioritizedSampler": "replay.samplers.prioritized",
     "SharedPrioritizedSliceSampler": "replay.samplers.slices",
     "SharedReplayBuffer": "replay.shared_buffer",

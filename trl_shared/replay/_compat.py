@@ -29,6 +29,7 @@ __all__ = [
     "dispatch_to_tensordict",
     "entries",
     "has_steps",
+    "like",
     "new_tensorclass",
     "new_tensordict",
     "pin_memory_output",
@@ -52,6 +53,13 @@ def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = 
         "_batch_size": batch_size,
         "_td_dim_names": names,
     }
+    return tensordict
+
+
+def like(model: Any, values: dict[str, Any], device: torch.device | None) -> Any:
+    """An unlocked TensorDict with the shape and names of `model`, and by default its device."""
+    tensordict = new_tensordict(values, model._batch_size, model._td_dim_names)
+    tensordict._device = device or model._device
     return tensordict
 
 

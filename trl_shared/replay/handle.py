@@ -55,6 +55,9 @@ class Handle(ReplayBuffer):
     _storage: "SharedStorage"
     _rng: torch.Generator | None
     _sampler: Any
+    # Of this handle's generator, if it has one, and of the handle's that it is a copy of.
+    _own_seed: int | None = None
+    _parents_seed: int | None = None
     _is_prioritized = False
     _has_own_sampler = False  # one whose code is all ours
 
@@ -162,6 +165,7 @@ class Handle(ReplayBuffer):
         if generator is None and not self._rows.ring.is_creator:
             generator = self._own_generator(torch.initial_seed())
         self._storage._generator = self._sampler._rng = self._writer._rng = generator
+        self._own_seed = None if generator is None else generator.initial_seed()
         # Whatever gives the buffer a sampler or a storage comes through here.
         self._is_prioritized = isinstance(self._sampler, SharedPrioritizedSampler)
         self._has_own_sampler = type(self._sampler) in _OWN_SAMPLERS
@@ -170,8 +174,7 @@ class Handle(ReplayBuffer):
 
     def _own_generator(self, seed: int) -> torch.Generator:
         """G6: a stream that no other handle has."""
-        digest = hashlib.sha256(f"{seed} {self._rows.ring.new_seed()}".encode()).digest()
-        return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+        return _generator_from(f"{seed} {self._rows.ring.new_seed()}")
 
     # Its copies
 
@@ -198,8 +201,14 @@ class Handle(ReplayBuffer):
         self._sample_call_count_value = self._sampled_item_count_value = 0  # the ring counts
         renew_after_fork(self)
 
+    def _become_worker(self, seed: int) -> None:
+        """A DataLoader's seed makes a run repeatable, but two ranks often give theirs the same."""
+        self._prefetch = False  # the loader prefetches
+        self.set_rng(_generator_from(f"{self._parents_seed} worker {seed}"))
+
     def _become_copy(self, seed: int | None) -> None:
         self._renew()
+        self._parents_seed = self._own_seed
         self.set_rng(None if seed is None else self._own_generator(seed))
         if self._rows.ring.is_creator:  # a deep copy, with rows of its own
             return
@@ -273,3 +282,8 @@ class Handle(ReplayBuffer):
         self.close()
 
     dumps = loads = state_dict = load_state_dict = support.refuse_checkpoints
+
+
+def _generator_from(text: str) -> torch.Generator:
+    digest = hashlib.sha256(text.encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))

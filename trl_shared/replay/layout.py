@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from trl_shared.replay import tree
 from trl_shared.replay._compat import CPU
+from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
 from trl_shared.replay.values import (
@@ -32,6 +33,7 @@ class Form(NamedTuple):
     batched: bool = True  # False for one row with no dimension for it
     time_dim: int = 0  # the dimension that rows lie along
     labelled: bool = False
+    tensordicts: bool = False  # whether dicts become TensorDicts even without labels
 
 
 class Layout:
@@ -76,7 +78,7 @@ class Layout:
         first = data[0] if is_list else data
         if form.labelled:
             tree.unwrapped(first, ())  # refuses what cannot carry labels
-        structure = Inference(within_row, form.labelled).record(first)
+        structure = Inference(within_row, form.labelled or form.tensordicts).record(first)
         if form.labelled and "class" not in structure:
             structure["items"] = [item for item in structure["items"] if item[0] not in LABELS]
 
@@ -130,6 +132,11 @@ class Layout:
     ) -> list[Tensor]:
         """Room for rows, or with `by_lane` for single transitions."""
         makers = self._lane_makers if by_lane else self._row_makers
+        if columns is None and (block := current_block.get()):
+            pairs = zip(self.dtypes, makers, strict=True)
+            cut = [block.new(dtype, lead + shape) for dtype, (_, shape) in pairs]
+            if all(tensor is not None for tensor in cut):
+                return cast(list[Tensor], cut)
         if columns is not None:
             makers = [makers[column] for column in columns]
         if not lead:
@@ -149,6 +156,9 @@ def clean(data: Any, ndim: int, batched: bool, stored: Layout | None) -> Any:
 def _gather(root: tree.Node, leaves: list[tree.Leaf], data: Any, form: Form) -> list[Any]:
     if not (form.batched and isinstance(data, list)):
         return _split(root, len(leaves), data, form)
+    if (columns := tree.transposed(root, data)) is not None:
+        values = _split(root, len(leaves), columns, form)
+        return [stack(values[leaf.column], leaf.key) for leaf in leaves]
     rows = [_split(root, len(leaves), row, form) for row in data]
     return [stack([row[leaf.column] for row in rows], leaf.key) for leaf in leaves]
 

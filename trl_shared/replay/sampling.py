@@ -1,5 +1,6 @@
 """The methods of TorchRL's `ReplayBuffer` that sample, made right across processes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from trl_shared.replay import _compat, indexing, neighbours, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
+from trl_shared.replay.loading.ahead import ahead
+from trl_shared.replay.loading.stream import BatchStream
+from trl_shared.replay.loading.upload import Claim, Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
 from trl_shared.replay.threads import on_one_thread, run_transform
 from trl_shared.ring import gate
@@ -18,6 +22,8 @@ from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE, whole_number
+
+MAX_PREFETCH = 1024
 
 _Result = tuple[Any, dict[str, Any]]
 _Drawn = tuple[Any, dict[str, Any], Tensor | None]  # a `Sample`, but quicker to make
@@ -51,6 +57,46 @@ class Sampling(Handle):
                 yield self.sample()
             except (NoRows, ShutDown):
                 return
+
+    def as_dataset(
+        self, *, num_batches: int | None = None, timeout: float | None = None
+    ) -> BatchStream:
+        """Batches for a `DataLoader(..., batch_size=None)`, whose workers wait for rows.
+
+        Args:
+            num_batches: in one pass, over all workers.
+            timeout: seconds to wait for any one batch.
+        """
+        return BatchStream(self, None, num_batches, timeout)
+
+    def batches(
+        self,
+        batch_size: int | None = None,
+        *,
+        device: torch.device | str | int = "cpu",
+        prefetch: int | None = None,
+        num_batches: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Any]:
+        """Batches on a device. It waits for rows, and ends when a shutdown leaves none to draw.
+
+        Args:
+            prefetch: how many a thread draws ahead; they are dropped if you leave the loop. By
+                default 2, or 0 from a queue.
+            timeout: seconds to wait for any one batch.
+        """
+        stream = BatchStream(self, batch_size, num_batches, timeout)
+        if prefetch is None:
+            prefetch = 0 if (self._rows.ring.limit or NO_LIMIT).queue_size else 2
+        steps = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
+        upload = Upload(torch.device(device))
+
+        def claims(cancel_event: Any) -> Iterator[Claim]:
+            batches = itertools.islice(stream.until(cancel_event), stream.num_batches)
+            # A transform may drop columns, which would then cross for nothing.
+            return upload.each(batches, not has_steps(self._transform))
+
+        return (claim() for claim in (ahead(claims, steps) if steps else claims(None)))
 
     # Waiting
 

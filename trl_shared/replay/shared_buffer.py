@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -150,14 +149,7 @@ def attach(
     if name is None:
         raise TypeError("attach() needs the name that the buffer was made with")
     deadline = Deadline(0 if timeout is None else timeout)
-    while True:
-        try:
-            segment = Segment.find(name)
-            break
-        except FileNotFoundError:
-            if not (nap := deadline.nap()):
-                raise
-            time.sleep(nap)
+    segment = deadline.retry(lambda: Segment.find(name), FileNotFoundError)
     return buffer_on(Ring(segment, readonly), fields, **kwargs)
 
 

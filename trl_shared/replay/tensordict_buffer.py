@@ -111,8 +111,12 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         super().__setitem__(index, value if as_key(index) else self._all_named(value, True))
 
     def _all_named(self, data: Any, batched: bool) -> Any:
-        is_rows = batched and isinstance(data, list)
-        return [self._named(row) for row in data] if is_rows else self._named(data)
+        if not (batched and isinstance(data, list)):
+            return self._named(data)
+        fields = self._fields
+        if fields and set(map(type, data)) == {tuple} and set(map(len, data)) == {len(fields)}:
+            return [dict(zip(fields, row)) for row in data]  # noqa: B905
+        return [self._named(row) for row in data]
 
     def _named(self, data: Any) -> Any:
         if self._fields is None or not isinstance(data, tuple | list):

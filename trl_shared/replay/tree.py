@@ -4,6 +4,7 @@ import ast
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -165,6 +166,27 @@ def find(node: Node, key: Key) -> Node:
             raise KeyError(f"{describe(key)} is not in this buffer; its first write fixed the keys")
         node = node.children[name]
     return node
+
+
+def transposed(node: Node, rows: list[Any]) -> Any:
+    """Plain dicts with the same keys as one dict of lists, which is quicker to split. Or None."""
+    if isinstance(node, Leaf):
+        return rows
+    if not isinstance(node, Keyed) or set(map(type, rows)) != {dict}:
+        return None
+    if len(set(map(len, rows))) > 1:
+        return None
+    columns = {}
+    for name in rows[0]:
+        try:
+            child, values = (
+                find(node, name if type(name) is tuple else (name,)),
+                map(itemgetter(name), rows),
+            )
+            columns[name] = transposed(child, list(values))
+        except KeyError:
+            return None
+    return None if any(column is None for column in columns.values()) else columns
 
 
 def is_keyed(data: Any) -> bool:

@@ -3,9 +3,12 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from numbers import Real
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 # The usual sleep. A waker can be killed before it wakes anyone, and a dead writer wakes
 # nobody, so this bounds how long a death goes unnoticed (G3).
@@ -29,6 +32,16 @@ class Deadline:
 
     def left(self) -> float | None:
         return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)
+
+    def retry(self, attempt: Callable[[], _T], passing: type[Exception]) -> _T:
+        """Repeats `attempt` for as long as it raises `passing` and there is time."""
+        while True:
+            try:
+                return attempt()
+            except passing:
+                if not (nap := self.nap()):
+                    raise
+            time.sleep(nap)
 
 
 def check_timeout(timeout: object) -> None:

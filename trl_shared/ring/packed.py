@@ -1,5 +1,7 @@
 """Several pieces of memory as one run of bytes, each starting on a multiple of 64."""
 
+from itertools import accumulate
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,11 @@ from trl_shared._native import core
 Bytes = NDArray[np.uint8]
 
 packed_size = core.packed_size
+
+
+def offsets(sizes: list[int]) -> list[int]:
+    """Where each piece starts, and then where the last one's padding ends."""
+    return [0, *accumulate(packed_size([size]) for size in sizes)]
 
 
 def blank(sizes: list[int]) -> tuple[Bytes, list[int]]:

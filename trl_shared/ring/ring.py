@@ -43,7 +43,7 @@ class Ring(AnyRing):
     is_local = True
 
     def __init__(self, segment: Segment, readonly: bool = False) -> None:
-        self.segment = segment
+        self.segment = segment.of_kind("buffer")
         self.readonly = readonly
         self.settings = files.read_settings(segment)
         self._creator = os.getpid() if segment.is_new else None

@@ -1,4 +1,7 @@
-"""A segment is the folder of one buffer. Its path never changes; a name is a link to its record."""
+"""A segment is the folder of one buffer, or of another shared thing.
+
+Its path never changes; a name is a link to its record.
+"""
 
 import errno
 import os
@@ -90,6 +93,13 @@ class Segment:
     def name(self) -> str | None:
         return self.record.get("name")
 
+    def of_kind(self, kind: str) -> "Segment":
+        """Itself, if it holds that. Things of all kinds have their names in one place."""
+        if (found := self.record.get("kind", "buffer")) != kind:
+            self.close()
+            raise ValueError(f"{self.name!r} is the name of a {found}, not a {kind}; use another")
+        return self
+
     def close(self) -> None:
         self._folder.release()
 
@@ -106,6 +116,13 @@ class Segment:
 def places_for(parent: Path, folder: str) -> list[Path]:
     """Where another process's segment may be: containers can mount one folder under two paths."""
     return [parent / folder, _root() / folder] if _folders().fullmatch(folder) else []
+
+
+def lock_for(name: str) -> Path:
+    """The file on which the makers of a name may take turns."""
+    link = _link(name)
+    link.parent.mkdir(0o700, parents=True, exist_ok=True)
+    return link.with_name(f"{_prefix()}lock-{name}")
 
 
 def unlink(name: str) -> None:

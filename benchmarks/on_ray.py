@@ -1,0 +1,99 @@
+"""Ray actors push lists of tuples, while the driver samples."""
+
+import collections
+import os
+import random
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, RayReplayBuffer
+
+from benchmarks import measure
+from benchmarks.report import Table
+from benchmarks.workloads import EXTEND_ROWS
+from trl_shared import SharedReplayBuffer
+
+FIELDS = "state", "action", "reward", "next_state", "done"
+ACTORS, CAPACITY, BATCH_SIZE = 10, 100_000, 256
+PAUSE = 0.01  # seconds between an actor's pushes
+
+
+def _rows(count: int) -> list[tuple[Any, ...]]:
+    new = np.random.default_rng()
+    return [
+        (new.random(200), new.integers(2, size=38), 1.0, new.random(200), False)
+        for _ in range(count)
+    ]
+
+
+def _stacked(rows: list[tuple[Any, ...]]) -> list[np.ndarray]:
+    return [np.array(column) for column in zip(*rows, strict=True)]
+
+
+def _as_tensordict(rows: list[tuple[Any, ...]]) -> TensorDict:
+    return TensorDict(dict(zip(FIELDS, _stacked(rows), strict=True)), [len(rows)])
+
+
+class Deque:
+    def __init__(self) -> None:
+        self.rows = collections.deque(_rows(CAPACITY), CAPACITY)
+
+    def extend(self, rows: list[tuple[Any, ...]]) -> None:
+        self.rows.extend(rows)
+
+    def sample(self) -> list[np.ndarray]:
+        return _stacked(random.sample(self.rows, BATCH_SIZE))
+
+
+class Pusher:
+    def push(self, extend: Any, seconds: float) -> list[float]:
+        rows, times, end = _rows(EXTEND_ROWS), [], time.monotonic() + seconds
+        while time.monotonic() < end:
+            times += measure.microseconds(partial(extend, rows), 1)
+            time.sleep(PAUSE)
+        return times
+
+
+def run(seconds: float) -> Table:
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    import ray  # which reads those settings
+
+    options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+    ray.init(address="local", _node_ip_address="127.0.0.1", object_store_memory=1 << 30, **options)
+    ours, local = SharedReplayBuffer(CAPACITY, fields=FIELDS, batch_size=BATCH_SIZE), Deque()
+    actor = ray.remote(num_cpus=0)(Deque).remote()
+    stock = RayReplayBuffer(storage=partial(LazyTensorStorage, CAPACITY), batch_size=BATCH_SIZE)
+    for _ in range(100):
+        ours.extend(rows := _rows(CAPACITY // 100))
+        stock.extend(_as_tensordict(rows))
+    pushers = [ray.remote(num_cpus=0)(Pusher).remote() for _ in range(ACTORS)]
+
+    def beside(extend: Any, samples: dict[str, Any]) -> tuple[dict[str, float], float]:
+        ray.get([pusher.push.remote(extend, 0.1) for pusher in pushers])
+        pushing = [pusher.push.remote(extend, seconds) for pusher in pushers]
+        times = measure.medians(samples, seconds, turn=5)
+        return times, statistics.median(us for each in ray.get(pushing) for us in each)
+
+    try:
+        samples, push = beside(
+            ours.extend, {"trl_shared": ours.sample, "local deque": local.sample}
+        )
+        alone = measure.medians({"": partial(local.extend, _rows(EXTEND_ROWS))}, 0.1)[""]
+        pushes = {"trl_shared": push, "local deque": alone}
+        peers = {
+            "buffer actor": (
+                lambda rows: ray.get(actor.extend.remote(rows)),
+                lambda: ray.get(actor.sample.remote()),
+            ),
+            "RayReplayBuffer": (lambda rows: stock.extend(_as_tensordict(rows)), stock.sample),
+        }
+        for name, (extend, sample) in peers.items():
+            times, pushes[name] = beside(extend, {name: sample})
+            samples |= times
+    finally:
+        ray.shutdown()
+    return {"sample": samples, "push": pushes}

@@ -1,0 +1,225 @@
+"""DataLoader workers over a growing buffer, and batches on a device."""
+
+import copy
+import io
+import itertools
+import os
+import pickle
+import threading
+import time
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, tensordict_collate
+
+from tests.processes import DEADLINE, shared_integers, wait_for
+from tests.replay.episodes import slices_in, steps
+from tests.replay.rows import assert_same, batch, ids_in
+from trl_shared import (
+    SharedPrioritizedSampler,
+    SharedReplayBuffer,
+    SharedSliceSampler,
+    SharedStorage,
+    attach,
+)
+from trl_shared._native import core
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def loader_of(rb, num_batches=None, method="fork", **options):
+    defaults = {"num_workers": 2, "collate_fn": tensordict_collate, "timeout": DEADLINE}
+    dataset = rb.as_dataset(num_batches=num_batches)
+    return DataLoader(dataset, None, multiprocessing_context=method, **defaults | options)
+
+
+def filled(**options):
+    rb = SharedReplayBuffer(1000, **{"batch_size": 16} | options)
+    rb.extend(batch(range(1000)))
+    return rb
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_wait_for_rows_and_see_every_overwrite(method):
+    rb = SharedReplayBuffer(100, batch_size=64)
+    loader = loader_of(rb, 20, method, persistent_workers=True)
+    epoch = iter(loader)
+    wait_for(lambda: rb.storage._rows.ring.count(core.SAMPLE_WAITS) == 2)
+    for first in (0, 100, 200):
+        rb.extend(batch(range(first, first + 100)))
+        drawn = [tuple(ids_in(sample)) for sample in (loader if first else epoch)]
+        assert len(set(drawn)) == 20
+        assert set(itertools.chain(*drawn)) == set(range(first, first + 100))
+
+
+def test_batch_arrives_as_a_plain_tensordict_that_holds_no_descriptor():
+    rb = SharedReplayBuffer(8, batch_size=4)
+    odd = {"half": torch.rand(1, 3).bfloat16(), "none": torch.ones(1, 0), "z": torch.tensor([1j])}
+    rb.extend(TensorDict({f"key{n}": torch.tensor([n]) for n in range(300)} | {"odd": odd}, [1]))
+    batches = iter(loader_of(rb, prefetch_factor=3))
+    kept = [next(batches) for _ in range(4)]
+    descriptors = len(os.listdir("/proc/self/fd"))
+    kept += itertools.islice(batches, 40)
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    for worker in batches._workers:
+        links = [os.readlink(entry) for entry in os.scandir(f"/proc/{worker.pid}/fd")]
+        assert 1 <= sum("trl_shared batch" in link for link in links) <= 7
+    for sample in kept:
+        assert_same(sample, rb.sample())
+
+
+def add_to_it(sample):
+    assert type(pickle.loads(pickle.dumps(sample))) is TensorDict
+    sample["next", "observation"] *= 2
+    sample["text"], sample["turned"] = "kept", sample["observation"].flip(1).T.contiguous().T
+    return sample
+
+
+def test_what_a_collate_function_does_to_the_batch_arrives():
+    (sample,) = loader_of(filled(), 1, collate_fn=add_to_it)
+    expected = batch(sample["id"])
+    assert torch.equal(sample["next", "observation"], -2 * expected["observation"])
+    assert torch.equal(sample["turned"], expected["observation"].flip(1))
+    assert sample["text"] == "kept"
+
+
+def test_other_containers_go_as_torch_sends_them():
+    rb = ReplayBuffer(storage=SharedStorage(4), batch_size=2)
+    rb.add((torch.tensor(1), torch.tensor(2.0)))
+    assert [[part.tolist() for part in pair] for pair in loader_of(rb, 1)] == [[[1, 1], [2, 2]]]
+
+
+def test_seeded_loader_repeats_but_two_ranks_with_one_seed_differ():
+    def first_batches(rb):
+        return [ids_in(sample) for sample in loader_of(rb, 2, generator=seeded())]
+
+    rb = filled(name="run")
+    ranks = [attach("run", batch_size=16) for _ in range(2)]
+    assert first_batches(rb) == first_batches(rb)
+    assert first_batches(ranks[0]) != first_batches(ranks[1])
+
+
+def test_workers_draw_slices_and_drain_a_queue():
+    rb = SharedReplayBuffer(50, batch_size=8, sampler=SharedSliceSampler(4))
+    rb.extend(steps(1, range(20)))
+    assert [len(slices_in(sample)) for sample in loader_of(rb, 2)] == [2, 2]
+    queue = SharedReplayBuffer(50, batch_size=8, consume_after_n_samples=1)
+    queue.extend(batch(range(43)))
+    queue.shutdown()
+    assert sorted(row for sample in loader_of(queue) for row in ids_in(sample)) == [*range(43)]
+
+
+def test_waiting_worker_ends_with_its_parent(processes):
+    rb, worker = SharedReplayBuffer(8, batch_size=2), shared_integers(1)
+
+    def start_and_sleep():
+        batches = iter(loader_of(rb, num_workers=1))
+        worker[0] = batches._workers[0].pid
+        time.sleep(DEADLINE)
+
+    def has_ended():
+        try:
+            with open(f"/proc/{worker[0]}/stat") as file:
+                return file.read().rpartition(")")[2].split()[0] == "Z"
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+
+    parent = processes.start(start_and_sleep)
+    wait_for(lambda: worker[0] and rb.storage._rows.ring.count(core.SAMPLE_WAITS))
+    parent.kill()
+    wait_for(has_ended)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict,
+        lambda: {"sampler": SharedPrioritizedSampler()},
+        lambda: {"transform": lambda td: td.set("sum", td["observation"].sum(1)).exclude("next")},
+    ],
+    ids=["uniform", "prioritized", "transform"],
+)
+def test_batches_are_the_samples_and_are_never_reused(device, prefetch, options):
+    ours, twin = (filled(generator=seeded(), **options()) for _ in range(2))
+    kept = list(ours.batches(device=device, prefetch=prefetch, num_batches=12))
+    assert len(kept) == 12
+    for sample in kept:
+        assert {value.device.type for value in sample.values(True, True)} == {device}
+        assert sample.device.type == sample.get("next", sample).device.type == device
+        assert_same(sample.cpu(), twin.sample())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_batch_is_one_block_of_tensors_that_behave_as_separate_ones(device):
+    *_, sample = filled().batches(device=device, num_batches=2)
+    starts = [value.data_ptr() for value in sample.values(True, True)]
+    assert max(starts) - min(starts) < sample.bytes() + 64 * len(starts)
+    weights = torch.ones(3, device=device, requires_grad=True)
+    loss = (sample["observation"] * weights).sum()
+    sample["index"].zero_()
+    loss.backward()
+    torch.save(sample, io.BytesIO())
+    assert ids_in(copy.deepcopy(sample).cpu())
+
+
+def test_batches_of_other_containers_and_leaves_go_to_the_device_too():
+    rb = ReplayBuffer(storage=SharedStorage(4), batch_size=2)
+    rb.add((torch.tensor(1), {"x": torch.ones(3)}))
+    *_, (number, rest) = rb.batches(device="meta", num_batches=2)
+    assert (number.is_meta, rest["x"].is_meta, rest["x"].shape) == (True, True, (2, 3))
+    learned = filled(transform=lambda td: td.set("y", torch.ones(16, requires_grad=True)))
+    assert next(learned.batches(device="meta"))["y"].is_meta
+
+
+@needs_gpu
+def test_batch_that_queued_work_still_needs_is_not_overwritten():
+    rb, results = filled(batch_size=4096), []
+    for sample in rb.batches(device="cuda", num_batches=50):
+        torch.cuda._sleep(10**7)
+        results.append(sample.clone())
+    assert all(ids_in(sample.cpu()) for sample in results)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_batches_wait_time_out_and_end(prefetch):
+    rb = SharedReplayBuffer(50, batch_size=4, consume_after_n_samples=1)
+    with pytest.raises(TimeoutError, match="no batch of 4"):
+        next(rb.batches(prefetch=prefetch, timeout=0.01))
+    writer = threading.Timer(0.05, lambda: (rb.extend(batch(range(10))), rb.shutdown()))
+    writer.start()
+    drawn = [ids_in(sample) for sample in rb.batches(prefetch=prefetch, timeout=DEADLINE)]
+    assert drawn == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    writer.join(DEADLINE)
+
+    epochs = filled(sampler=SamplerWithoutReplacement(), batch_size=300)
+    for _ in range(2):
+        assert [len(sample) for sample in epochs.batches(prefetch=prefetch)] == [300] * 3 + [100]
+
+
+def test_leaving_the_loop_stops_the_thread_and_a_queue_loses_nothing():
+    threads, rb = threading.active_count(), SharedReplayBuffer(50, samples_per_insert=1)
+    rb.extend(batch(range(4)))
+    for _ in rb.batches(4):  # the thread now waits for more rows
+        break
+    assert threading.active_count() == threads
+    queue = filled(consume_after_n_samples=1)
+    assert [ids_in(next(queue.batches(2))) for _ in range(2)] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"prefetch": -1}, {"num_batches": 1.5}, {"timeout": -1}, {"batch_size": 0}]
+)
+def test_bad_argument_is_refused_before_the_loop(bad):
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        filled().batches(**bad)

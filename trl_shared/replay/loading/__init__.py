@@ -1,0 +1,1 @@
+"""Streams of batches: through DataLoader workers, and onto a device."""

@@ -1,0 +1,30 @@
+"""Reaches the plain tensors of a batch, whatever a transform or a collation has made of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_shared.replay import _compat
+
+
+def is_plain(value: Any) -> bool:
+    """Whether its dtype, its shape and its bytes are all there is to it."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_conj() or value.is_neg())
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def mapped(data: Any, change: Callable[[Any], Any], device: torch.device | None = None) -> Any:
+    """A plain TensorDict with each leaf changed, and said to be on `device` if that is given."""
+    values = {
+        key: mapped(value, change, device) if type(value) is TensorDict else change(value)
+        for key, value in _compat.entries(data).items()
+    }
+    return _compat.like(data, values, device)

@@ -1,0 +1,150 @@
+"""Rows that never change, and so need no protocol. docs/format.md describes their files."""
+
+import contextlib
+import errno
+import mmap
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trl_shared.ring import packed
+from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.schema import Schema, Settings
+from trl_shared.shm.folder import RECORD
+from trl_shared.shm.records import open_own, read_record, write_record
+from trl_shared.shm.room import reserve
+from trl_shared.shm.segment import Segment, lock_for
+from trl_shared.shm.turns import turn
+
+KIND = "dataset"
+VERSION = 1
+_ROWS = "rows"
+_NAPS = 2
+
+
+class Table(NamedTuple):
+    schema: Schema
+    columns: list[Bytes]  # each of the shape (rows, width)
+
+
+def mapped(folder: Path, record: dict[str, Any]) -> Table:
+    """Read-only, so that the kernel stops any stray write."""
+    if isinstance(version := record.get("format"), int) and version > VERSION:
+        raise OSError(
+            f"the dataset in {str(folder)!r} has format {version}, but this trl_shared reads "
+            f"format {VERSION}; upgrade trl_shared"
+        )
+    try:
+        stored = record["schema"]
+        schema = Schema.from_record(stored, Settings.checked(stored["capacity"], 1))
+        sizes, offsets = _places(schema)
+        with open(open_own(folder / _ROWS, os.O_RDONLY), "rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if len(data) != offsets[-1] + 1:
+            raise ValueError(f"its rows take {len(data)} bytes")
+    except (KeyError, TypeError, ValueError, FileNotFoundError) as error:
+        raise damaged(folder, error) from None
+    columns = [
+        np.frombuffer(data, np.uint8, size, offset).reshape(schema.capacity, width)
+        for size, offset, width in zip(sizes, offsets, schema.widths, strict=False)
+    ]
+    return Table(schema, columns)
+
+
+def damaged(folder: Path, cause: object) -> OSError:
+    message = f"the dataset's files are damaged ({cause!r}); remove it, and create it again"
+    return OSError(errno.EBADMSG, message, str(folder))
+
+
+def in_memory(load: Callable[[], Table], name: str | None, deadline: Deadline) -> Segment:
+    """Calls `load` only if there is no table of that name, and no other process is making it."""
+    if name is None:
+        return Segment.create(partial(_furnish, load()))
+    with contextlib.suppress(FileNotFoundError):
+        return Segment.find(name)
+    with _alone(lock_for(name), deadline):
+        return Segment.find_or_create(name, lambda folder: _furnish(load(), folder))
+
+
+def on_disk(load: Callable[[], Table], path: Path, deadline: Deadline) -> bool:
+    """The same for a folder, which appears whole. Returns whether this call made it."""
+    if (path / RECORD).exists():
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.trl_shared-draft")
+    with _alone(draft.with_suffix(".trl_shared-lock"), deadline):
+        if (path / RECORD).exists():
+            return False
+        if path.exists() and os.listdir(path):
+            raise FileExistsError(errno.EEXIST, "this folder holds other files; use another", path)
+        remove(draft)  # that of a loader which died
+        try:
+            draft.mkdir(0o700)
+            write_record(draft / RECORD, _furnish(load(), draft))
+            for file in (draft / _ROWS, draft / RECORD, draft):
+                _sync(file)
+            draft.rename(path)
+        finally:
+            remove(draft)
+    _sync(path.parent)
+    return True
+
+
+def read_own(folder: Path) -> dict[str, Any] | None:
+    """The record of a table on disk, or None if the folder holds something else."""
+    with contextlib.suppress(PermissionError):  # what others made is not ours
+        if (record := read_record(folder / RECORD)).get("kind") == KIND:
+            return record
+    return None
+
+
+def remove(folder: Path) -> None:
+    """Only what `on_disk` wrote."""
+    for name in (RECORD, _ROWS):
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _alone(lock: Path, deadline: Deadline) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(turn(lock, partial(deadline.nap, _NAPS)))
+        except TimeoutError:
+            raise TimeoutError(
+                f"another process was still loading this dataset after {deadline.timeout} s; allow "
+                "more time, or if it is paused, resume it or kill it"
+            ) from None
+        yield
+
+
+def _furnish(table: Table, folder: Path) -> dict[str, Any]:
+    offsets = _places(table.schema)[1]
+    reserve(folder, {_ROWS: offsets[-1] + 1})  # an empty file could not be mapped
+    with open(open_own(folder / _ROWS, os.O_WRONLY), "wb") as file:
+        for column, offset in zip(table.columns, offsets, strict=False):
+            file.seek(offset)
+            file.write(column.data)
+        os.fchmod(file.fileno(), 0o400)
+    schema = table.schema.to_record()
+    return {"kind": KIND, "format": VERSION, "id": secrets.token_hex(16), "schema": schema}
+
+
+def _places(schema: Schema) -> tuple[list[int], list[int]]:
+    sizes = [schema.capacity * width for width in schema.widths]
+    return sizes, packed.offsets(sizes)
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
