@@ -84,12 +84,13 @@ def run(seconds: float) -> Table:
         )
         alone = measure.medians({"": partial(local.extend, _rows(EXTEND_ROWS))}, 0.1)[""]
         pushes = {"trl_shared": push, "local deque": alone}
+        client = stock.client()  # the buffer itself cannot be pickled
         peers = {
             "buffer actor": (
                 lambda rows: ray.get(actor.extend.remote(rows)),
                 lambda: ray.get(actor.sample.remote()),
             ),
-            "RayReplayBuffer": (lambda rows: stock.extend(_as_tensordict(rows)), stock.sample),
+            "RayReplayBuffer": (lambda rows: client.extend(_as_tensordict(rows)), stock.sample),
         }
         for name, (extend, sample) in peers.items():
             times, pushes[name] = beside(extend, {name: sample})

@@ -28,3 +28,14 @@ def processes():
     started = Processes()
     yield started
     started.end()
+
+
+@pytest.fixture
+def ray_settings(monkeypatch):
+    """Keeps Ray on loopback, with its files in a folder whose path is short enough for sockets."""
+    pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield

@@ -39,8 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "rpc":
-        return _import_module(f"{__name__}.rpc")
+    if name in ("hogwild", "rpc"):
+        return _import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)

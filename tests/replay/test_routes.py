@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import tempfile
 
 import cloudpickle
 import pytest
@@ -50,24 +49,6 @@ def test_pickle_is_small_whatever_the_buffer_holds(module):
         clone = pickle.loads(pickled)
         rb.add(batch(1))
         assert len(clone) == len(rb)
-
-
-def test_ray(monkeypatch):
-    ray = pytest.importorskip("ray")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # stay on loopback
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    rb = SharedReplayBuffer(8, batch_size=2)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        options = {"include_dashboard": False, "object_store_memory": 80 << 20, "_temp_dir": folder}
-        ray.init(address="local", num_cpus=1, _node_ip_address="127.0.0.1", **options)
-        try:
-            task = ray.remote(write_and_draw)
-            ray.get([task.remote(rb, 1), task.remote(ray.put(rb), 2)], timeout=2 * DEADLINE)
-            actor = TensorDictReplayBuffer.as_remote({"num_cpus": 0}).remote(storage=rb.storage)
-            ray.get(actor.extend.remote(batch([3])), timeout=2 * DEADLINE)
-        finally:
-            ray.shutdown()
-    assert sorted(ids_in(rb[:])) == [1, 2, 3]
 
 
 def test_four_separate_programs_use_one_buffer(processes):

@@ -42,6 +42,9 @@ def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
 
+def add_to(address: int, amount: int, /) -> int:
+    """Adds to a signed 64-bit integer atomically, and returns the sum."""
+
 def find_bad_priority(priorities: int, count: int, /) -> int:
     """The position of the first of `count` floats that is negative or not finite, or -1."""
 

@@ -290,6 +290,20 @@ static PyObject *fill_slots(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("");
 }
 
+/* G3: one instruction, so there is no lock for a killed process to hold. G5: it never wraps. */
+static PyObject *add_to(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address;
+    int64_t amount, sum;
+    if (!PyArg_ParseTuple(args, "kl", &address, &amount)) return NULL;
+    _Atomic int64_t *word = (_Atomic int64_t *)address;
+    int64_t seen = atomic_load(word);
+    do {
+        if (__builtin_add_overflow(seen, amount, &sum))
+            return PyErr_Format(PyExc_OverflowError, "the sum does not fit in 64 bits");
+    } while (amount && !atomic_compare_exchange_weak(word, &seen, sum));
+    return PyLong_FromLong(sum);
+}
+
 static PyMethodDef core_methods[] = {
     {"open", core_open, METH_VARARGS, NULL},
     {"bind", core_bind, METH_VARARGS, NULL},
@@ -328,6 +342,7 @@ static PyMethodDef functions[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
+    {"add_to", add_to, METH_VARARGS, NULL},
     {"packed_size", packed_size, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},

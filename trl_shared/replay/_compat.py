@@ -22,7 +22,6 @@ __all__ = [
     "DLPACK_EXCHANGE",
     "ENTRIES",
     "PYTREE_NODES",
-    "TORCH_LIBRARY",
     "ConditionalUpdateResult",
     "accept_remote_rref_invocation",
     "collate_nothing",
@@ -41,7 +40,6 @@ __all__ = [
 
 CPU = torch.device("cpu")
 DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-TORCH_LIBRARY: str = torch._C.__file__
 
 
 def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = None) -> Any:

@@ -13,7 +13,7 @@ from trl_shared.replay._compat import has_steps
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.sampling import Sampling
 from trl_shared.replay.tails import Tails
-from trl_shared.replay.threads import on_one_thread, run_transform
+from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay.values import as_key, as_tensor
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.limits import NO_LIMIT
@@ -143,7 +143,7 @@ class SharedBuffer(Sampling):
 
     def _inverse(self, data: Any) -> Any:
         with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
-            return run_transform(self._transform.inv, data)
+            return on_safe_threads(self._transform.inv, data)
 
     def _no_indices(self) -> Tensor:
         return torch.zeros((0, self._storage.ndim), dtype=torch.int64)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
-from trl_shared.replay.threads import on_one_thread
+from trl_shared._threads import on_one_thread
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda errors: errors.amax(1),

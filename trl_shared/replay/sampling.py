@@ -16,7 +16,7 @@ from trl_shared.replay.loading.ahead import ahead
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.loading.upload import Claim, Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
-from trl_shared.replay.threads import on_one_thread, run_transform
+from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.ring import gate
 from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample
@@ -280,5 +280,5 @@ class Sampling(Handle):
     def _forward(self, data: Any, breaks: Tensor | None = None) -> Any:
         with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
             if breaks is None:
-                return run_transform(self._transform, data)
-            return run_transform(lambda d: neighbours.forward(self._transform, d, breaks), data)
+                return on_safe_threads(self._transform, data)
+            return on_safe_threads(lambda d: neighbours.forward(self._transform, d, breaks), data)

@@ -19,7 +19,7 @@ from trl_shared.replay.adoption import adopt, adopt_at_construction
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
-from trl_shared.replay.threads import on_one_thread
+from trl_shared._threads import on_one_thread
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict

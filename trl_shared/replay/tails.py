@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.envs.transforms import MultiStepTransform
 
 from trl_shared.replay.neighbours import id_changes
-from trl_shared.replay.threads import on_one_thread
+from trl_shared._threads import on_one_thread
 
 
 class Tails:

@@ -23,7 +23,7 @@ from trl_shared.replay.layout import clean
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.rows import spread
 from trl_shared.replay.tails import multi_steps
-from trl_shared.replay.threads import on_one_thread
+from trl_shared._threads import on_one_thread
 from trl_shared.replay.values import Key, as_key
 
 

@@ -20,9 +20,11 @@ from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
 
 ANY_SLOT = -1
+BUFFER, PARAMETERS = "buffer", "parameter set"  # what a ring is for
 
 
 class AnyRing(ABC):
+    kind = BUFFER
     settings: Settings
     readonly: bool
     id: str  # the same through every handle
@@ -153,8 +155,8 @@ class AnyRing(ABC):
     ) -> int:
         """Appends rows, and writes each one's slot to the address `slots`.
 
-        Returns a number equal to the first one's slot, modulo its shard's capacity. That and the
-        slots are -1 if the rows are only on their way.
+        Returns the first one's ticket in its shard. That and the slots are -1 if the rows are only
+        on their way.
 
         Args:
             at: raise `Conflict` unless the cursor is at this slot.

@@ -13,7 +13,7 @@ from trl_shared._native import core
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import WORD, Schema, Settings
 from trl_shared.shm.folder import RECORD, Folder, sweep
-from trl_shared.shm.records import damaged, encode, read_record, write_record
+from trl_shared.shm.records import check_version, damaged, encode, read_record, write_record
 from trl_shared.shm.room import reserve
 from trl_shared.shm.segment import Segment
 
@@ -24,29 +24,24 @@ _COLUMN_FOLDERS = re.compile("columns-[0-9a-f]{32}")
 
 
 def furnish(
-    settings: Settings, limit: Limit | None, defaults: dict[str, Any], folder: Path
+    kind: str, settings: Settings, limit: Limit | None, defaults: dict[str, Any], folder: Path
 ) -> dict[str, Any]:
     reserve(folder, {"control": core.CONTROL_BYTES})
     if core.format(os.fsencode(folder)) != core.DONE:
         raise damaged(folder, "the new control file has gone")
     if limit is not None:
         publish_limit(folder, limit)
-    return {"format": core.FORMAT_VERSION, "settings": asdict(settings), "defaults": defaults}
+    record = {"kind": kind, "format": core.FORMAT_VERSION}
+    return record | {"settings": asdict(settings), "defaults": defaults}
 
 
 def read_settings(segment: Segment) -> Settings:
-    version = segment.record.get("format")
-    if isinstance(version, int) and version > core.FORMAT_VERSION:
-        raise OSError(
-            f"the buffer in {str(segment.path)!r} has format {version}, but this trl_shared reads "
-            f"format {core.FORMAT_VERSION}; upgrade trl_shared"
-        )
+    record = segment.record
+    check_version(segment.path, record, core.FORMAT_VERSION)
     try:
-        if version not in (1, core.FORMAT_VERSION) or not isinstance(
-            segment.record["defaults"], dict
-        ):
+        if record["format"] not in (1, core.FORMAT_VERSION) or type(record["defaults"]) is not dict:
             raise ValueError("unknown format")
-        return Settings.checked(**segment.record["settings"])
+        return Settings.checked(**record["settings"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(segment.path / RECORD, repr(error)) from None
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
 from trl_shared.ring import files, gate
-from trl_shared.ring.base import ANY_SLOT, AnyRing
+from trl_shared.ring.base import ANY_SLOT, BUFFER, AnyRing
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.draws import Marks
 from trl_shared.ring.errors import (
@@ -42,8 +42,8 @@ class Ring(AnyRing):
     transport = "shm"
     is_local = True
 
-    def __init__(self, segment: Segment, readonly: bool = False) -> None:
-        self.segment = segment.of_kind("buffer")
+    def __init__(self, segment: Segment, readonly: bool = False, kind: str = BUFFER) -> None:
+        self.segment, self.kind = segment.of_kind(kind), kind
         self.readonly = readonly
         self.settings = files.read_settings(segment)
         self._creator = os.getpid() if segment.is_new else None
@@ -70,7 +70,7 @@ class Ring(AnyRing):
 
         With no `limit`, one that exists keeps its own, and a new one can still be given one.
         """
-        furnish = partial(files.furnish, settings, limit, defaults or {})
+        furnish = partial(files.furnish, BUFFER, settings, limit, defaults or {})
         if name is None:
             return cls(Segment.create(furnish, parent))
         ring = cls(Segment.find_or_create(name, furnish))
@@ -97,7 +97,7 @@ class Ring(AnyRing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.state()  # refuses a closed handle
-        return Ring, (self.segment, self.readonly)
+        return Ring, (self.segment, self.readonly, self.kind)
 
     # The limit
 

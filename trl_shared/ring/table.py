@@ -17,7 +17,7 @@ from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.shm.folder import RECORD
-from trl_shared.shm.records import open_own, read_record, write_record
+from trl_shared.shm.records import check_version, open_own, read_record, write_record
 from trl_shared.shm.room import reserve
 from trl_shared.shm.segment import Segment, lock_for
 from trl_shared.shm.turns import turn
@@ -35,11 +35,7 @@ class Table(NamedTuple):
 
 def mapped(folder: Path, record: dict[str, Any]) -> Table:
     """Read-only, so that the kernel stops any stray write."""
-    if isinstance(version := record.get("format"), int) and version > VERSION:
-        raise OSError(
-            f"the dataset in {str(folder)!r} has format {version}, but this trl_shared reads "
-            f"format {VERSION}; upgrade trl_shared"
-        )
+    check_version(folder, record, VERSION)
     try:
         stored = record["schema"]
         schema = Schema.from_record(stored, Settings.checked(stored["capacity"], 1))

@@ -18,6 +18,14 @@ def damaged(path: Path, what: str) -> OSError:
     )
 
 
+def check_version(path: Path, record: dict[str, Any], ours: int) -> None:
+    if isinstance(version := record.get("format"), int) and version > ours:
+        raise OSError(
+            f"the {record.get('kind', 'buffer')} in {str(path)!r} has format {version}, but this "
+            f"trl_shared reads format {ours}; upgrade trl_shared"
+        )
+
+
 def open_own(path: Path, flags: int) -> int:
     """Opens a file or folder that belongs to this user, and follows no link to it."""
     fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)

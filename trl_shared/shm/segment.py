@@ -78,16 +78,22 @@ class Segment:
                     raise damaged(link, "its folder is missing") from None
 
     @classmethod
-    def find_or_create(cls, name: str, furnish: Furnish) -> "Segment":
+    def find_or_create(
+        cls, name: str, furnish: Furnish, fill: Callable[["Segment"], object] = bool
+    ) -> "Segment":
+        """`fill` gets a new segment before anyone can find it, and has a hold of its own."""
         link = _link(name)
         while True:
             try:
                 return cls.find(name)
             except FileNotFoundError:
                 folder = _furnished(furnish, link.parent, name)
-            if folder.publish(link):
-                return cls(folder.path, is_new=True)
-            folder.release()
+            try:
+                fill(cls(folder.path, is_new=True))
+                if folder.publish(link):
+                    return cls(folder.path, is_new=True)
+            finally:
+                folder.release()
 
     @property
     def name(self) -> str | None:
@@ -95,10 +101,16 @@ class Segment:
 
     def of_kind(self, kind: str) -> "Segment":
         """Itself, if it holds that. Things of all kinds have their names in one place."""
-        if (found := self.record.get("kind", "buffer")) != kind:
+        if self.kind != kind:
             self.close()
-            raise ValueError(f"{self.name!r} is the name of a {found}, not a {kind}; use another")
+            raise ValueError(
+                f"{self.name!r} is the name of a shared {self.kind}, not of a {kind}; use another"
+            )
         return self
+
+    @property
+    def kind(self) -> str:
+        return str(self.record.get("kind", "buffer"))
 
     def close(self) -> None:
         self._folder.release()

@@ -7,12 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from trl_shared.replay._compat import TORCH_LIBRARY
-
 _T = TypeVar("_T")
 
 # Unlike torch.set_num_threads, this touches only the calling thread and builds no new pool.
-_set_threads = ctypes.PyDLL(TORCH_LIBRARY).omp_set_num_threads
+_set_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
 
 _is_forked = False
 
@@ -25,9 +23,9 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def run_transform(transform: Callable[[_T], _T], data: _T) -> _T:
-    """A transform may be heavy, so it keeps its threads wherever they are known to work."""
-    return on_one_thread(lambda: transform(data)) if _is_forked else transform(data)
+def on_safe_threads(work: Callable[..., _T], *arguments: object) -> _T:
+    """For heavy work, such as a transform: it keeps its threads wherever they are known to work."""
+    return on_one_thread(lambda: work(*arguments)) if _is_forked else work(*arguments)
 
 
 def on_one_thread(work: Callable[[], _T]) -> _T:

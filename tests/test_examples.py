@@ -1,0 +1,47 @@
+"""Each example runs, with the real component that it shows."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+
+
+@pytest.fixture
+def run(tmp_path, shared_dir):
+    def run(script, *arguments):
+        command = [sys.executable, ROOT / "examples" / script, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_training_saves_curves_that_can_be_drawn(run, tmp_path):
+    for script in ("dqn_cartpole", "sac_pendulum"):
+        assert "mean return" in run(f"training/{script}.py", "--frames=1200")
+        assert len((tmp_path / f"{script}-shared-0.csv").read_text().splitlines()) > 2
+    run("training/plot.py")
+    assert (tmp_path / "curves.png").stat().st_size > 5000
+
+
+def test_loading(run):
+    assert "up to step 99" in run("loading.py").splitlines()[-1]
+
+
+def test_start_states_under_multiprocessing(run, shared_dir):
+    output = run("start_states.py")
+    assert output.count("loads the states") == 1
+    assert "4 different starts" in output
+    assert not os.listdir(shared_dir)
+
+
+def test_start_states_under_ray(run, ray_settings):
+    assert "2 different starts" in run("start_states.py", "--ray", "--workers=2")
+
+
+def test_ray_actors(run, ray_settings):
+    assert "20000 rows written" in run("ray_actors.py", "--actors=2")
