@@ -6,7 +6,7 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import loading, measure, network, on_ray, sampling
+from benchmarks import loading, measure, network, on_ray, sampling, weights
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
@@ -125,11 +125,18 @@ def ray(_: list[Workload], seconds: float) -> list[str]:
     return too_slow(on_ray.run(seconds), targets)
 
 
+def parameters(_: list[Workload], seconds: float) -> list[str]:
+    times, idle = weights.run(seconds)
+    missed = too_slow(times, [("SharedParameters", 20.0, "Manager dict", tuple(weights.NETWORKS))])
+    show("A pull when nothing has changed", idle)
+    return missed + too_large(idle, "median µs", 5)
+
+
 PARTS = {
     part.__name__: part
     for part in (
         *(uniform, recovery, priorities, slices, waiting),
-        *(loader, gpu, dataset, ray, remote),
+        *(loader, gpu, dataset, ray, parameters, remote),
     )
 }
 

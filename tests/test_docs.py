@@ -49,9 +49,12 @@ def run_example(function):
     return doctest.DocTestRunner().run(example)
 
 
-@pytest.mark.parametrize("name", trl_shared.__all__)
-def test_docstring_example(name):
-    failed, attempted = run_example(getattr(trl_shared, name))
+@pytest.mark.parametrize(
+    "public",
+    [getattr(home, name) for home in (trl_shared, trl_shared.hogwild) for name in home.__all__],
+)
+def test_docstring_example(public):
+    failed, attempted = run_example(public)
     assert attempted > failed == 0
 
 

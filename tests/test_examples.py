@@ -45,3 +45,8 @@ def test_start_states_under_ray(run, ray_settings):
 
 def test_ray_actors(run, ray_settings):
     assert "20000 rows written" in run("ray_actors.py", "--actors=2")
+
+
+def test_async_q_learning_learns(run):
+    last = run("async_q_learning.py", "--goal=60").splitlines()[-1]
+    assert int(last.split()[2]) >= 60

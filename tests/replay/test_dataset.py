@@ -189,7 +189,7 @@ def test_bad_data_leaves_nothing(bad, place, tmp_path, shared_dir):
 
 def test_names_and_folders_of_other_things_are_refused(tmp_path):
     trl_shared.SharedReplayBuffer(4, name="buffer"), SharedDataset.create(ROWS, name="dataset")
-    with pytest.raises(ValueError, match="name of a buffer, not a dataset"):
+    with pytest.raises(ValueError, match="shared buffer, not of a dataset"):
         SharedDataset.create(ROWS, name="buffer")
     with pytest.raises(ValueError, match="name of a dataset, not a buffer"):
         trl_shared.attach("dataset")

@@ -151,6 +151,7 @@ def test_import_loads_no_torch_and_few_names(processes):
         trl_shared.unlink
         print("torch" in sys.modules, dir(trl_shared))
     """
-    classes = "PrioritizedSampler PrioritizedSliceSampler ReplayBuffer SliceSampler Storage Writer"
+    classes = "Dataset PrioritizedSampler PrioritizedSliceSampler ReplayBuffer SliceSampler"
+    classes += " Storage Writer"
     names = [*(f"Shared{name}" for name in classes.split()), "attach", "unlink"]
     assert output_of(processes.program(program)) == f"False {names}\n"

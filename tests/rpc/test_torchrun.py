@@ -24,11 +24,12 @@ def torchrun(*arguments):
     return job.stdout
 
 
-def test_example_on_two_machines():
+@pytest.mark.parametrize("example", ["multi_node/train.py", "apex.py"])
+def test_example_on_two_machines(example):
     with Cluster(["buffer", "actors"], None) as hosts:
         for node, (member, count) in enumerate([(hosts.buffer, 2), (hosts.actors, 1)]):
             group = "--nnodes=2", f"--node-rank={node}", "--master-addr=10.0.0.1"
-            script = ROOT / "examples/multi_node/train.py", "--updates=200"
+            script = ROOT / "examples" / example, "--updates=200"
             member.start(torchrun, *group, f"--nproc-per-node={count}", *script)
         output = hosts.buffer.result(160) + hosts.actors.result(160)
     for line in ("1 reaches the buffer by shm", "2 reaches the buffer by network", "update 200: "):

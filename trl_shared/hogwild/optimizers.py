@@ -118,7 +118,7 @@ class _Shared(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The moments and step counts reach every process; the groups' settings stay in this one."""
+        """The moments and step counts reach every process; the groups' settings stay here."""
         shared, groups = self.state, self.param_groups
         try:
             on_one_thread(lambda: super(_Shared, self).load_state_dict(state_dict))
@@ -174,7 +174,7 @@ class _Shared(torch.optim.Optimizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Shared":
         clone = memo[id(self)] = type(self).__new__(type(self))
-        plain = super().__getstate__() | {"state": defaultdict(dict)}
+        plain: dict[str, Any] = super().__getstate__() | {"state": defaultdict(dict)}
         clone.__setstate__(on_one_thread(lambda: copy.deepcopy(plain, memo)))
         for group in clone.param_groups:
             clone._share(group)

@@ -8,7 +8,6 @@ import errno
 import os
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import get_sharing_strategy
 
@@ -68,8 +67,7 @@ def _storage_at(place: Place) -> Any:
 
 def _mapped(fd: int, size: int) -> UntypedStorage:
     try:
-        storage: UntypedStorage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)
-        return storage
+        return UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined, no-any-return]
     finally:
         os.close(fd)
 

@@ -8,12 +8,12 @@ from tensordict import is_tensor_collection
 from torch import Tensor
 
 from trl_shared._native import core
+from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay import _compat, conditional, edits, indexing, priority_updates, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.sampling import Sampling
 from trl_shared.replay.tails import Tails
-from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay.values import as_key, as_tensor
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.limits import NO_LIMIT

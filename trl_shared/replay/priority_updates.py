@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_shared._threads import on_one_thread
 from trl_shared.replay import indexing
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.priority_values import Source, checked
 from trl_shared.replay.rows import Rows, are_slots
-from trl_shared._threads import on_one_thread
 from trl_shared.replay.values import as_tensor
 
 _GENERATIONS = "_trl_shared_generations"

@@ -4,10 +4,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from trl_shared._threads import on_one_thread
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout, clean
 from trl_shared.replay.priority_values import Source, checked
-from trl_shared._threads import on_one_thread
 from trl_shared.replay.values import as_tensor
 from trl_shared.ring.base import AnyRing
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
+from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat, priority_writes, views
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.priority_values import Source
-from trl_shared._threads import on_one_thread
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
 from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms

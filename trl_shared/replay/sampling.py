@@ -9,6 +9,7 @@ from tensordict import is_tensor_collection
 from torch import Tensor
 from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 
+from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay import _compat, indexing, neighbours, support
 from trl_shared.replay._compat import has_steps
 from trl_shared.replay.handle import Handle
@@ -16,7 +17,6 @@ from trl_shared.replay.loading.ahead import ahead
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.loading.upload import Claim, Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
-from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.ring import gate
 from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample

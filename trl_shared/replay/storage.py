@@ -13,13 +13,13 @@ from tensordict import MemoryMappedTensor, is_tensor_collection
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
+from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat, edits, indexing
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.adoption import adopt, adopt_at_construction
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints, unsupported
-from trl_shared._threads import on_one_thread
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict

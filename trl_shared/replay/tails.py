@@ -8,8 +8,8 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.envs.transforms import MultiStepTransform
 
-from trl_shared.replay.neighbours import id_changes
 from trl_shared._threads import on_one_thread
+from trl_shared.replay.neighbours import id_changes
 
 
 class Tails:

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torchrl.data import SliceSampler, TensorDictReplayBuffer
 
+from trl_shared._threads import on_one_thread
 from trl_shared.replay import priority_updates
 from trl_shared.replay._compat import (
     CPU,
@@ -23,7 +24,6 @@ from trl_shared.replay.layout import clean
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.rows import spread
 from trl_shared.replay.tails import multi_steps
-from trl_shared._threads import on_one_thread
 from trl_shared.replay.values import Key, as_key
 
 

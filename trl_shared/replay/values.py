@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_shared.replay._compat import CPU
 from trl_shared._threads import on_one_thread
+from trl_shared.replay._compat import CPU
 
 Key = tuple[Any, ...]
 

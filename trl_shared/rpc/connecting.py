@@ -7,10 +7,11 @@ from typing import Any
 from torch._C._distributed_rpc import WorkerInfo
 from torchrl.data import ReplayBuffer
 
+from trl_shared.hogwild.parameters import SharedParameters
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.support import unsupported
-from trl_shared.ring.base import AnyRing
+from trl_shared.ring.base import BUFFER, PARAMETERS, AnyRing
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import real_number
 from trl_shared.rpc import fallback
@@ -29,6 +30,7 @@ def connect(
     *,
     worker: _Worker | Sequence[_Worker] | None = None,
     name: str | None = None,
+    kind: str | None = None,
     transport: str = "auto",
     timeout: float | None = None,
     pipeline: bool = False,
@@ -42,6 +44,8 @@ def connect(
     Args:
         worker: the worker's name. With several, their buffers are the shards of one.
         name: which buffer, if the worker serves several; otherwise the one that it served last.
+        kind: "buffer", or "parameters" for a `SharedParameters`. If not given, a buffer, unless
+            only parameters are served just then.
         transport: "auto" maps the memory if the buffer is on this machine; "network" never does.
         timeout: seconds to wait for the worker to serve, and later for any one reply; 60 if not
             given.
@@ -67,16 +71,29 @@ def connect(
     if transport not in ("auto", "network"):
         raise ValueError(f'transport must be "auto" or "network", not {transport!r}')
     seconds = _TIMEOUT if timeout is None else real_number("timeout", timeout, 0, float("inf"))
+    kinds = _kinds(kind, bool(kwargs or pipeline) or len(_names(worker)) > 1)
     deadline, shards = Deadline(seconds := min(seconds, _LONGEST)), []
     with contextlib.ExitStack() as on_error:
         for link in map(GroupLink, _names(worker)):
-            remote = RemoteRing(Session.open(link, name, seconds, deadline), readonly, pipeline)
+            remote = RemoteRing(
+                Session.open(link, name, kinds, seconds, deadline), readonly, pipeline
+            )
             shards.append(fallback.nearest(remote) if transport == "auto" else remote)
             on_error.callback(shards[-1].close)
             _check_distinct(remote, shards)
         buffer = _buffer_on(shards[0] if len(shards) == 1 else ShardedRing(shards), kwargs)
         on_error.pop_all()
     return buffer
+
+
+def _kinds(kind: str | None, needs_buffer: bool) -> list[str]:
+    if kind not in (None, "buffer", "parameters"):
+        raise ValueError(f'kind must be "buffer", "parameters" or None, not {kind!r}')
+    if kind != "parameters":
+        return [BUFFER] if kind or needs_buffer else [BUFFER, PARAMETERS]
+    if needs_buffer:
+        raise TypeError("parameters take no shards, pipeline= or buffer's keywords; leave them out")
+    return [PARAMETERS]
 
 
 def _names(worker: Any) -> list[str]:
@@ -97,6 +114,8 @@ def _check_distinct(last: RemoteRing, shards: list[AnyRing]) -> None:
 
 
 def _buffer_on(ring: AnyRing, kwargs: dict[str, Any]) -> Any:
+    if ring.kind == PARAMETERS:
+        return SharedParameters._on(ring)
     if not ring.defaults["is_plain"]:
         return buffer_on(ring, **kwargs)
     options = {"dim_extend": ring.defaults["dim_extend"], **kwargs}

@@ -65,9 +65,10 @@ class Directory:
             raise _gone(key in self._ended)
         return service, seconds, lambda: _attempt(service, request, arguments, payload)
 
-    def _greet(self, name: str | None) -> dict[str, Any] | None:
-        services = reversed(self._services.values())
-        return next((s.greeting() for s in services if name in (None, s.ring.name)), None)
+    def _greet(self, name: str | None, kinds: list[str]) -> dict[str, Any] | None:
+        """From the latest service of the first kind that has one."""
+        named = [s for s in reversed(self._services.values()) if name in (None, s.ring.name)]
+        return next((s.greeting() for kind in kinds for s in named if s.ring.kind == kind), None)
 
 
 def _attempt(

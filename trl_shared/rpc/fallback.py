@@ -16,7 +16,7 @@ class MappedRing(Ring):
     """A copy of it on another machine goes by the network."""
 
     def __init__(self, segment: Segment, remote: RemoteRing) -> None:
-        super().__init__(segment, remote.readonly)
+        super().__init__(segment, remote.readonly, remote.kind)
         self.defaults, self._remote = remote.defaults, remote
 
     def __reduce__(self) -> tuple[Any, ...]:

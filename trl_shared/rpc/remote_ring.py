@@ -33,7 +33,7 @@ class RemoteRing(AnyRing):
         self.session = session
         self.settings = Settings.checked(**greeting["settings"])
         self.readonly = readonly or greeting["readonly"]
-        self.id = greeting["id"]
+        self.id, self.kind = greeting["id"], greeting["kind"]
         self.name, self.defaults = greeting["name"], greeting["defaults"]
         self._schema: Schema | None = None
         self._limit: Limit | None = None
@@ -152,7 +152,7 @@ class RemoteRing(AnyRing):
         parts: list[int],
         deadline: Deadline,
     ) -> int:
-        """Returns the batch's first slot, or -1 if it is only on its way."""
+        """Returns the batch's first ticket, or -1 if it is only on its way."""
         try:
             if self._pipeline and batch.at == ANY_SLOT:
                 self._pipeline.put(batch, addresses, parts, deadline)

@@ -51,6 +51,7 @@ class Service:
             "parent": str(ring.segment.path.parent),
             "inode": [folder.st_dev, folder.st_ino],
             "name": ring.name,
+            "kind": ring.kind,
             "readonly": ring.readonly,
             "settings": asdict(ring.settings),
             "defaults": self._defaults,
@@ -87,25 +88,25 @@ class Service:
 
     # Writes
 
-    def _on_append(self, payload: Bytes, batches: list[list[int]], slots: list[int]) -> _Reply:
-        """`slots` gets each batch's first. It is the request's own, so a retry goes on from it."""
+    def _on_append(self, payload: Bytes, batches: list[list[int]], tickets: list[int]) -> _Reply:
+        """`tickets` gets each batch's first. It is the request's own, so a retry goes on."""
         ring, schema, start = self.ring, self.ring.require_schema(), 0
         for number, (rows, stream, at, has_priorities) in enumerate(batches):
             parts = sizes.of_append(
                 schema, _count(rows, 1, sizes.most_rows(schema)), has_priorities
             )
             data = payload[start : (start := start + packed.packed_size(parts))]
-            if number < len(slots):
+            if number < len(tickets):
                 continue
             *sources, priorities = packed.pieces(data, parts)
             if has_priorities:
                 _check_priorities(priorities, rows * schema.lane_count)
             try:
                 writer, given = GivenStream(stream), priorities * bool(has_priorities)
-                slots.append(ring.append(sources, rows, 0, 0, at, writer, given) % schema.capacity)
+                tickets.append(ring.append(sources, rows, 0, 0, at, writer, given))
             except TimeoutError as error:
-                raise self._later(slots, error, ("append", rows)) from None
-        return slots, None
+                raise self._later(tickets, error, ("append", rows)) from None
+        return tickets, None
 
     def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
         schema = self.ring.require_schema()

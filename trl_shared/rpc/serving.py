@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from trl_shared.hogwild.parameters import SharedParameters
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.support import unsupported
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
@@ -80,16 +81,29 @@ def serve(rb: Any, address: str | None = None) -> Server:
     """
     if address is not None:
         raise unsupported("serving on an address", "call init_rpc, then serve(rb)")
-    if not isinstance(rb, Handle) or not isinstance(ring := rb._rows.ring, Ring):
-        raise TypeError(
-            f"only a buffer on a SharedStorage of this machine can be served, not this "
-            f"{type(rb).__name__}; pass a SharedReplayBuffer"
-        )
+    ring = _ring_of(rb)
     ring.state()  # refuses a closed handle
     group.check_member()
-    defaults = {"dim_extend": rb.dim_extend, "is_plain": not rb._is_tensordict}
-    if isinstance(rb, SharedTensorDictBuffer):
-        key, reduction, _ = rb._source()
-        defaults |= {"fields": rb._fields, "priority_key": key, "reduction": reduction}
-    own = Ring(Segment(ring.segment.path), ring.readonly)
-    return Server(group.directory, Service(own, defaults))
+    own = Ring(Segment(ring.segment.path), ring.readonly, ring.kind)
+    return Server(group.directory, Service(own, _defaults_of(rb)))
+
+
+def _ring_of(served: Any) -> Ring:
+    if isinstance(served, Handle | SharedParameters):
+        ring = served._rows.ring if isinstance(served, Handle) else served._ring
+        if isinstance(ring, Ring):
+            return ring
+    raise TypeError(
+        f"only a buffer on a SharedStorage of this machine can be served, not this "
+        f"{type(served).__name__}; pass a SharedReplayBuffer or a SharedParameters"
+    )
+
+
+def _defaults_of(served: Handle | SharedParameters) -> dict[str, Any]:
+    if isinstance(served, SharedParameters):
+        return {}
+    defaults = {"dim_extend": served.dim_extend, "is_plain": not served._is_tensordict}
+    if isinstance(served, SharedTensorDictBuffer):
+        key, reduction, _ = served._source()
+        defaults |= {"fields": served._fields, "priority_key": key, "reduction": reduction}
+    return defaults

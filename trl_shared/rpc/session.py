@@ -26,15 +26,17 @@ class Session:
         self._state = [0] * len(State._fields)
 
     @classmethod
-    def open(cls, link: Link, name: str | None, timeout: float, deadline: Deadline) -> "Session":
-        """Waits for the server to serve a buffer."""
+    def open(
+        cls, link: Link, name: str | None, kinds: list[str], timeout: float, deadline: Deadline
+    ) -> "Session":
+        """Waits for the server to serve a ring of one of the kinds."""
         while True:
             caller = cls(link, deadline.left() or 0, {})
-            if greeting := caller.call("hello", name)[0]:
+            if greeting := caller.call("hello", name, kinds)[0]:
                 return cls(link, timeout, greeting)
             if not deadline.nap():
                 raise TimeoutError(
-                    f"{link} served no buffer{f' named {name!r}' if name else ''} within "
+                    f"{link} served no {kinds[0]}{f' named {name!r}' if name else ''} within "
                     f"{deadline.timeout} s; call trl_shared.rpc.serve(rb) there"
                 )
             time.sleep(min(_RETRY, deadline.left() or 0))

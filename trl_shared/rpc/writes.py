@@ -29,18 +29,18 @@ class NotWritten(TimeoutError):
 def append(
     ring: "RemoteRing", batches: list[Batch], payload: packed.Bytes, deadline: Deadline
 ) -> list[int]:
-    """Writes the batches in order, and returns each one's first slot."""
-    slots: list[int] = []
+    """Writes the batches in order, and returns each one's first ticket."""
+    tickets: list[int] = []
     patience = None
     wait = 0 if ring.is_unlimited else deadline.within(LONGEST_WAIT)
     while True:
         is_done, result, _ = ring.session.ask("append", (batches, []), payload, wait)
         if is_done:
-            return [*slots, *result]
+            return [*tickets, *result]
         (done, cause), schema = result, ring.require_schema()
         parts = (sizes.of_append(schema, b.rows, b.has_priorities) for b in batches[: len(done)])
         payload = payload[sum(map(packed.packed_size, parts)) :]
-        slots, batches = slots + done, batches[len(done) :]
+        tickets, batches = tickets + done, batches[len(done) :]
         patience = patience or _Patience(ring, deadline)
         wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
 

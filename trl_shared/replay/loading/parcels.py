@@ -14,9 +14,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from trl_shared._native import core
+from trl_shared._threads import on_one_thread
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.loading.leaves import is_plain, mapped
-from trl_shared._threads import on_one_thread
 
 _FREE = bytes(8)  # a block starts with this, or with the number of the parcel that it holds
 

@@ -13,11 +13,11 @@ from tensordict import TensorDict, is_tensor_collection
 from torch import Tensor
 
 from trl_shared._native import core
+from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.blocks import Block, current_block
 from trl_shared.replay.loading import leaves
-from trl_shared._threads import on_one_thread
 from trl_shared.ring.packed import packed_size
 
 Claim = Callable[[], Any]  # returns a batch, made safe to use on the caller's stream

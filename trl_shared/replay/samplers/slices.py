@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSliceSampler, SliceSampler
 
+from trl_shared._threads import on_one_thread
 from trl_shared.replay.rows import Drawn, Rows
 from trl_shared.replay.samplers.episode_keys import find_marks
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
 from trl_shared.replay.samplers.markers import Edges, markers
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
-from trl_shared._threads import on_one_thread
 from trl_shared.replay.values import as_bits
 from trl_shared.ring.draws import Marks, Rule, Terms
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
