@@ -19,6 +19,7 @@ def shared_dir(monkeypatch):
     path = Path(tempfile.mkdtemp(prefix="test-", dir="/dev/shm"))
     monkeypatch.setenv("TRL_SHARED_DIR", str(path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("TRL_SHARED_TOKEN", "the tests' token")
     yield path
     shutil.rmtree(path, ignore_errors=True)
 

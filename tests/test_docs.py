@@ -9,9 +9,9 @@ import pytest
 import trl_shared
 from tests.conftest import ROOT
 from tests.processes import can_unshare, output_of
-from tests.rpc.hosts import Member, become_host, can_make_hosts
 from tests.shm.test_room import CONTAINER
 
+PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 
@@ -51,25 +51,8 @@ def run_example(function):
 
 @pytest.mark.parametrize(
     "public",
-    [getattr(home, name) for home in (trl_shared, trl_shared.hogwild) for name in home.__all__],
+    [getattr(home, name) for home in PACKAGES for name in home.__all__],
 )
 def test_docstring_example(public):
     failed, attempted = run_example(public)
-    assert attempted > failed == 0
-
-
-@pytest.mark.skipif(not can_make_hosts(), reason="init_rpc listens on every interface it can see")
-@pytest.mark.parametrize("name", trl_shared.rpc.__all__)
-def test_docstring_example_of_a_group(name):
-    def run():
-        become_host()
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-        return tuple(run_example(getattr(trl_shared.rpc, name)))
-
-    member = Member()
-    try:
-        failed, attempted = member(run)
-    finally:
-        member.kill()
     assert attempted > failed == 0

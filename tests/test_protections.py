@@ -184,6 +184,42 @@ REMOVALS = {
         "pass",
         "rpc/test_faults.py::test_steps_after_a_write_of_unknown_outcome_continue_no_episode",
     ),
+    "network: the receipt": (
+        "_native/write.c",
+        "if (mark < request->mark) return DONE;",
+        "return DONE;",
+        STEPS + "append_that_is_sent_again_after_a_kill_goes_in_once[committed]",
+    ),
+    "network: waiting for a receipt's append": (
+        "_native/write.c",
+        "view->pending[p].change.receipt == request->receipt",
+        "false",
+        STEPS + "append_that_is_sent_again_during_a_pause_goes_in_once[copying]",
+    ),
+    "G9 the token": (
+        "rpc/zeromq/listener.py",
+        'b"200" if is_right else b"400"',
+        'b"200"',
+        "rpc/zeromq/test_access.py::test_wrong_token_is_refused[False]",
+    ),
+    "hogwild: counting in one instruction": (
+        "_native/module.c",
+        "!atomic_compare_exchange_weak(word, &seen, sum)",
+        "(sched_yield(), *word = sum, false)",
+        "hogwild/test_counter.py::test_exactly_one_worker_crosses_each_multiple",
+    ),
+    "hogwild: private gradients": (
+        "hogwild/optimizers.py",
+        "on_one_thread(grad.clone)",
+        "grad",
+        "hogwild/test_optimizers.py::test_gradients_and_settings_stay_in_each_process[True-fork]",
+    ),
+    "hogwild: checking a pull": (
+        "_native/read.c",
+        "row->ticket < now.floor",
+        "false",
+        "hogwild/test_parameters.py::test_no_pull_mixes_versions_though_publishers_are_killed",
+    ),
     "limits: the bound in the commit": (
         "_native/write.c",
         "count > request->bound ||",

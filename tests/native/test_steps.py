@@ -1,5 +1,7 @@
 """A crash and a pause at each step of the protocol, while others read and write."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,26 @@ def test_killed_append_is_whole_or_absent(ring, stop_at, step):
     assert contents(ring)[0] == [*OLD, *committed, 50][-8:]
     assert ring.state().written == 7 + len(committed)
     go_round(ring)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_append_that_is_sent_again_after_a_kill_goes_in_once(ring, stop_at, step):
+    writer = ring.new_writer()
+    victim = stop_at(step, f"append(ring, [101], receipt=({writer}, 1))")
+    victim.kill()
+    for _ in range(2):
+        assert list(append(ring, [101], receipt=(writer, 1))) == [6]
+    assert contents(ring)[0] == [*OLD, 101]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_append_that_is_sent_again_during_a_pause_goes_in_once(ring, stop_at, step):
+    writer = ring.new_writer()
+    victim = stop_at(step, f"append(ring, [101], receipt=({writer}, 1))")
+    with pytest.raises(TimeoutError) if step in IN_FLIGHT else contextlib.nullcontext():
+        append(ring, [101], timeout=0, receipt=(writer, 1))
+    victim.finish()
+    assert contents(ring)[0] == [*OLD, 101]
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -29,11 +29,11 @@ def _addresses(*arrays):
     return [array.ctypes.data for array in arrays]
 
 
-def append(ring, ids, timeout=None):
+def append(ring, ids, timeout=None, **options):
     ids = np.array(ids, np.int64)
     versions, slots = np.zeros_like(ids), np.empty_like(ids)
     payload = _payload(ring, ids, versions)
-    ring.append(_addresses(ids, payload, versions), len(ids), slots.ctypes.data, timeout)
+    ring.append(_addresses(ids, payload, versions), len(ids), slots.ctypes.data, timeout, **options)
     return slots
 
 

@@ -161,3 +161,6 @@ class Cluster(contextlib.ExitStack):
     def cut(self):
         """Nothing more gets from one side to the other, and nobody is told."""
         os.kill((self._hub if can_make_hosts() else self.buffer0).pid, signal.SIGSTOP)
+
+    def mend(self):
+        os.kill((self._hub if can_make_hosts() else self.buffer0).pid, signal.SIGCONT)

@@ -1,6 +1,6 @@
-"""A pytest plugin that makes the buffers of tests/replay remote ones, in a real torch RPC group.
+"""A pytest plugin that makes the buffers of tests/replay remote ones, by the transport in TRANSPORT.
 
-A forked child cannot use the group, so threads stand in for the tests' other processes.
+A forked child cannot use a torch RPC group, so there threads stand in for other processes.
 """
 
 import concurrent.futures
@@ -18,21 +18,25 @@ from tests.rpc.hosts import Member, here, join_group
 WORKERS = "buffer0", "buffer1"
 LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
 
+IN_GROUP = os.environ["TRANSPORT"] == "group"
+
 members = []
 
 
 def _serve(size, options):
     here.servers = getattr(here, "servers", [])
-    here.servers.append(trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(size, **options)))
+    rb = trl_shared.SharedReplayBuffer(size, **options)
+    here.servers.append(trl_shared.rpc.serve(rb) if IN_GROUP else trl_shared.rpc.serve(rb, 0, "t"))
     while len(here.servers) > 8:
         here.servers.pop(0).close()
+    return here.servers[-1].address
 
 
 def connected(size, *, shards=1, **options):
     shared = {key: options.pop(key) for key in ("ndim", *LIMITS) if key in options}
-    for member in members[:shards]:
-        member(_serve, size, shared)
-    return trl_shared.rpc.connect(worker=WORKERS[:shards], transport="network", **options)
+    addresses = [member(_serve, size, shared) for member in members[:shards]]
+    where = {"worker": WORKERS[:shards]} if IN_GROUP else {"address": addresses, "token": "t"}
+    return trl_shared.rpc.connect(**where, transport="network", **options)
 
 
 class Thread:
@@ -58,14 +62,18 @@ def pytest_configure(config):
     members.extend(Member() for _ in WORKERS)
     for cleanup in (folder.cleanup, *(member.kill for member in members)):
         config.add_cleanup(cleanup)
-    for rank, member in enumerate(members):
-        member.start(join_group, WORKERS[rank], rank, 3, f"{folder.name}/store")
-    join_group("client", 2, 3, f"{folder.name}/store")
-    for member in members:
-        member.result()
-
     conftest.WAYS.clear()
     conftest.WAYS.update(network=connected, shards=lambda *a, **k: connected(*a, shards=2, **k))
+    if IN_GROUP:
+        _form_group(f"{folder.name}/store")
+
+
+def _form_group(store):
+    for rank, member in enumerate(members):
+        member.start(join_group, WORKERS[rank], rank, 3, store)
+    join_group("client", 2, 3, store)
+    for member in members:
+        member.result()
     Processes.start = lambda self, function, *args, **_: Thread(function, args)
 
 

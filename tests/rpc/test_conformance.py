@@ -1,5 +1,7 @@
 """The tests of the local buffer again, on a remote one and on shards."""
 
+import pytest
+
 from tests.builds import ROOT, run_tests
 
 FILES = "conformance", "priorities", "slices", "transforms", "limits"
@@ -11,9 +13,11 @@ LOCAL = """
 """
 
 
-def test_over_the_network():
+@pytest.mark.parametrize("transport", ["group", "address"])
+def test_over_the_network(transport):
     left_out = " or ".join(LOCAL.split())
     selection = "-k", f"test_conformance or not ({left_out})"
     files = (f"tests/replay/test_{name}.py" for name in FILES)
-    result = run_tests(ROOT, "-p", "tests.rpc.over_the_network", *files, *selection)
+    plugin = "-p", "tests.rpc.over_the_network"
+    result = run_tests(ROOT, *plugin, *files, *selection, env={"TRANSPORT": transport})
     assert result.returncode == 0, result.stdout + result.stderr

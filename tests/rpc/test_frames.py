@@ -16,6 +16,8 @@ RULE, TERMS = [2, 0, 0, True, 1, 1, 0, False], [True, True, 1, 9]
 KIND = [True, [1, -1, -1, -1, [2]]]
 REQUESTS = [  # with the size of its payload
     (["append", [[2, 5, -1, True]], []], 256),
+    (["enrol"], 0),
+    (["append", [[2, 5, -1, True]], [], 1, 1], 256),
     (["edit", [0], 1, None], 128),
     (["read", [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
@@ -46,7 +48,7 @@ def test_altered_requests_get_an_answer():
         header = frames.encode([name, ring.id, 0, *arguments] if type(arguments) is list else [])
         return frames.decode(directory.answer((header, np.zeros(size, np.uint8)))[0])[0]
 
-    assert {status(name, rest, size) for (name, *rest), size in REQUESTS} == {frames.OK}
+    assert [status(name, rest, size) for (name, *rest), size in REQUESTS] == [0] * len(REQUESTS)
 
     @settings(max_examples=1500)
     @given(st.sampled_from(REQUESTS), st.sampled_from([0, 0, 0, -64, 1]), st.data())

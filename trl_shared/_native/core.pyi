@@ -9,6 +9,7 @@ UNBOUND: Final[int]
 CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
+FORGOTTEN: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
 DAMAGED: Final[int]
@@ -23,7 +24,11 @@ SAMPLE_NAPS: Final[int]
 PRIORITIZED: Final[int]
 STALE_UPDATES: Final[int]
 SHARD_WRITERS: Final[int]
+REMOTE_WRITERS: Final[int]
 
+RECEIPTS: Final[int]
+RECEIPT_BYTES: Final[int]
+SEQUENCE_BITS: Final[int]
 MAX_ENDS: Final[int]
 MAX_EPISODE_CELLS: Final[int]
 PRIORITY_HEADER_BYTES: Final[int]
@@ -104,6 +109,8 @@ class Core:
         slot: int,
         bound: int,
         restarts: int,
+        writer: int = 0,
+        sequence: int = 0,
         /,
     ) -> tuple[int, int, int]: ...
     def edit(

@@ -1,5 +1,5 @@
-/* What a journal holds: each column's offset (0 if absent), an edit's tickets, the columns,
- * then an append's priorities.
+/* What a journal holds: each column's offset (0 if absent), an edit's tickets or an append's
+ * mark, the columns, then an append's priorities.
  *
  * A reader may look at a journal that is being reused, and finds out afterwards. So nothing
  * read from one is trusted to be in bounds.
@@ -21,8 +21,8 @@ static uint64_t header_word(const char *journal, size_t position) {
 }
 
 static size_t header_bytes(const Table *table, const Request *request) {
-    size_t tickets = request->kind == EDIT ? request->rows : 0;
-    return aligned((table->count + tickets) * sizeof(uint64_t));
+    size_t more = request->kind == EDIT ? request->rows : request->receipt != 0;
+    return aligned((table->count + more) * sizeof(uint64_t));
 }
 
 static bool is_staged(const Request *request, size_t column) {
@@ -42,6 +42,7 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
     uint64_t *header = (uint64_t *)journal;
     if (request->kind == EDIT)
         memcpy(header + table->count, request->tickets, request->rows * sizeof(uint64_t));
+    if (request->receipt) header[table->count] = request->mark;
 
     size_t offset = header_bytes(table, request);
     for (size_t c = 0; c < table->count; c++) {
@@ -84,6 +85,10 @@ int64_t staged_row(const Table *table, const Change *change, const char *journal
             high = middle;
     }
     return -1;
+}
+
+uint64_t staged_mark(const Table *table, const char *journal) {
+    return header_word(journal, table->count);
 }
 
 uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {

@@ -39,7 +39,9 @@ typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM } Kind;
 /* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
  * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
 typedef struct {
-    uint64_t kind, first, span, skip, rows, bytes;
+    uint32_t kind;
+    uint32_t receipt; /* which receipt an append leaves, plus 1; or 0 */
+    uint64_t first, span, skip, rows, bytes;
     uint64_t priority;   /* the rows' largest, tagged with `restarts`; 0 if all have the default */
     uint64_t priorities; /* where the journal holds each one's, or 0 if all have `priority` */
 } Change;
@@ -68,7 +70,9 @@ typedef enum {
     PRIORITIZED,
     STALE_UPDATES,
     COUNTERS,
-    SHARD_WRITERS = COUNTERS /* has a word of its own, as their cache line is full */
+    SHARD_WRITERS = COUNTERS, /* these lie elsewhere, as that cache line is full */
+    REMOTE_WRITERS,
+    ALL_COUNTERS
 } Counter;
 
 typedef enum { INSERTED, TAKEN, GOALS } Goal;
@@ -76,7 +80,7 @@ typedef enum { INSERTED, TAKEN, GOALS } Goal;
 typedef struct {
     alignas(CACHE_LINE) uint64_t magic;
     uint64_t version, fingerprint;
-    Word shard_writers;
+    Word more_counters[ALL_COUNTERS - COUNTERS];
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
@@ -86,6 +90,14 @@ typedef struct {
     alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* side by side, as each call scans them */
     Journal journals[MAX_JOURNALS];
 } Control;
+
+/* The last append of a remote writer. Writer `w` has receipt `w % RECEIPTS`, until a later one
+ * takes it over. A mark is (w / RECEIPTS, the batch's sequence number), and so only grows. */
+#define RECEIPTS 65536
+#define SEQUENCE_BITS 40
+typedef struct {
+    Word mark, ticket;
+} Receipt;
 
 /* A priority is the bits of a float that is not negative, so priorities compare as integers. */
 typedef uint32_t Priority;

@@ -125,11 +125,26 @@ Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t byt
     return DONE;
 }
 
+/* `number` counts from 1. Only a buffer that has had a remote writer has the file. */
+Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt) {
+    if (number > RECEIPTS) return DAMAGED;
+    if (!atomic_load(&ring->receipts)) {
+        Receipt *none = NULL;
+        Receipt *fresh = map_whole(ring->folder, "receipts", 0, RECEIPTS * sizeof(Receipt));
+        if (!fresh) return failure();
+        if (!atomic_compare_exchange_strong(&ring->receipts, &none, fresh))
+            os_unmap(fresh, RECEIPTS * sizeof(Receipt));
+    }
+    *receipt = atomic_load(&ring->receipts) + (number - 1);
+    return DONE;
+}
+
 void ring_close(Ring *ring) {
     Table *table = atomic_load(&ring->table);
     for (unsigned j = 0; table && j < MAX_JOURNALS; j++)
         os_unmap(atomic_load(&ring->journals[j].data), table->max_journal);
     free_table(table);
+    os_unmap(atomic_load(&ring->receipts), RECEIPTS * sizeof(Receipt));
     os_unmap(ring->control, sizeof(Control));
     free(ring->folder);
 }

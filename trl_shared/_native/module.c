@@ -98,11 +98,13 @@ static PyObject *write_state(Ring *ring, const Request *request) {
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
-    uint64_t priorities, start;
-    if (!PyArg_ParseTuple(args, "Okkkkklkk", &sources, &priorities, &start, &request.rows,
+    uint64_t priorities, start, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "Okkkkklkk|kk", &sources, &priorities, &start, &request.rows,
                           &request.dropped, &request.stream, &request.slot, &request.bound,
-                          &request.restarts))
+                          &request.restarts, &writer, &sequence))
         return NULL;
+    request.receipt = writer ? writer % RECEIPTS + 1 : 0;
+    request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
     request.priorities = (const float *)priorities;
     return write_rows(ring_of(self), &request, sources, start);
 }
@@ -179,9 +181,10 @@ static PyObject *core_count(PyObject *self, PyObject *args) {
     unsigned counter;
     uint64_t amount;
     if (!PyArg_ParseTuple(args, "Ik", &counter, &amount)) return NULL;
-    if (counter > SHARD_WRITERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
+    if (counter >= ALL_COUNTERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
     Control *control = ring_of(self)->control;
-    Word *word = counter == SHARD_WRITERS ? &control->shard_writers : &control->counters[counter];
+    Word *word = counter < COUNTERS ? &control->counters[counter]
+                                    : &control->more_counters[counter - COUNTERS];
     return PyLong_FromUnsignedLong(atomic_fetch_add(word, amount) + amount);
 }
 
@@ -369,6 +372,7 @@ static const struct {
     {"CONFLICT", CONFLICT},
     {"LIMITED", LIMITED},
     {"NOTHING", NOTHING},
+    {"FORGOTTEN", FORGOTTEN},
     {"SHUT_DOWN", SHUT_DOWN},
     {"DEAD_SLOT", DEAD_SLOT},
     {"DAMAGED", DAMAGED},
@@ -381,6 +385,10 @@ static const struct {
     {"PRIORITIZED", PRIORITIZED},
     {"STALE_UPDATES", STALE_UPDATES},
     {"SHARD_WRITERS", SHARD_WRITERS},
+    {"REMOTE_WRITERS", REMOTE_WRITERS},
+    {"RECEIPTS", RECEIPTS},
+    {"RECEIPT_BYTES", sizeof(Receipt)},
+    {"SEQUENCE_BITS", SEQUENCE_BITS},
     {"MAX_ENDS", MAX_ENDS},
     {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},
     {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},

@@ -31,6 +31,8 @@ typedef enum {
     CONFLICT,   /* the operation's condition no longer holds */
     LIMITED,    /* the operation would pass its bound */
     NOTHING,    /* a sampler has nothing to draw */
+    REPEATED,   /* the append's receipt says that it was made before */
+    FORGOTTEN,  /* another writer has that receipt now */
     SHUT_DOWN,
     DEAD_SLOT,
     DAMAGED,
@@ -61,7 +63,8 @@ typedef struct {
 typedef struct {
     char *folder;
     Control *control;
-    _Atomic(Table *) table; /* NULL until the columns are mapped */
+    _Atomic(Table *) table;      /* NULL until the columns are mapped */
+    _Atomic(Receipt *) receipts; /* NULL until one is needed */
     Mapping journals[MAX_JOURNALS];
 } Ring;
 
@@ -88,6 +91,8 @@ typedef struct {
     uint64_t dropped;        /* APPEND: rows before these that the same batch overwrites */
     int64_t slot;            /* APPEND: where the cursor must be, or -1 */
     const float *priorities; /* APPEND: one per transition, or NULL for the running maximum */
+    uint32_t receipt;        /* APPEND: as in Change */
+    uint64_t mark;           /* APPEND: for that receipt */
     uint64_t bound;          /* APPEND, CLAIM: the most that `inserted` or `taken` may reach... */
     uint64_t restarts;       /* ...while the count of restarts is this */
     const uint64_t *tickets; /* EDIT: ascending */
@@ -134,6 +139,7 @@ Outcome ring_open(Ring *ring, const char *folder);
 Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
 void ring_close(Ring *ring);
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
+Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
 
 /* view.c */
 uint64_t read_state(const Control *control, State *state);
@@ -147,6 +153,7 @@ size_t journal_bytes(const Table *table, const Request *request);
 void stage(const Table *table, const Request *request, char *journal, Change *change);
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
+uint64_t staged_mark(const Table *table, const char *journal);
 uint64_t edited_slot(const Table *table, const char *journal, uint64_t row);
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);

@@ -22,6 +22,15 @@ void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
     raise_to(&ring->control->journals[journal].size, size);
 }
 
+static Outcome leave_receipt(Ring *ring, const Change *change, uint64_t mark) {
+    Receipt *receipt;
+    Outcome outcome = map_receipt(ring, change->receipt, &receipt);
+    if (outcome != DONE) return outcome;
+    atomic_store(&receipt->ticket, change->first);
+    atomic_store(&receipt->mark, mark);
+    return DONE;
+}
+
 /* Copies a committed operation to the ring. The caller holds its journal. */
 static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
     const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
@@ -30,6 +39,8 @@ static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
         char *journal;
         outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
         if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
+        if (outcome == DONE && change->receipt)
+            outcome = leave_receipt(ring, change, staged_mark(table, journal));
     }
     if (outcome != DONE) return outcome;
     STEP("copied");
@@ -172,22 +183,43 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
     return shared ? BLOCKED : DONE;
 }
 
-/* G2: two operations never copy to one slot at once. G3: a dead one is finished on the spot. */
+/* G3: an operation whose writer is dead is finished on the spot. */
+static Outcome see_finished(Ring *ring, const Pending *other, Reply *reply) {
+    unsigned j = journal_of(other->word);
+    Outcome outcome = take_journal(ring, j);
+    if (outcome == DONE) os_mutex_unlock(&ring->control->journals[j].mutex);
+    if (outcome == BLOCKED && !is_pending(ring->control, other->word)) outcome = DONE;
+    *reply = (Reply){.value = other->word, .journal = j};
+    return outcome;
+}
+
+/* G2: two operations never copy to one slot at once. */
 static Outcome clear_the_way(Ring *ring, const View *view, const Request *request,
                              const Change *change, Reply *reply) {
     for (unsigned p = 0; p < view->count; p++) {
         const Pending *other = &view->pending[p];
         Outcome outcome = check_overlap(ring, view->table, request, change, other);
-        if (outcome == BLOCKED) {
-            unsigned j = journal_of(other->word);
-            outcome = take_journal(ring, j);
-            if (outcome == DONE) os_mutex_unlock(&ring->control->journals[j].mutex);
-            if (outcome == BLOCKED && !is_pending(ring->control, other->word)) outcome = DONE;
-            *reply = (Reply){.value = other->word, .journal = j};
-        }
+        if (outcome == BLOCKED) outcome = see_finished(ring, other, reply);
         if (outcome != DONE) return outcome;
     }
     return DONE;
+}
+
+/* G1: a batch that is sent again goes in once. The receipt is up to date once the view's appends
+ * to it have finished, and any later one makes the caller's swap fail. */
+static Outcome check_receipt(Ring *ring, const View *view, const Request *request, Reply *reply) {
+    if (!request->receipt) return DONE;
+    Receipt *receipt;
+    Outcome outcome = map_receipt(ring, request->receipt, &receipt);
+    for (unsigned p = 0; outcome == DONE && p < view->count; p++)
+        if (view->pending[p].change.receipt == request->receipt)
+            outcome = see_finished(ring, &view->pending[p], reply);
+    if (outcome != DONE) return outcome;
+
+    uint64_t mark = atomic_load(&receipt->mark);
+    if (mark < request->mark) return DONE;
+    reply->value = atomic_load(&receipt->ticket);
+    return mark >> SEQUENCE_BITS == request->mark >> SEQUENCE_BITS ? REPEATED : FORGOTTEN;
 }
 
 static Outcome check_unedited(const Table *table, const Request *request, const Change *change) {
@@ -241,6 +273,7 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
     unsigned rechecks = 0;
     for (;;) {
         Outcome outcome = take_view(ring, &view);
+        if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
         /* Only another edit can get in an edit's way anew. Checking each time round would
          * starve a long edit beside quick appends. */
@@ -269,12 +302,13 @@ static Outcome look_ahead(Ring *ring, const Request *request, Change change, Rep
     View view;
     State state;
     Outcome outcome = take_view(ring, &view);
+    if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
     if (outcome == DONE) outcome = plan(&view, request, &state, &change);
     return outcome == DONE ? clear_the_way(ring, &view, request, &change, reply) : outcome;
 }
 
 static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
-    Change change = {.kind = request->kind, .rows = request->rows};
+    Change change = {.kind = request->kind, .receipt = request->receipt, .rows = request->rows};
     if (request->rows) {
         const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
         change.bytes = journal_bytes(table, request);
@@ -309,5 +343,5 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
 
     outcome = write_through(ring, j, request, reply);
     os_mutex_unlock(&ring->control->journals[j].mutex);
-    return outcome;
+    return outcome == REPEATED ? DONE : outcome;
 }

@@ -21,7 +21,8 @@ def on(
     pieces, size = _plan(layout, shape, dtype, lengths)
     if data.size != size:
         raise ValueError(f"the server sent {data.size} bytes for a batch of {size}")
-    data = data if data.flags.writeable else data.copy()
+    # A transport aligns to 8 bytes, and one dtype needs 16.
+    data = data if data.flags.writeable and torch.complex128 not in layout.dtypes else data.copy()
     return [piece and _view(data, *piece) for piece in pieces]
 
 

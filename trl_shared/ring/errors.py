@@ -9,6 +9,10 @@ class DeadSlot(IndexError):
     """A slot holds no row: it is past the end, or the buffer was emptied."""
 
 
+class Forgotten(RuntimeError):
+    """Whether a remote writer's batch is in the ring can no longer be told. Nothing was written."""
+
+
 class Limited(RuntimeError):
     """Others have used the room or the rows that the limit allowed. Nothing was changed."""
 

@@ -110,6 +110,10 @@ def upgrade(segment: Segment, schema: Schema, columns: Path) -> None:
         publish_limit(segment.path, NO_LIMIT)
 
 
+def reserve_receipts(segment: Path) -> None:
+    reserve(segment, {"receipts": core.RECEIPTS * core.RECEIPT_BYTES})
+
+
 def grow_journal(segment: Path, journal: int, needed: int) -> int:
     """Returns the journal's new size."""
     size = -(-needed // _PAGE) * _PAGE

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
@@ -15,7 +15,9 @@ from trl_shared.ring.draws import Marks
 from trl_shared.ring.errors import (
     Conflict,
     DeadSlot,
+    Forgotten,
     Limited,
+    NoRoom,
     ShutDown,
     closed_handle,
     edits_outrun,
@@ -41,6 +43,8 @@ class _Closed:
 class Ring(AnyRing):
     transport = "shm"
     is_local = True
+    # By id, for rings that this process serves to other machines: how a handle on one is pickled.
+    routes: ClassVar[dict[str, Callable[["Ring"], tuple[Any, ...]]]] = {}
 
     def __init__(self, segment: Segment, readonly: bool = False, kind: str = BUFFER) -> None:
         self.segment, self.kind = segment.of_kind(kind), kind
@@ -53,6 +57,7 @@ class Ring(AnyRing):
         self._capacity = self._piece_rows = self._lanes = 0
         self._limit: Limit | None = None
         self._streams = Streams()
+        self._has_receipts = False
         self.native = core.Core()
         if self.native.open(os.fsencode(segment.path)) != core.DONE:
             raise damaged(segment.path, "the control file, or another C library made it")
@@ -97,6 +102,8 @@ class Ring(AnyRing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.state()  # refuses a closed handle
+        if route := self.routes.get(self.id):
+            return route(self)
         return Ring, (self.segment, self.readonly, self.kind)
 
     # The limit
@@ -175,9 +182,14 @@ class Ring(AnyRing):
         streams: Streams | None = None,
         priorities: int = 0,
         restored: int | None = None,
+        receipt: tuple[int, ...] = (),
     ) -> int:
         """With `restored`, they were in a ring before, and so pass no limit. It is how many
-        tickets to pass over first; nobody may then read until later rows fill the ring."""
+        tickets to pass over first; nobody may then read until later rows fill the ring.
+
+        A `receipt` is a writer and a sequence number, for rows that are one piece. If that writer
+        has got so far before, nothing is written, and the ticket is that of its latest batch.
+        """
         stream = (streams or self._streams).current(self.new_stream)
         capacity, dropped = self._capacity, restored or 0
         limit = None if self.is_unlimited or restored is not None else self.limit
@@ -190,9 +202,11 @@ class Ring(AnyRing):
             count = min(rows - start, self._piece_rows)
             arguments = sources, priorities, start, count, dropped + start - done, stream, at
             if limit:
-                ticket = self._append_within(limit, arguments, start - done + count, timeout)
+                passed = start - done + count
+                ticket = self._append_within(limit, arguments, receipt, passed, timeout)
             else:
-                ticket = self._commit(self.native.append, (*arguments, _NO_BOUND, 0), timeout)
+                unbounded = *arguments, _NO_BOUND, 0, *receipt
+                ticket = self._commit(self.native.append, unbounded, timeout)
             ticket -= start - done
             first = first if done else ticket
             start += count
@@ -202,14 +216,37 @@ class Ring(AnyRing):
         return first
 
     def _append_within(
-        self, limit: Limit, arguments: tuple[Any, ...], rows: int, timeout: float | None
+        self,
+        limit: Limit,
+        arguments: tuple[Any, ...],
+        receipt: tuple[int, ...],
+        rows: int,
+        timeout: float | None,
     ) -> int:
         self.check_writable()
         deadline = Deadline(timeout)
+
+        def attempt(*bound: int) -> int:
+            return self._commit(self.native.append, (*arguments, *bound, *receipt), deadline.left())
+
         while True:
-            bound = gate.wait_for_room(self, limit, rows, deadline)
+            try:
+                bound = gate.wait_for_room(self, limit, rows, deadline)
+            except (NoRoom, ShutDown):
+                if receipt:  # a batch that is in already needs no room
+                    with contextlib.suppress(Limited):
+                        return attempt(0, 0)
+                raise
             with contextlib.suppress(Limited):
-                return self._commit(self.native.append, (*arguments, *bound), deadline.left())
+                return attempt(*bound)
+
+    def new_writer(self) -> int:
+        """For the receipts of `append`."""
+        self.check_writable()
+        if not self._has_receipts:
+            files.reserve_receipts(self.segment.path)
+            self._has_receipts = True
+        return self.count(core.REMOTE_WRITERS, 1)
 
     def flush(self, timeout: float | None = None) -> None:
         """Nothing is ever on its way."""
@@ -337,6 +374,8 @@ class Ring(AnyRing):
             return ShutDown()
         if outcome == core.CONFLICT:
             return Conflict("another write came first")
+        if outcome == core.FORGOTTEN:
+            return Forgotten()
         if outcome == core.LIMITED:
             return Limited()
         if outcome == core.DEAD_SLOT:

@@ -10,71 +10,72 @@ from torchrl.data import ReplayBuffer
 from trl_shared.hogwild.parameters import SharedParameters
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.replay.storage import SharedStorage
-from trl_shared.replay.support import unsupported
 from trl_shared.ring.base import BUFFER, PARAMETERS, AnyRing
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import real_number
 from trl_shared.rpc import fallback
-from trl_shared.rpc.group import GroupLink
+from trl_shared.rpc.frames import Link
+from trl_shared.rpc.group import GroupLink, check_no_secrets
 from trl_shared.rpc.remote_ring import RemoteRing
-from trl_shared.rpc.session import Session
+from trl_shared.rpc.session import TIMEOUT, Session
 from trl_shared.rpc.shards import ShardedRing
+from trl_shared.rpc.zeromq import access, addresses
+from trl_shared.rpc.zeromq.link import AddressLink
 
 _Worker = str | WorkerInfo
-_TIMEOUT = 60.0
 _LONGEST = 1e6  # seconds; the agent counts milliseconds in 32 bits
 
 
 def connect(
-    address: str | Sequence[str] | None = None,
+    address: str | int | Sequence[str | int] | None = None,
     *,
     worker: _Worker | Sequence[_Worker] | None = None,
     name: str | None = None,
     kind: str | None = None,
+    token: str | None = None,
+    encrypt: bool = False,
     transport: str = "auto",
     timeout: float | None = None,
     pipeline: bool = False,
     readonly: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Returns a buffer that a worker of this process's torch RPC group serves.
+    """Returns a buffer that another process serves.
 
     It has the methods of a local one. Its `transport` says "shm" or "network".
 
     Args:
-        worker: the worker's name. With several, their buffers are the shards of one.
-        name: which buffer, if the worker serves several; otherwise the one that it served last.
+        address: the server's "host:port". With several, their buffers are the shards of one.
+        worker: in place of an address, the name of a worker in this process's torch RPC group.
+        name: which buffer, if the server has several; otherwise the one that it served last.
         kind: "buffer", or "parameters" for a `SharedParameters`. If not given, a buffer, unless
             only parameters are served just then.
+        token: for an address; the default is found as by `serve`.
+        encrypt: refuse a server that does not encrypt. One that does is followed in any case.
         transport: "auto" maps the memory if the buffer is on this machine; "network" never does.
-        timeout: seconds to wait for the worker to serve, and later for any one reply; 60 if not
-            given.
+        timeout: seconds to wait for the server, and later for any one reply, through a restart
+            if need be; 60 if not given.
         pipeline: over the network, `extend` and `add` return before their rows arrive, with -1
             for each index. `flush()` and `close()` wait for them.
         readonly: make every write through this handle raise `PermissionError`.
-        address: not supported yet.
         kwargs: the keywords that belong to one process: `batch_size`, `sampler`, `transform`...
 
     Example:
         >>> import trl_shared
-        >>> from torch.distributed import rpc
-        >>> rpc.init_rpc("buffer0", rank=0, world_size=1)
-        >>> with trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(1000)):
-        ...     rb = trl_shared.rpc.connect(worker="buffer0", transport="network", batch_size=2)
+        >>> with trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(1000), 0) as server:
+        ...     rb = trl_shared.rpc.connect(server.address, transport="network", batch_size=2)
         ...     _ = rb.add({"reward": 1.0})
         ...     rb.sample()["reward"]
         tensor([1., 1.])
-        >>> rpc.shutdown()
     """
-    if address is not None:
-        raise unsupported("connecting to an address", "call init_rpc, then connect(worker=...)")
+    links = _links(address, worker, token, encrypt)
     if transport not in ("auto", "network"):
         raise ValueError(f'transport must be "auto" or "network", not {transport!r}')
-    seconds = _TIMEOUT if timeout is None else real_number("timeout", timeout, 0, float("inf"))
-    kinds = _kinds(kind, bool(kwargs or pipeline) or len(_names(worker)) > 1)
+    seconds = TIMEOUT if timeout is None else real_number("timeout", timeout, 0, float("inf"))
+    kinds = _kinds(kind, bool(kwargs or pipeline) or len(links) > 1)
     deadline, shards = Deadline(seconds := min(seconds, _LONGEST)), []
     with contextlib.ExitStack() as on_error:
-        for link in map(GroupLink, _names(worker)):
+        for link in links:
             remote = RemoteRing(
                 Session.open(link, name, kinds, seconds, deadline), readonly, pipeline
             )
@@ -94,6 +95,17 @@ def _kinds(kind: str | None, needs_buffer: bool) -> list[str]:
     if needs_buffer:
         raise TypeError("parameters take no shards, pipeline= or buffer's keywords; leave them out")
     return [PARAMETERS]
+
+
+def _links(address: Any, worker: Any, token: str | None, encrypt: bool) -> Sequence[Link]:
+    if (address is None) == (worker is None):
+        raise TypeError("connect() needs a server's address or worker=, and not both")
+    if address is None:
+        check_no_secrets(token, encrypt)
+        return [GroupLink(name) for name in _names(worker)]
+    places = address if isinstance(address, list | tuple) and address else [address]
+    secret = access.given_token(token)
+    return [AddressLink([addresses.parse(place)], secret, bool(encrypt)) for place in places]
 
 
 def _names(worker: Any) -> list[str]:

@@ -32,6 +32,10 @@ class Directory:
                 self._ended.add(service.id)
             self._services = {key: s for key, s in self._services.items() if s is not service}
 
+    def farewell(self) -> Frame:
+        """Tells a client that it need not wait for the rings that were shut down."""
+        return frames.encode([frames.FAREWELL, None, sorted(self._ended)]), None
+
     def answer(self, frame: Frame) -> Frame:
         """At once: a request that would have to wait is told to come later."""
         try:
@@ -46,10 +50,10 @@ class Directory:
             seconds = real_number("a wait", seconds, 0, frames.LONGEST_WAIT)
         except Exception as error:
             return reply(_refusal(error))
-        if service is None:
+        if service is None or not seconds:
             return reply(attempt()[0])
         try:
-            service.parking.run(attempt, reply, seconds)
+            service.parking.run(attempt, reply, seconds, 0 if frame[1] is None else frame[1].size)
         except ValueError:  # closed under this request
             reply(_refusal(_gone(service.has_ended)))
 
@@ -93,7 +97,7 @@ def _attempt(
 
 def _gone(has_ended: bool) -> Exception:
     if has_ended:
-        return ShutDown("the buffer has been shut down, and is no longer served")
+        return ShutDown(frames.ENDED)
     return ConnectionError("the buffer's server has been closed; serve it, and connect again")
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.ring import Ring
+from trl_shared.rpc.frames import Link
 from trl_shared.rpc.remote_ring import RemoteRing
+from trl_shared.rpc.session import TIMEOUT, Session
 from trl_shared.shm.segment import Segment, places_for
 
 
@@ -31,9 +33,16 @@ def nearest(remote: RemoteRing) -> AnyRing:
         before = ring.count(core.STREAMS)
         start, end = remote.session.call("prove")[0]
         if before <= start and end <= ring.count(core.STREAMS):
+            remote.session.link.close()  # only a copy elsewhere needs it again
             return ring
         ring.close()
     return remote
+
+
+def reduce(link: Link, greeting: dict[str, Any], ring: Ring) -> tuple[Any, ...]:
+    """For a pickle of the served ring itself."""
+    ring.segment.pin()
+    return _reopened, (RemoteRing(Session(link, TIMEOUT, greeting), ring.readonly, False),)
 
 
 def _reopened(remote: RemoteRing) -> AnyRing:

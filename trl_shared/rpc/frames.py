@@ -8,12 +8,15 @@ from typing import Any, Protocol
 
 from trl_shared.ring import errors
 from trl_shared.ring.packed import Bytes
+from trl_shared.shm.records import MAX_RECORD_BYTES
 
 VERSION = 1
 MAX_PAYLOAD = 1 << 30
+MAX_HEADER = MAX_RECORD_BYTES + 4096  # room for any schema
 LONGEST_WAIT = 0.5  # seconds for which a server keeps a request before it says "later"
 
-OK, LATER, ERROR = range(3)
+OK, LATER, ERROR, FAREWELL = range(4)
+ENDED = "the buffer has been shut down, and is no longer served"
 
 Frame = tuple[bytes, Bytes | None]
 
@@ -25,7 +28,8 @@ _encode, _decode = json.JSONEncoder(separators=(",", ":")).encode, json.JSONDeco
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
-        *(errors.Conflict, errors.DeadSlot, errors.Limited, errors.NoRows, errors.ShutDown),
+        *(errors.Conflict, errors.DeadSlot, errors.Forgotten, errors.Limited),
+        *(errors.NoRows, errors.ShutDown),
         *(ConnectionError, TimeoutError, OSError),
         *(IndexError, KeyError, MemoryError, TypeError, ValueError, RuntimeError),
     )
@@ -35,12 +39,24 @@ _ERRORS: dict[str, type[Exception]] = {
 class Link(Protocol):
     """A transport's way to one server. It pickles, and its `str` names the server."""
 
+    reconnects: bool  # whether a call that failed may succeed later
+
     def call(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
         """Returns the reply, or raises `ConnectionError` or `TimeoutError`. Answers Ctrl-C."""
+
+    def close(self) -> None: ...
 
 
 class Unsent(ConnectionError):
     """The request never left this process, so it has certainly changed nothing."""
+
+
+class NoAnswer(ConnectionError, TimeoutError):
+    """The server is down or cut off. A client that waits for it cannot tell which."""
+
+
+class Unreachable(Unsent, NoAnswer):
+    pass
 
 
 class WrongVersion(ConnectionError):
@@ -52,6 +68,8 @@ def encode(items: list[Any]) -> bytes:
 
 
 def decode(header: bytes) -> Any:
+    if len(header) > MAX_HEADER:
+        raise ValueError(f"a header has at most {MAX_HEADER:,} bytes, not {len(header):,}")
     if header.startswith(_PREFIX):
         return _decode(header[len(_PREFIX) :].decode())[0]
     if not header.startswith(_MAGIC):

@@ -46,6 +46,11 @@ def _leave() -> None:
         rpc.shutdown(graceful=False)
 
 
+def check_no_secrets(token: str | None, encrypt: bool) -> None:
+    if token is not None or encrypt:
+        raise ValueError("torch RPC has no token and no encryption; for those, use an address")
+
+
 def check_member() -> None:
     if _has_parents_agent:
         raise Unsent(
@@ -56,14 +61,18 @@ def check_member() -> None:
     if not _is_current_rpc_agent_set():
         raise Unsent(
             "this process is in no torch RPC group; start it with torchrun and call "
-            "torch.distributed.rpc.init_rpc first. On the buffer's own machine, "
-            "trl_shared.attach(name) needs no group"
+            "torch.distributed.rpc.init_rpc first, or serve on an address. On the buffer's own "
+            "machine, trl_shared.attach(name) needs no group"
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class GroupLink:
     worker: str
+    reconnects = False
+
+    def close(self) -> None:
+        pass
 
     def __str__(self) -> str:
         return f"worker {self.worker!r}"

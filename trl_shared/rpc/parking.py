@@ -8,8 +8,11 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import deadline as clock
+from trl_shared.ring.limits import UNBOUNDED
 from trl_shared.ring.ring import Ring
 from trl_shared.rpc.frames import Frame
+
+MAX_PARKED_BYTES = 256 << 20
 
 
 class Later(Exception):
@@ -34,6 +37,7 @@ class _Parked:
     reply: Callable[[Frame], None]
     end: float
     later: Later
+    size: int  # of the payload that it keeps
 
 
 class Parking:
@@ -45,7 +49,9 @@ class Parking:
         self._thread = threading.Thread(target=self._watch, name="trl_shared parking", daemon=True)
         self._thread.start()
 
-    def run(self, attempt: _Attempt, reply: Callable[[Frame], None], seconds: float) -> None:
+    def run(
+        self, attempt: _Attempt, reply: Callable[[Frame], None], seconds: float, size: int
+    ) -> None:
         end = time.monotonic() + seconds
         for is_last in (False, False, True):
             operation = self._ring.state().operation
@@ -56,10 +62,16 @@ class Parking:
                 # The goal first: any commit that the check below misses then wakes the watcher.
                 self._ring.native.await_goal(operation, *later.goal, 0)
                 if is_last or self._ring.state().operation == operation:
-                    self._parked.append(_Parked(attempt, reply, end, later))
-                    self._changed.notify()
-                    return
+                    return self._park(_Parked(attempt, reply, end, later, size), frame)
         reply(frame)
+
+    def _park(self, request: _Parked, not_yet: Frame) -> None:
+        if request.size and request.size + sum(r.size for r in self._parked) > MAX_PARKED_BYTES:
+            # It only waits for its time to run out, and its client then sends it again.
+            never = Later(None, (True, UNBOUNDED), object())
+            request = _Parked(lambda: (not_yet, never), request.reply, request.end, never, 0)
+        self._parked.append(request)
+        self._changed.notify()
 
     def close(self) -> None:
         """Gives each request one more attempt, and its reply."""

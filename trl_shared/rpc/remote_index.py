@@ -37,12 +37,8 @@ class RemoteIndex(PackedIndex):
         if is_queue:
             ring.check_writable()
         order = _order(self._kind, rule, terms, count, output)
-        try:
-            _, drawn, data = ring.session.ask("draw", (ring.session.who, order, seed), None)
-        except TimeoutError as error:
-            if is_queue:  # a loop that goes on after a TimeoutError would miss rows in silence
-                raise ConnectionError(f"{error} A batch of the queue may have been lost") from None
-            raise
+        arguments = ring.session.who, order, seed
+        _, drawn, data, _ = ring.session.ask("draw", arguments, None, once=bool(is_queue))
         # Whatever the server says, outputs hold no more than `count`.
         return min(drawn, count), packed.given(data)
 

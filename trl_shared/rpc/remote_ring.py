@@ -18,6 +18,7 @@ from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
 from trl_shared.rpc import frames, sizes, writes
 from trl_shared.rpc.pipeline import Pipeline
+from trl_shared.rpc.receipts import Receipts
 from trl_shared.rpc.remote_index import RemoteIndex
 from trl_shared.rpc.session import Session
 from trl_shared.shm.forks import renew_after_fork
@@ -30,7 +31,7 @@ class RemoteRing(AnyRing):
 
     def __init__(self, session: Session, readonly: bool, pipelined: bool) -> None:
         greeting = session.greeting
-        self.session = session
+        self.session, self.receipts = session, Receipts(session)
         self.settings = Settings.checked(**greeting["settings"])
         self.readonly = readonly or greeting["readonly"]
         self.id, self.kind = greeting["id"], greeting["kind"]
@@ -53,7 +54,7 @@ class RemoteRing(AnyRing):
             if not self.closed:
                 self.flush()
         finally:
-            self.session.closed = True
+            self.session.close()
 
     @property
     def closed(self) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from trl_shared._native import core
 from trl_shared.ring import gate, packed
 from trl_shared.ring.draws import MAX_ALPHA, Marks, Rule, Terms, as_outputs, bytes_per_slice
-from trl_shared.ring.errors import NoRoom, ShutDown
+from trl_shared.ring.errors import Forgotten, NoRoom, ShutDown
 from trl_shared.ring.limits import UNBOUNDED, Limit
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.ring import Ring
@@ -31,6 +31,7 @@ from trl_shared.rpc.parking import Later, Parking
 
 _Reply = tuple[Any, Bytes | None]
 _LARGEST = float(np.finfo(np.float32).max)
+_LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
 
 
 class Service:
@@ -40,6 +41,7 @@ class Service:
         self.has_ended = False  # whether it was shut down when its server closed
         self.parking = Parking(ring)
         self._defaults = defaults
+        self._writers = 0  # at least so many have enrolled
         self._indexes = IndexPool(ring)
         self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
 
@@ -88,25 +90,42 @@ class Service:
 
     # Writes
 
-    def _on_append(self, payload: Bytes, batches: list[list[int]], tickets: list[int]) -> _Reply:
-        """`tickets` gets each batch's first. It is the request's own, so a retry goes on."""
+    def _on_enrol(self, _: Bytes) -> _Reply:
+        return self.ring.new_writer(), None
+
+    def _on_append(
+        self, payload: Bytes, batches: list[list[int]], tickets: list[int], *receipt: int
+    ) -> _Reply:
+        """`tickets` gets each batch's first. It is the request's own, so a retry goes on.
+
+        A `receipt` is the writer, and the first batch's sequence number.
+        """
         ring, schema, start = self.ring, self.ring.require_schema(), 0
+        most = sizes.most_rows(schema)
         for number, (rows, stream, at, has_priorities) in enumerate(batches):
-            parts = sizes.of_append(
-                schema, _count(rows, 1, sizes.most_rows(schema)), has_priorities
-            )
+            parts = sizes.of_append(schema, _count(rows, 1, most), has_priorities)
             data = payload[start : (start := start + packed.packed_size(parts))]
             if number < len(tickets):
                 continue
             *sources, priorities = packed.pieces(data, parts)
             if has_priorities:
                 _check_priorities(priorities, rows * schema.lane_count)
+            writer, given = GivenStream(stream), priorities * bool(has_priorities)
+            own = receipt and self._receipt(receipt[0], receipt[1] + number)
             try:
-                writer, given = GivenStream(stream), priorities * bool(has_priorities)
-                tickets.append(ring.append(sources, rows, 0, 0, at, writer, given))
+                tickets.append(ring.append(sources, rows, 0, 0, at, writer, given, None, own))
             except TimeoutError as error:
                 raise self._later(tickets, error, ("append", rows)) from None
+            except Forgotten:
+                if not tickets:
+                    raise
+                break  # the client must hear of those, and then sends the rest again
         return tickets, None
+
+    def _receipt(self, writer: int, sequence: int) -> tuple[int, int]:
+        if not 0 < writer <= self._writers:
+            self._writers = self.ring.count(core.REMOTE_WRITERS)
+        return _count(writer, 1, self._writers), _count(sequence, 1, _LAST_SEQUENCE)
 
     def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
         schema = self.ring.require_schema()

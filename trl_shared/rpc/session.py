@@ -2,19 +2,34 @@
 
 import secrets
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from trl_shared.ring.deadline import Deadline, current_deadline
-from trl_shared.ring.errors import closed_handle
+from trl_shared.ring.errors import Forgotten, ShutDown, closed_handle
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.state import State
 from trl_shared.rpc import frames
-from trl_shared.rpc.frames import Link, Unsent
+from trl_shared.rpc.frames import Frame, Link, Unsent
 
+TIMEOUT = 60.0  # seconds for a reply, unless the user says otherwise
 GRACE = 1.0  # seconds that a round trip gets even when its call has no time left
 _RETRY = 0.1
+_RESERVING = 5.0  # seconds for a server that is back to serve all of its rings again
 
 _CHANGES = {"append", "edit", "restart", "shutdown", "update"}
+# Made twice, these would undo or take what came between. An append has a receipt.
+_ONCE = {"claim", "edit", "restart"}
+
+
+class Answer(NamedTuple):
+    is_met: bool
+    result: Any
+    payload: Bytes | None
+    was_repeated: bool  # the server may have had the request more than once
+
+
+class _NotServed(Unsent):
+    pass
 
 
 class Session:
@@ -24,6 +39,7 @@ class Session:
         self.closed = False
         self._id = greeting.get("id")
         self._state = [0] * len(State._fields)
+        self._has_ended = False  # the server has said that the ring is shut down
 
     @classmethod
     def open(
@@ -41,6 +57,10 @@ class Session:
                 )
             time.sleep(min(_RETRY, deadline.left() or 0))
 
+    def close(self) -> None:
+        self.closed = True
+        self.link.close()
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.closed:
             raise closed_handle()
@@ -54,31 +74,81 @@ class Session:
     def call(
         self, request: str, *arguments: Any, payload: Bytes | None = None
     ) -> tuple[Any, Bytes | None]:
-        return self.ask(request, arguments, payload)[1:]
+        return self.ask(request, arguments, payload)[1:3]
 
     def ask(
-        self, request: str, arguments: Any, payload: Bytes | None, wait: float = 0
-    ) -> tuple[bool, Any, Bytes | None]:
-        """Whether the request was met within `wait` seconds, its result, and its payload."""
-        if self.closed:
-            raise closed_handle()
+        self,
+        request: str,
+        arguments: Any,
+        payload: Bytes | None,
+        wait: float = 0,
+        once: bool = False,
+    ) -> Answer:
+        """Gives the server `wait` seconds to meet the request, and outlasts its restart."""
         timeout = self.timeout
         if (deadline := current_deadline.get()) and (left := deadline.left()) is not None:
             timeout = min(timeout, left - wait)
+        timeout = wait + max(timeout, GRACE)
         frame = frames.encode([request, self._id, wait, *arguments]), payload
-        try:
-            header, data = self.link.call(frame, wait + max(timeout, GRACE), wait > 0)
-        except (ConnectionError, TimeoutError) as error:
-            if request not in _CHANGES or isinstance(error, Unsent):
+        end, was_sent = time.monotonic() + timeout, False
+        while True:
+            try:
+                status, result, data = self._attempt(frame, timeout, wait > 0)
+                return Answer(status == frames.OK, result, data, was_sent)
+            except Forgotten:
+                if was_sent:
+                    raise unknown_outcome(forgotten(self.link)) from None
                 raise
-            raise type(error)(
-                f"{error}. The outcome of this write is unknown: it is in the buffer whole or not "
-                "at all, and may yet arrive"
-            ) from None
-        status, state, result = frames.decode(header)
+            except _Refusal as refusal:
+                raise refusal.args[0] from None
+            except (ConnectionError, TimeoutError) as error:
+                was_sent |= not isinstance(error, Unsent)
+                if isinstance(error, _NotServed):
+                    end = min(end, time.monotonic() + _RESERVING)
+                if self.link.reconnects and (self._has_ended or self.state.shut_down):
+                    raise ShutDown(frames.ENDED) from None
+                is_spent = was_sent and (once or request in _ONCE)
+                if is_spent or time.monotonic() >= end or not self.link.reconnects:
+                    if was_sent and request in _CHANGES:
+                        raise unknown_outcome(error) from None
+                    if is_spent:  # a loop that goes on after a TimeoutError would miss it
+                        raise ConnectionError(f"{error}. A batch may have been lost") from None
+                    raise
+            time.sleep(_RETRY)
+            timeout = max(end - time.monotonic(), wait + _RETRY)
+
+    def _attempt(self, frame: Frame, timeout: float, may_wait: bool) -> tuple[int, Any, Any]:
+        if self.closed:
+            raise closed_handle()
+        header, data = self.link.call(frame, timeout, may_wait)
+        try:
+            status, state, result = frames.decode(header)
+        except frames.WrongVersion as error:
+            raise _Refusal(error) from None
+        if status == frames.FAREWELL:
+            self._has_ended |= self._id in result
+            raise Unsent(f"{self.link} has been closed")
         if status == frames.ERROR:
-            refusal = frames.error_from(result)
-            is_gone = type(refusal) is ConnectionError
-            raise ConnectionError(f"{self.link}: {refusal}") if is_gone else refusal
+            cause = frames.error_from(result)
+            self._has_ended |= isinstance(cause, ShutDown)
+            if type(cause) is ConnectionError:
+                raise _NotServed(f"{self.link}: {cause}")
+            raise cause if isinstance(cause, Forgotten) else _Refusal(cause)
         self._state = state or self._state
-        return status == frames.OK, result, data
+        return status, result, data
+
+
+class _Refusal(Exception):
+    """Carries the server's error past the handling of the link's, which may be of its type."""
+
+
+def forgotten(link: Link) -> ConnectionError:
+    return ConnectionError(f"{link} has had too many new writers since it last heard from this one")
+
+
+def unknown_outcome(error: OSError) -> OSError:
+    kinds = frames.NoAnswer, TimeoutError, ConnectionError
+    return next(kind for kind in kinds if isinstance(error, kind))(
+        f"{error}. The outcome of this write is unknown: it is in the buffer whole or not at all, "
+        "and may yet arrive"
+    )

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trl_shared.ring import deadline as clock
 from trl_shared.ring import gate, packed
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.errors import Forgotten, ShutDown
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.rpc import sizes
 from trl_shared.rpc.frames import LONGEST_WAIT
+from trl_shared.rpc.session import forgotten, unknown_outcome
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing
@@ -31,24 +32,40 @@ def append(
 ) -> list[int]:
     """Writes the batches in order, and returns each one's first ticket."""
     tickets: list[int] = []
-    patience = None
+    session, patience, may_be_in = ring.session, None, False
     wait = 0 if ring.is_unlimited else deadline.within(LONGEST_WAIT)
-    while True:
-        is_done, result, _ = ring.session.ask("append", (batches, []), payload, wait)
-        if is_done:
-            return [*tickets, *result]
-        (done, cause), schema = result, ring.require_schema()
-        parts = (sizes.of_append(schema, b.rows, b.has_priorities) for b in batches[: len(done)])
-        payload = payload[sum(map(packed.packed_size, parts)) :]
-        tickets, batches = tickets + done, batches[len(done) :]
-        patience = patience or _Patience(ring, deadline)
-        wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
+    receipt = ring.receipts.take()
+    unused = receipt and [receipt[0], receipt[1] + len(batches)]
+    try:
+        while True:
+            try:
+                answer = session.ask("append", (batches, [], *receipt), payload, wait)
+            except Forgotten:
+                unused = []
+                if may_be_in:
+                    raise unknown_outcome(forgotten(session.link)) from None
+                return tickets + append(ring, batches, payload, deadline)
+            done, cause = (answer.result, None) if answer.is_met else answer.result
+            if len(done) == len(batches):
+                return [*tickets, *done]
+            schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
+            parts = (
+                sizes.of_append(schema, b.rows, b.has_priorities) for b in batches[: len(done)]
+            )
+            payload = payload[sum(map(packed.packed_size, parts)) :]
+            tickets, batches = tickets + done, batches[len(done) :]
+            receipt = receipt and [receipt[0], receipt[1] + len(done)]
+            if not answer.is_met:
+                patience = patience or _Patience(ring, deadline)
+                wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
+    finally:
+        ring.receipts.give_back(unused)
 
 
 def edit(ring: "RemoteRing", arguments: Any, payload: packed.Bytes, deadline: Deadline) -> int:
     patience, wait = _Patience(ring, deadline), 0.0
     while True:
-        is_done, result, _ = ring.session.ask("edit", arguments, payload, wait)
+        is_done, result, *_ = ring.session.ask("edit", arguments, payload, wait)
         if is_done:
             return int(result)
         wait = patience.next_wait(result[1], 0)

@@ -1,0 +1,160 @@
+"""The server's end. One thread answers every client, and never waits for any."""
+
+import contextlib
+import errno
+import hmac
+import os
+import secrets
+import socket
+import threading
+from functools import partial
+
+import zmq
+
+from trl_shared.rpc.directory import Directory
+from trl_shared.rpc.frames import Frame
+from trl_shared.rpc.zeromq import wire
+from trl_shared.rpc.zeromq.access import Token
+from trl_shared.rpc.zeromq.addresses import WILDCARDS, Address
+
+_FAREWELLS = 4096  # how many of the latest connections are remembered, to be told of the end
+_LINGER_MS = 1000  # for the last replies to leave
+_BACKLOG = 4096
+
+_lock = threading.RLock()
+_listeners: dict[Address, "Listener"] = {}
+
+
+class Listener:
+    def __init__(self, family: int, address: Address, token: Token, encrypt: bool) -> None:
+        self.directory = Directory()
+        self.users = 0
+        self._credentials = token.credentials(encrypt)
+        tcp = _listen(family, address)
+        self.address = Address(*tcp.getsockname()[:2])
+
+        self._context: zmq.Context[wire.Socket] = zmq.Context()
+        doorman = wire.new_socket(self._context, zmq.REP)
+        doorman.bind("inproc://zeromq.zap.01")  # before the port: with none, ZeroMQ lets all in
+        self._router = wire.new_socket(self._context, zmq.ROUTER)
+        token.guard(self._router, encrypt)
+        self._router.bind("inproc://replies")
+        self._router.use_fd = tcp.detach()
+        self._router.bind(f"tcp://{self.address}")
+
+        # A socket belongs to one thread, so the others' replies go through this one.
+        self._inner, self._inner_lock = self._context.socket(zmq.DEALER), threading.Lock()
+        self._inner.routing_id = self._inner_id = b"inner" + secrets.token_bytes(16)
+        self._inner.connect("inproc://replies")
+        self._thread = threading.Thread(target=self._answer, name="trl_shared server", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._admit, args=[doorman], daemon=True).start()
+
+    def _admit(self, doorman: wire.Socket) -> None:
+        """Answers ZeroMQ's question about each new connection (RFC 27)."""
+        with doorman, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                version, number, _, _, _, *given = doorman.recv_multipart()
+                is_right = hmac.compare_digest(b"\0".join(given), b"\0".join(self._credentials))
+                status = b"200" if is_right else b"400"
+                doorman.send_multipart([version, number, status, b"", b"", b""])
+
+    def _answer(self) -> None:
+        router = self._router
+        recent: dict[bytes, None] = {}
+        while True:
+            if (peer := router.recv()) != self._inner_id:
+                if recent.pop(peer, True) and len(recent) == _FAREWELLS:
+                    del recent[next(iter(recent))]
+                recent[peer] = None
+                self.directory.answer_later(wire.receive(router), partial(self._reply, peer))
+            elif peer := router.recv():
+                self._reply(peer, wire.receive(router))
+            else:
+                break
+        for peer in recent:
+            self._reply(peer, self.directory.farewell())
+        router.close(_LINGER_MS)
+
+    def _reply(self, peer: bytes, frame: Frame) -> None:
+        """ZeroMQ drops it if that peer has gone, or does not read."""
+        if threading.get_ident() == self._thread.ident:
+            self._router.send(peer, wire.MORE)
+            return wire.send(self._router, frame)
+        with self._inner_lock:
+            if not self._inner.closed:
+                self._inner.send(peer, wire.MORE)
+                wire.send(self._inner, frame)
+
+    def release(self) -> None:
+        with _lock:
+            self.users -= 1
+            if not self.users:
+                del _listeners[self.address]
+                with self._inner_lock:
+                    self._inner.send(b"")
+                    self._inner.close(-1)
+                self._thread.join()
+                self._context.term()
+
+
+def listener_on(address: Address, token: Token, encrypt: bool) -> Listener:
+    """This process's, if it listens there already. The caller releases it."""
+    try:
+        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    except socket.gaierror as error:
+        raise OSError(f"cannot listen on {address}: {error.strerror}; check the host") from None
+    address = Address(str(place[0]), address.port)
+    with _lock:
+        listener = _listeners.get(address) or Listener(family, address, token, encrypt)
+        if listener._credentials != token.credentials(encrypt):
+            raise ValueError(
+                f"this process serves on {address} with another token or encrypt=; pass the same, "
+                "or use another port"
+            )
+        _listeners[listener.address] = listener
+        listener.users += 1
+    return listener
+
+
+def _listen(family: int, address: Address) -> socket.socket:
+    try:
+        both = address.host == "::"
+        tcp = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except OSError as error:
+        advice = "end the other server, or use another port"
+        if error.errno != errno.EADDRINUSE:
+            advice = "give an address of this machine, and a port from 1024 up"
+        cause = os.strerror(error.errno or errno.EINVAL)
+        raise OSError(error.errno, f"cannot listen on {address}: {cause}; {advice}") from None
+    tcp.setblocking(False)
+    return tcp
+
+
+def _is_ours(fd: int) -> bool:
+    # With SOCK_NONBLOCK, Python leaves the descriptor's own mode alone.
+    found = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+    try:
+        if found.family not in (socket.AF_INET, socket.AF_INET6):
+            return False
+        host, port = found.getsockname()[:2]
+        is_tcp = found.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        return is_tcp and any(Address(own, port) in _listeners for own in (host, *WILDCARDS))
+    finally:
+        found.detach()
+
+
+def _after_fork() -> None:
+    """A child that kept the sockets would hide the server's death, and hold its port."""
+    global _lock
+    _lock = threading.RLock()
+    if _listeners:
+        with open(os.devnull) as nothing:
+            for fd in map(int, os.listdir("/proc/self/fd")):
+                with contextlib.suppress(OSError):  # no socket
+                    if _is_ours(fd):
+                        os.dup2(nothing.fileno(), fd, inheritable=False)
+    _listeners.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
