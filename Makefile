@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SECONDS_EACH ?= 60
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test lint bench model
+.PHONY: demo test lint bench model fuzz
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,9 @@ bench: $(VENV)/.has-bench $(CORE)
 
 model: $(VENV)/.has-dev
 	MODEL=all $(BIN)/python -m pytest -v tests/model
+
+fuzz: $(VENV)/.has-dev $(VENV)/.has-fuzz $(CORE)
+	$(BIN)/python -m tests.fuzz.frames -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -6,7 +6,7 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import loading, measure, network, on_ray, sampling, weights
+from benchmarks import loading, measure, network, on_address, on_ray, sampling, weights
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
@@ -22,10 +22,12 @@ PRIORITY_TARGETS = [
     ("drop-in", 2.0, "cpprb MP", ("small", "wide")),
 ]
 REMOTE_TARGETS = [
-    ("trl_shared", 1 / 1.25, "bare RPC", ("small", "wide", "pixels")),
-    ("trl_shared", 1.8, "TorchRL remote", ("small", "wide")),
+    ("group", 1 / 1.25, "bare RPC", ("small", "wide", "pixels")),
+    ("group", 1.8, "TorchRL remote", ("small", "wide")),
+    ("address", 1 / 1.5, "bare ZeroMQ", ("small", "wide", "pixels")),
+    ("address", 5.0, "TorchRL remote", ("small", "wide")),
 ]
-PIPELINE_TARGETS = [("pipelined", 5.0, "TorchRL remote", ("small", "wide"))]
+PIPELINE_TARGETS = [(way, 5.0, "TorchRL remote", ("small", "wide")) for way in ("group", "address")]
 SLICE_ROWS = 10**4, 10**6, 10**7
 SLICE_TARGET = 10.0
 MAX_SLICE_GROWTH = 2
@@ -92,9 +94,12 @@ def waiting(_: list[Workload], seconds: float) -> list[str]:
 
 
 def remote(workloads: list[Workload], seconds: float) -> list[str]:
-    times, pipelined, costs = network.run(workloads, seconds)
-    missed = too_slow(times, REMOTE_TARGETS) + too_slow(pipelined, PIPELINE_TARGETS)
-    show("Processor µs that each call costs the server", costs)
+    tables = network.run(workloads, seconds)
+    missed = too_slow(tables["calls"], REMOTE_TARGETS)
+    missed += too_slow(tables["pipelined"], PIPELINE_TARGETS)
+    show("Processor µs that each call costs the server", tables["costs"])
+    if tables["crowd"]:
+        show(f"{on_address.CLIENTS} clients at once, on an address", tables["crowd"])
     return missed
 
 

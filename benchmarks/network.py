@@ -1,5 +1,6 @@
-"""A buffer in another process of a torch RPC group, over TCP on loopback."""
+"""A buffer in another process, by torch RPC and by ZeroMQ, over TCP on loopback."""
 
+import collections
 import multiprocessing
 import os
 import tempfile
@@ -15,12 +16,13 @@ from torch.distributed import rpc
 from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer
 
 import trl_shared
-from benchmarks import contenders, measure
+from benchmarks import contenders, measure, on_address
 from benchmarks.contenders import Call
 from benchmarks.report import Table
 from benchmarks.workloads import EXTEND_ROWS, Workload
 
 SERVER = "buffer"
+STOCK = "TorchRL remote"
 BURST = 50  # pipelined writes between two flushes
 
 _held: dict[str, Any] = {}
@@ -42,15 +44,18 @@ def _run_server(store: str) -> None:
     rpc.shutdown()
 
 
-def _set_up(workload: Workload) -> None:
+def _set_up(workload: Workload) -> tuple[str, str, int]:
+    """Returns the plain and the encrypted server's addresses, and the bare one's port."""
     torch.set_num_threads(1)
-    if "server" in _held:
-        _held["server"].close()
+    _close()
     storage = LazyTensorStorage(workload.capacity)
     stock = RemoteTensorDictReplayBuffer(storage=storage, batch_size=workload.batch_size)
     _held["stock"] = contenders.fill(contenders.TorchRL(stock, workload)).buffer
-    _held["server"] = trl_shared.rpc.serve(contenders.fill(contenders.ours(workload)).buffer)
     _held["bytes"] = torch.zeros(workload.batch_size * workload.row_bytes, dtype=torch.uint8)
+    serve = partial(trl_shared.rpc.serve, contenders.fill(contenders.ours(workload)).buffer)
+    plain, encrypted = (serve(0, on_address.TOKEN, encrypt) for encrypt in (False, True))
+    _held["servers"] = serve(), plain, encrypted
+    return plain.address, encrypted.address, on_address.echo(len(_held["bytes"]))
 
 
 def _take(_: torch.Tensor) -> None:
@@ -77,58 +82,65 @@ def _server_cost(call: Call, count: int) -> float:
     return (_remote(time.process_time)() - start) / count * 1e6
 
 
-def _measure(workload: Workload, seconds: float) -> tuple[Table, Table, Table]:
-    _remote(_set_up, workload)()
-    connect = partial(trl_shared.rpc.connect, worker=SERVER, transport="network")
-    ours, pipelined = connect(batch_size=workload.batch_size), connect(pipeline=True)
+def _burst(rb: Any, rows: TensorDict) -> None:
+    for _ in range(BURST):
+        rb.extend(rows)
+    rb.flush()
+
+
+def _measure(workload: Workload, seconds: float, tables: dict[str, Table]) -> None:
+    plain, encrypted, port = _remote(_set_up, workload)()
+    name, sent = workload.name, EXTEND_ROWS * workload.row_bytes
     rows = TensorDict(workload.rows(EXTEND_ROWS), [EXTEND_ROWS])
-    extends = {
-        "trl_shared": partial(ours.extend, rows.clone()),
-        "bare RPC": _remote(
-            _take, torch.zeros(EXTEND_ROWS * workload.row_bytes, dtype=torch.uint8)
-        ),
-        "TorchRL remote": _remote(_stock, "extend", rows.clone()),
+    ways = {
+        "group": partial(trl_shared.rpc.connect, worker=SERVER, transport="network"),
+        "address": partial(on_address.connect, plain),
+        "encrypted": partial(on_address.connect, encrypted),
     }
-    samples = {
-        "trl_shared": ours.sample,
+    ours = {way: connect(batch_size=workload.batch_size) for way, connect in ways.items()}
+    extends = {way: partial(rb.extend, rows.clone()) for way, rb in ours.items()} | {
+        "bare RPC": _remote(_take, torch.zeros(sent, dtype=torch.uint8)),
+        "bare ZeroMQ": on_address.bare(port, sent),
+        STOCK: _remote(_stock, "extend", rows.clone()),
+    }
+    samples = {way: rb.sample for way, rb in ours.items()} | {
         "bare RPC": _remote(_give),
-        "TorchRL remote": _remote(_stock, "sample"),
+        "bare ZeroMQ": on_address.bare(port, 0),
+        STOCK: _remote(_stock, "sample"),
     }
+    tables["calls"][f"extend {name}"] = measure.medians(extends, 2 * seconds)
+    tables["calls"][f"sample {name}"] = measure.medians(samples, 2 * seconds)
 
-    def burst() -> None:
-        for _ in range(BURST):
-            pipelined.extend(rows)
-        pipelined.flush()
-
-    name = workload.name
-    times = {f"remote extend {name}": measure.medians(extends, seconds)}
-    times[f"remote sample {name}"] = measure.medians(samples, seconds)
-    bursts = measure.medians({"pipelined": burst, "stock": extends["TorchRL remote"]}, seconds)
-    piped = {"pipelined": bursts["pipelined"] / BURST, "TorchRL remote": bursts["stock"]}
-    costs = {
-        "extend": _server_cost(extends["trl_shared"], 300),
-        "pipelined extend": _server_cost(burst, 20) / BURST,
-        "sample": _server_cost(ours.sample, 300),
-    }
-    return times, {f"remote extend {name}": piped}, {f"remote {name}": costs}
+    bursts = {way: partial(_burst, ways[way](pipeline=True), rows) for way in ("group", "address")}
+    times = measure.medians({**bursts, STOCK: extends[STOCK]}, seconds, 5)
+    tables["pipelined"][f"pipelined extend {name}"] = times | {w: times[w] / BURST for w in bursts}
+    for way, burst in bursts.items():
+        tables["costs"][f"{name}, {way}"] = {
+            "extend": _server_cost(extends[way], 300),
+            "pipelined extend": _server_cost(burst, 20) / BURST,
+            "sample": _server_cost(samples[way], 300),
+        }
+    if name != "pixels":
+        tables["crowd"] |= on_address.crowds(ours["address"], extends["address"], workload, seconds)
 
 
-def _run_client(store: str, workloads: list[Workload], seconds: float) -> list[Table]:
+def _run_client(store: str, workloads: list[Workload], seconds: float) -> dict[str, Table]:
     _join("client", store)
-    results = [_measure(workload, seconds) for workload in workloads]
+    tables: dict[str, Table] = collections.defaultdict(dict)
+    for workload in workloads:
+        _measure(workload, seconds, tables)
     _remote(_close)()
     rpc.shutdown()
-    return [
-        {k: v for part in parts for k, v in part.items()} for parts in zip(*results, strict=True)
-    ]
+    return tables
 
 
 def _close() -> None:
-    _held.pop("server").close()
+    for server in _held.pop("servers", ()):
+        server.close()
 
 
-def run(workloads: list[Workload], seconds: float) -> list[Table]:
-    """The times of single calls, those of pipelined writes, and what each costs the server."""
+def run(workloads: list[Workload], seconds: float) -> dict[str, Table]:
+    """Single calls, pipelined writes, what each costs the server, and many clients at once."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
         pool.submit(_run_server, f"{folder}/store")

@@ -24,6 +24,9 @@ def _measure(widths: tuple[int, ...], seconds: float) -> tuple[dict[str, float],
         weights.publish(learner)
         weights.pull(actor)
 
+    def copy() -> None:
+        actor.load_state_dict(learner.state_dict())
+
     with multiprocessing.get_context("fork").Manager() as manager:
         shared = manager.dict()
 
@@ -31,7 +34,8 @@ def _measure(widths: tuple[int, ...], seconds: float) -> tuple[dict[str, float],
             shared["weights"] = learner.state_dict()
             actor.load_state_dict(shared["weights"])
 
-        times = measure.medians({"SharedParameters": ours, "Manager dict": managed}, seconds)
+        calls = {"SharedParameters": ours, "Manager dict": managed, "one private copy": copy}
+        times = measure.medians(calls, seconds)
     return times, measure.medians({"pull": partial(weights.pull, actor)}, seconds / 5)["pull"]
 
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that makes the buffers of tests/replay remote ones, by the transport in TRANSPORT.
+"""A pytest plugin that makes the buffers of tests/replay remote ones, by the TRANSPORT given.
 
 A forked child cannot use a torch RPC group, so there threads stand in for other processes.
 """

@@ -1,5 +1,6 @@
 """G9: who gets in, what they can see, and what a bad message does."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -16,9 +17,11 @@ from tests.replay.rows import batch, ids_in
 from tests.rpc.zeromq.conftest import connect
 from tests.rpc.zeromq.relay import Relay
 from trl_shared.rpc import frames
+from trl_shared.rpc.zeromq import wire
 from trl_shared.rpc.zeromq.access import given_token
 
 SECRET = "correct horse battery staple"
+HELLO = frames.encode(["hello", None, 0, None, ["buffer"]])
 
 
 def listening(pid):
@@ -53,7 +56,7 @@ def test_plain_zeromq_socket_gets_no_answer(serve, encrypt):
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.linger = 0
         stranger.connect(f"tcp://{address}")
-        stranger.send_multipart([frames.encode(["hello", None, 0, None, ["buffer"]]), b""])
+        wire.send(stranger, (HELLO, None))
         assert not stranger.poll(300)
 
 
@@ -101,23 +104,22 @@ def test_bad_messages_are_refused_and_the_server_goes_on(command, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    hello = frames.encode(["hello", None, 0, None, ["buffer"]])
-    messages = [
-        *([b""], [hello], [hello, b"", b""], [pickle.dumps(Code()), b""]),
-        [hello + b" " * frames.MAX_HEADER, b""],
-        [frames.encode(["append", rb._rows.ring.id, 0, [[2, 1, -1, False]], []]), b"short"],
-    ]
+    append = frames.encode(["append", rb._rows.ring.id, 0, [[2, 1, -1, False]], []])
+    headers = pickle.dumps(Code()), HELLO + b" " * frames.MAX_HEADER, append
+    messages = [[len(header).to_bytes(4, "little") + header, b"short"] for header in headers]
+    messages += [[b""], [HELLO], [b"", b"", b""]]
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
         peer.linger, peer.rcvtimeo = 0, 1000 * DEADLINE
         given_token(None).present(peer, False)
         peer.connect(f"tcp://{served.address}")
         for message in messages:
             peer.send_multipart(message)
-            assert frames.decode(peer.recv_multipart()[0])[0] == frames.ERROR
+            assert frames.decode(wire.receive(peer)[0])[0] == frames.ERROR
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
     too_long = greeting + b"\x06" + (frames.MAX_PAYLOAD + 1).to_bytes(8, "big")
     for junk in (b"GET / HTTP/1.1\r\n\r\n", too_long):
-        with socket.create_connection(served.address.split(":"), 10) as raw:
+        raw = socket.create_connection(served.address.split(":"), 10)
+        with raw, contextlib.suppress(ConnectionResetError):
             raw.sendall(junk)
             while raw.recv(4096):  # until it hangs up, long before its own 30 s for a handshake
                 pass

@@ -89,7 +89,7 @@ def test_idle_and_waiting_clients_carry_on(command, processes):
     served = command("run", "--max-size=8")
     rb = connect(served.address)
     waiter = processes.start(lambda: ids_in(rb.sample(1, wait=True, timeout=DEADLINE)))
-    wait_for(lambda: rb.stats()["sample_wait_count"])
+    wait_for(lambda: rb._rows.ring.count(core.SAMPLE_WAITS))
     served.kill()
     served.start()
     rb.empty()

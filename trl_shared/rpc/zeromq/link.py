@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import secrets
+import select
 import socket
 import time
 import weakref
@@ -44,6 +45,8 @@ class _Connection:
         self.socket.monitor(name, _EVENTS)
         self.events = self.socket.context.socket(zmq.PAIR)
         self.events.connect(name)
+        self._news, self._is_over = select.poll(), False
+        self._news.register(self.events.fileno(), select.POLLIN)
         self.close = weakref.finalize(self, _close, os.getpid(), self.socket, self.events)
         self.close.atexit = False  # a thread may still be using it
         self.socket.reconnect_ivl, self.socket.ipv6 = _NEVER_MS, ":" in address.host
@@ -54,10 +57,14 @@ class _Connection:
     def next_event(self, seconds: float) -> int | None:
         if not self.events.poll(round(1000 * max(0, seconds))):
             return None
-        return int(recv_monitor_message(self.events)["event"])
+        event = int(recv_monitor_message(self.events)["event"])
+        self._is_over = bool(self.events.poll(0))  # only now is the next event news
+        return event
 
     def is_over(self) -> bool:
-        return bool(self.events.get(zmq.EVENTS) & zmq.POLLIN)
+        """Asking ZeroMQ is slow, so first asks the kernel whether it has any news."""
+        self._is_over |= bool(self._news.poll(0) and self.events.poll(0))
+        return self._is_over
 
     def last_words(self) -> Frame | None:
         return wire.receive(self.socket) if self.socket.poll(0) else None

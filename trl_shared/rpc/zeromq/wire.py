@@ -1,4 +1,4 @@
-"""A frame is one message of two parts: its header, and its payload or nothing."""
+"""A frame as one message: its header's length, its header, and its payload."""
 
 import numpy as np
 import zmq
@@ -9,7 +9,9 @@ Socket = zmq.Socket[bytes]
 
 MORE = int(zmq.SNDMORE)  # pyzmq's enums are slow
 _BYTES_WORTH_LENDING = 256 << 10  # ZeroMQ gives back what it borrows through one more thread
-_SHARED_BYTES = 8192  # a part up to this size may lie at any address, in a buffer with others
+# A longer payload is a part of its own, which ZeroMQ receives into aligned memory.
+_INLINE_BYTES = 32 << 10
+_LENGTH_BYTES = 4
 
 _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_PAYLOAD,
@@ -34,20 +36,22 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
 
 def send(socket: Socket, frame: Frame) -> None:
     header, payload = frame
-    socket.send(header, MORE)
+    start = len(header).to_bytes(_LENGTH_BYTES, "little") + header
     if payload is None:
-        socket.send(b"")
+        socket.send(start)
+    elif payload.size <= _INLINE_BYTES:
+        socket.send(start + payload.data)
     else:
+        socket.send(start, MORE)
         socket.send(payload.data, 0, payload.size < _BYTES_WORTH_LENDING)
 
 
 def receive(socket: Socket) -> Frame:
-    """A message of another shape comes out as a frame with no header."""
-    header = part = socket.recv(0, False)
-    parts = 1
-    while part.more:
-        part, parts = socket.recv(0, False), parts + 1
-    if parts != 2:
-        return b"", None
-    payload = np.frombuffer(part.buffer, np.uint8)
-    return header.bytes, payload.copy() if payload.size <= _SHARED_BYTES else payload
+    part = socket.recv(0, False)
+    start, rest = part.bytes, None
+    while part.more:  # of more than two, the last counts
+        rest = (part := socket.recv(0, False)).buffer
+    end = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if rest is None and len(start) > end:
+        rest = memoryview(bytearray(start[end:]))  # aligned, and the receiver's to keep
+    return start[_LENGTH_BYTES:end], None if rest is None else np.frombuffer(rest, np.uint8)

@@ -1,0 +1,1 @@
+"""Fuzzers for atheris. `make fuzz` runs them; pytest does not."""

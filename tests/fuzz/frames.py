@@ -1,0 +1,47 @@
+"""Any header and payload get a reply, and no crash. Arguments go to libFuzzer."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+import numpy as np
+
+from tests.ring.draws import make_ring, write
+from tests.rpc.test_frames import REQUESTS
+from trl_shared.ring.ring import Ring
+from trl_shared.rpc import directory, frames, service
+
+
+def seeds():
+    for (name, *arguments), size in REQUESTS:
+        if name == "draw":
+            arguments[1] = json.dumps(arguments[1])
+        yield bytes([size // 64]) + frames.encode([name, "id", 0, *arguments])
+
+
+def main():
+    ring, served = make_ring(8), directory.Directory()
+    write(ring, range(1, 7))
+    own = service.Service(Ring(ring.segment), {})
+    own.id = "id"
+    served.add(own)
+    for home in (frames, directory.Directory, service, service.Service):
+        for function in vars(home).values():
+            if hasattr(function, "__code__"):
+                atheris.instrument_func(function)
+
+    def answer(data):
+        payload = np.resize(np.frombuffer(data[-16:], np.uint8), 64 * (data[0] % 8) if data else 0)
+        assert frames.decode(served.answer((data[1:], payload))[0])[0] in range(3)
+
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds()):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.Setup([*sys.argv, corpus], answer)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
