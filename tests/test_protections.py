@@ -196,6 +196,18 @@ REMOVALS = {
         "false",
         STEPS + "append_that_is_sent_again_during_a_pause_goes_in_once[copying]",
     ),
+    "heap: the barrier": (
+        "_native/write.c",
+        "atomic_load(&lease->heap->barrier) > lease->first",
+        "false",
+        "native/test_heap_steps.py::test_paused_writer_points_to_no_freed_chunk[staged-ring fills]",
+    ),
+    "checkpoints: noticing that writers have come round": (
+        "replay/checkpoints/saving.py",
+        "ring.last_state().floor > tickets[done]",
+        "False",
+        "checkpoints/test_live.py::test_checkpoint_beside_a_busy_writer_is_an_unbroken_run[None]",
+    ),
     "G9 the token": (
         "rpc/zeromq/listener.py",
         'b"200" if is_right else b"400"',

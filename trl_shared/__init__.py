@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from trl_shared.replay.checkpoints.loading import load
     from trl_shared.replay.dataset import SharedDataset
     from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
     from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
@@ -21,6 +22,7 @@ __all__ = [
     "SharedStorage",
     "SharedWriter",
     "attach",
+    "load",
     "unlink",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "SharedStorage": "replay.storage",
     "SharedWriter": "replay.writer",
     "attach": "replay.shared_buffer",
+    "load": "replay.checkpoints.loading",
     "unlink": "shm.segment",
 }
 

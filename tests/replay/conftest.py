@@ -1,5 +1,7 @@
 import itertools
+import os
 import pickle
+from pathlib import Path
 
 import pytest
 from torchrl.data import RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
@@ -21,6 +23,11 @@ def _attached(size, ndim=1, **options):
     return attach(SharedStorage(size, ndim=ndim, name=next(_names)).name, **options)
 
 
+def _on_disk(size, **options):
+    path = Path(os.environ["TRL_SHARED_DIR"], next(_names))
+    return SharedReplayBuffer(size, path=path, **options)
+
+
 def _unpickled(*args, **options):
     return pickle.loads(pickle.dumps(_drop_in(UsersBuffer)(*args, **options)))
 
@@ -29,6 +36,7 @@ WAYS = {
     "drop-in": _drop_in(TensorDictReplayBuffer),
     "SharedReplayBuffer": SharedReplayBuffer,
     "attached": _attached,
+    "on disk": _on_disk,
     "unpickled subclass": _unpickled,
     "RemoteTensorDictReplayBuffer": _drop_in(RemoteTensorDictReplayBuffer),
 }

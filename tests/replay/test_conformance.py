@@ -487,21 +487,23 @@ def test_export(make):
             call()
 
 
-def test_checkpoints_are_refused_and_write_nothing(make, tmp_path):
-    rb = make(4)
-    rb.register_save_hook(print)
-    rb.register_load_hook(print)
-    for call in (
-        rb.dumps,
-        rb.dump,
-        rb.save,
-        rb.loads,
-        rb.load,
-        rb.load_state_dict,
-        rb.storage.dumps,
-    ):
-        with pytest.raises(NotImplementedError, match="checkpoint"):
-            call(tmp_path / "checkpoint")
-    with pytest.raises(NotImplementedError, match="checkpoint"):
-        rb.state_dict()
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_checkpoint_replaces_the_rows(make, tmp_path, in_memory):
+    rb, other = make(8, batch_size=2), make(8)
+    rb.extend(batch(range(11)))
+    other.extend(batch([99]))
+    if in_memory:
+        other.load_state_dict(rb.state_dict())
+    else:
+        rb.dumps(tmp_path)
+        other.loads(tmp_path)
+    assert (ids_in(other[:]), other.write_count, len(other.sample())) == (ids_in(rb[:]), 11, 2)
+
+
+def test_text_rows(make):
+    rb = make(4, batch_size=16)
+    for start in (0, 3):
+        rb.extend([{"id": n, "text": "é" * 10**n} for n in range(start, start + 3)])
+    rb[2] = {"id": 0, "text": "é"}
+    for rows in (rb[:], rb.sample()):
+        assert list(rows["text"]) == ["é" * 10**n for n in rows["id"].tolist()]

@@ -33,7 +33,11 @@ def _serve(size, options):
 
 
 def connected(size, *, shards=1, **options):
-    shared = {key: options.pop(key) for key in ("ndim", *LIMITS) if key in options}
+    shared = {
+        key: options.pop(key)
+        for key in ("ndim", "compress", "heap_size", *LIMITS)
+        if key in options
+    }
     addresses = [member(_serve, size, shared) for member in members[:shards]]
     where = {"worker": WORKERS[:shards]} if IN_GROUP else {"address": addresses, "token": "t"}
     return trl_shared.rpc.connect(**where, transport="network", **options)

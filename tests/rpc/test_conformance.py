@@ -4,12 +4,12 @@ import pytest
 
 from tests.builds import ROOT, run_tests
 
-FILES = "conformance", "priorities", "slices", "transforms", "limits"
+FILES = "conformance", "priorities", "slices", "transforms", "limits", "heap"
 # These signal their processes, reach the buffer by name, or build it on a storage of their own.
 LOCAL = """
     kill death wakes ctrl_c stalemate sleeps_through data_loader forks no_sampler read_only
     bad_priority binds_every make_nothing always_beaten had_the_storage torchrl stock plain
-    never_fit_is dead_ones one_reader_in_order process- absent_at_its_end users_pass
+    never_fit_is dead_ones one_reader_in_order process- absent_at_its_end users_pass on_this_machine
 """
 
 

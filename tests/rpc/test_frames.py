@@ -15,9 +15,9 @@ from trl_shared.rpc.service import Service
 RULE, TERMS = [2, 0, 0, True, 1, 1, 0, False], [True, True, 1, 9]
 KIND = [True, [1, -1, -1, -1, [2]]]
 REQUESTS = [  # with the size of its payload
-    (["append", [[2, 5, -1, True]], []], 256),
+    (["append", [[2, 5, -1, True, 0]], []], 256),
     (["enrol"], 0),
-    (["append", [[2, 5, -1, True]], [], 1, 1], 256),
+    (["append", [[2, 5, -1, True, 0]], [], 1, 1], 256),
     (["edit", [0], 1, None], 128),
     (["read", [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
@@ -25,6 +25,7 @@ REQUESTS = [  # with the size of its payload
     (["update", 2, True], 192),
     (["priorities", 2], 64),
     (["wait", 1, None], 0),
+    (["heap"], 0),
     (["maximum", 2], 0),
 ]
 ODD = st.sampled_from([None, True, -1, 0, 1, 3, 9, 2**31, 2**63, 2**64 + 1, 0.5, "x", [], [1], {}])

@@ -10,6 +10,7 @@ CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
 FORGOTTEN: Final[int]
+STALE: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
 DAMAGED: Final[int]
@@ -25,6 +26,7 @@ PRIORITIZED: Final[int]
 STALE_UPDATES: Final[int]
 SHARD_WRITERS: Final[int]
 REMOTE_WRITERS: Final[int]
+EVICTED: Final[int]
 
 RECEIPTS: Final[int]
 RECEIPT_BYTES: Final[int]
@@ -49,6 +51,9 @@ def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
 
 def add_to(address: int, amount: int, /) -> int:
     """Adds to a signed 64-bit integer atomically, and returns the sum."""
+
+def raise_to(address: int, value: int, /) -> None:
+    """Makes a 64-bit word at least `value`, atomically."""
 
 def find_bad_priority(priorities: int, count: int, /) -> int:
     """The position of the first of `count` floats that is negative or not finite, or -1."""
@@ -84,7 +89,8 @@ class Core:
 
     Writes never wait; they return (outcome, value, journal), as `Reply` in ring.h explains.
     `sources` and `targets` hold an address per column, 0 for none, and may end with one more
-    for the stream ids. A write takes `rows` rows of them, from row `start` on.
+    for the stream ids. A write takes `rows` rows of them, from row `start` on. `lease` is the
+    address of a `Lease`, or 0.
     """
 
     def open(self, folder: bytes, /) -> int: ...
@@ -101,6 +107,7 @@ class Core:
     def append(
         self,
         sources: list[int],
+        lease: int,
         priorities: int,
         start: int,
         rows: int,
@@ -114,13 +121,19 @@ class Core:
         /,
     ) -> tuple[int, int, int]: ...
     def edit(
-        self, sources: list[int], start: int, rows: int, tickets: int, since: int, /
+        self, sources: list[int], lease: int, start: int, rows: int, tickets: int, since: int, /
     ) -> tuple[int, int, int]: ...
     def restart(
         self, ticket: int, written: int, inserted: int, taken: int, /
     ) -> tuple[int, int, int]: ...
     def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
     def shutdown(self) -> tuple[int, int, int]: ...
+    def evict(self, floor: int, is_queue: bool, /) -> tuple[int, int, int]: ...
+    def settle(self) -> tuple[int, int, int]: ...
+    def seal(self, at_least: int, /) -> int:
+        """Raises the seal, and returns it."""
+
+    def revive(self) -> int: ...
     def read(
         self,
         indices: int,

@@ -34,7 +34,7 @@ typedef struct {
     uint64_t floor, cursor, written, edits, restarts, shut_down, inserted, taken;
 } State;
 
-typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM } Kind;
+typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM, EVICT } Kind;
 
 /* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
  * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
@@ -72,6 +72,7 @@ typedef enum {
     COUNTERS,
     SHARD_WRITERS = COUNTERS, /* these lie elsewhere, as that cache line is full */
     REMOTE_WRITERS,
+    EVICTED,
     ALL_COUNTERS
 } Counter;
 
@@ -81,6 +82,7 @@ typedef struct {
     alignas(CACHE_LINE) uint64_t magic;
     uint64_t version, fingerprint;
     Word more_counters[ALL_COUNTERS - COUNTERS];
+    Word seal; /* 1 + the last operation, if the files on the disk are as that left them */
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
@@ -98,6 +100,15 @@ typedef struct {
 typedef struct {
     Word mark, ticket;
 } Receipt;
+
+/* Bytes are written to the heap's chunks before the rows that point to them are committed, and
+ * never change. Offsets and chunks' numbers only grow. ring/heap.py has the rest. */
+typedef struct {
+    alignas(CACHE_LINE) Word head;   /* the next offset */
+    Word barrier;                    /* no more rows may point to chunks before this one */
+    Word freed;                      /* chunks before this one are gone */
+    alignas(CACHE_LINE) Word ends[]; /* by chunk, modulo their count: its rows' tickets are less */
+} Heap;
 
 /* A priority is the bits of a float that is not negative, so priorities compare as integers. */
 typedef uint32_t Priority;

@@ -57,6 +57,15 @@ Outcome ring_open(Ring *ring, const char *folder) {
     return DONE;
 }
 
+/* After a reboot, no kernel knows the mutexes' holders, and a journal's file may be shorter. */
+Outcome ring_revive(Ring *ring) {
+    for (unsigned j = 0; j < MAX_JOURNALS; j++) {
+        atomic_store(&ring->control->journals[j].size, 0);
+        if (!os_mutex_init(&ring->control->journals[j].mutex)) return FAILED;
+    }
+    return DONE;
+}
+
 static size_t priority_bytes(const Table *table) {
     return sizeof(Priorities) + (cells_of(table) + table->log_length) * sizeof(Word);
 }

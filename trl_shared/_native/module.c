@@ -98,11 +98,12 @@ static PyObject *write_state(Ring *ring, const Request *request) {
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
-    uint64_t priorities, start, writer = 0, sequence = 0;
-    if (!PyArg_ParseTuple(args, "Okkkkklkk|kk", &sources, &priorities, &start, &request.rows,
-                          &request.dropped, &request.stream, &request.slot, &request.bound,
-                          &request.restarts, &writer, &sequence))
+    uint64_t lease, priorities, start, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "Okkkkkklkk|kk", &sources, &lease, &priorities, &start,
+                          &request.rows, &request.dropped, &request.stream, &request.slot,
+                          &request.bound, &request.restarts, &writer, &sequence))
         return NULL;
+    request.lease = (const Lease *)lease;
     request.receipt = writer ? writer % RECEIPTS + 1 : 0;
     request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
     request.priorities = (const float *)priorities;
@@ -112,9 +113,11 @@ static PyObject *core_append(PyObject *self, PyObject *args) {
 static PyObject *core_edit(PyObject *self, PyObject *args) {
     Request request = {.kind = EDIT};
     PyObject *sources;
-    uint64_t start, tickets;
-    if (!PyArg_ParseTuple(args, "Okkkk", &sources, &start, &request.rows, &tickets, &request.since))
+    uint64_t lease, start, tickets;
+    if (!PyArg_ParseTuple(args, "Okkkkk", &sources, &lease, &start, &request.rows, &tickets,
+                          &request.since))
         return NULL;
+    request.lease = (const Lease *)lease;
     request.tickets = (const uint64_t *)tickets + start;
     return write_rows(ring_of(self), &request, sources, start);
 }
@@ -136,6 +139,30 @@ static PyObject *core_claim(PyObject *self, PyObject *args) {
 
 static PyObject *core_shutdown(PyObject *self, PyObject *Py_UNUSED(args)) {
     return write_state(ring_of(self), &(Request){.kind = SHUTDOWN});
+}
+
+static PyObject *core_evict(PyObject *self, PyObject *args) {
+    Request request = {.kind = EVICT};
+    int is_queue;
+    if (!PyArg_ParseTuple(args, "kp", &request.ticket, &is_queue)) return NULL;
+    request.is_queue = is_queue;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_settle(PyObject *self, PyObject *Py_UNUSED(args)) {
+    Reply reply = {0};
+    return reply_to_python(ring_of(self), ring_settle(ring_of(self), &reply), &reply);
+}
+
+static PyObject *core_seal(PyObject *self, PyObject *args) {
+    uint64_t seal;
+    if (!PyArg_ParseTuple(args, "k", &seal)) return NULL;
+    raise_to(&ring_of(self)->control->seal, seal);
+    return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->seal));
+}
+
+static PyObject *core_revive(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return outcome_or_errno(ring_revive(ring_of(self)), ring_of(self)->folder);
 }
 
 static PyObject *core_read(PyObject *self, PyObject *args) {
@@ -307,6 +334,13 @@ static PyObject *add_to(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(sum);
 }
 
+static PyObject *raise_word(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address, value;
+    if (!PyArg_ParseTuple(args, "kk", &address, &value)) return NULL;
+    raise_to((Word *)address, value);
+    return Py_BuildValue("");
+}
+
 static PyMethodDef core_methods[] = {
     {"open", core_open, METH_VARARGS, NULL},
     {"bind", core_bind, METH_VARARGS, NULL},
@@ -315,6 +349,10 @@ static PyMethodDef core_methods[] = {
     {"restart", core_restart, METH_VARARGS, NULL},
     {"claim", core_claim, METH_VARARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
+    {"evict", core_evict, METH_VARARGS, NULL},
+    {"settle", core_settle, METH_NOARGS, NULL},
+    {"seal", core_seal, METH_VARARGS, NULL},
+    {"revive", core_revive, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
@@ -346,6 +384,7 @@ static PyMethodDef functions[] = {
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {"add_to", add_to, METH_VARARGS, NULL},
+    {"raise_to", raise_word, METH_VARARGS, NULL},
     {"packed_size", packed_size, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
@@ -373,6 +412,7 @@ static const struct {
     {"LIMITED", LIMITED},
     {"NOTHING", NOTHING},
     {"FORGOTTEN", FORGOTTEN},
+    {"STALE", STALE},
     {"SHUT_DOWN", SHUT_DOWN},
     {"DEAD_SLOT", DEAD_SLOT},
     {"DAMAGED", DAMAGED},
@@ -386,6 +426,7 @@ static const struct {
     {"STALE_UPDATES", STALE_UPDATES},
     {"SHARD_WRITERS", SHARD_WRITERS},
     {"REMOTE_WRITERS", REMOTE_WRITERS},
+    {"EVICTED", EVICTED},
     {"RECEIPTS", RECEIPTS},
     {"RECEIPT_BYTES", sizeof(Receipt)},
     {"SEQUENCE_BITS", SEQUENCE_BITS},

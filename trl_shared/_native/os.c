@@ -81,6 +81,8 @@ void *os_allocate(size_t length) {
     return address;
 }
 
+bool os_sync_page(void *address) { return msync(address, 1, MS_SYNC) == 0; }
+
 void os_unmap(void *address, size_t length) {
     if (address) munmap(address, length ? length : 1);
 }

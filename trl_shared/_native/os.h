@@ -11,6 +11,7 @@
 /* Maps `length` bytes of a file and keeps no descriptor. Fails with EBADMSG if the file has
  * fewer than `needed` bytes, which would be a SIGBUS later. */
 void *os_map(const char *path, size_t needed, size_t length);
+bool os_sync_page(void *address);
 void os_unmap(void *address, size_t length);
 /* Private memory that is zero and costs nothing until it is used. os_unmap frees it. */
 void *os_allocate(size_t length);

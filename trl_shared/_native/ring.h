@@ -33,6 +33,7 @@ typedef enum {
     NOTHING,    /* a sampler has nothing to draw */
     REPEATED,   /* the append's receipt says that it was made before */
     FORGOTTEN,  /* another writer has that receipt now */
+    STALE,      /* the rows point to a chunk of the heap that is being freed */
     SHUT_DOWN,
     DEAD_SLOT,
     DAMAGED,
@@ -83,8 +84,15 @@ typedef struct {
     Pending pending[MAX_JOURNALS];
 } View;
 
+/* The chunks that some rows point to. */
+typedef struct {
+    Heap *heap;
+    uint64_t ends, first, last;
+} Lease;
+
 typedef struct {
     Kind kind;
+    const Lease *lease; /* or NULL */
     uint64_t rows;
     char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit keeps */
     uint64_t stream;         /* APPEND: the id for all rows, if their own have no source */
@@ -97,7 +105,9 @@ typedef struct {
     uint64_t restarts;       /* ...while the count of restarts is this */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
-    uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap */
+    uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap.
+                              * EVICT: the floor to reach, if there are so many rows */
+    bool is_queue;           /* EVICT: LIMITED if that would drop rows that are not taken */
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
     uint64_t inserted;       /* RESTART: the new count */
     uint64_t taken;          /* RESTART: the new count. CLAIM: what to add to it */
@@ -105,7 +115,8 @@ typedef struct {
 
 #define NO_BOUND UINT64_MAX
 
-/* DONE: `value` is an append's first ticket, or an edit's count of rows already overwritten.
+/* DONE: `value` is an append's first ticket, an edit's count of rows already overwritten, or an
+ * eviction's count of rows.
  * BLOCKED: `value` is the operation to wait for. NEEDS_ROOM: `value` is the bytes to reserve. */
 typedef struct {
     uint64_t value;
@@ -137,6 +148,7 @@ static inline void raise_to(Word *word, uint64_t value) {
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
 Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
+Outcome ring_revive(Ring *ring);
 void ring_close(Ring *ring);
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
 Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
@@ -160,6 +172,7 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
 
 /* write.c */
 Outcome ring_write(Ring *ring, const Request *request, Reply *reply);
+Outcome ring_settle(Ring *ring, Reply *reply);
 void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
 
 /* read.c: `*done` counts the indices served so far, and the caller repeats until all are. */

@@ -42,11 +42,9 @@ Outcome check_change(const Table *table, const Change *change) {
     return sound ? DONE : DAMAGED;
 }
 
-/* The live rows fill the ring, or the slots from 0 up. */
 static bool is_sound(const State *state, uint64_t capacity) {
-    uint64_t size = state->cursor - state->floor;
     return state->floor <= state->cursor && state->cursor <= INT64_MAX &&
-           (size == capacity || (size < capacity && state->floor % capacity == 0));
+           state->cursor - state->floor <= capacity;
 }
 
 /* An operation is committed if the word names it or its successor has marked it, so the word

@@ -22,6 +22,16 @@ void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
     raise_to(&ring->control->journals[journal].size, size);
 }
 
+/* G2 after a power cut: the disk hears that the seal is out of date before anything that the seal
+ * vouches for is overwritten. The commit word, which shows that, is on the same page. */
+static bool break_seal(Control *control, uint64_t word) {
+    uint64_t seal = atomic_load(&control->seal);
+    if (!seal || number_of(word) < seal) return true;
+    if (!os_sync_page(control)) return false;
+    atomic_compare_exchange_strong(&control->seal, &seal, 0);
+    return true;
+}
+
 static Outcome leave_receipt(Ring *ring, const Change *change, uint64_t mark) {
     Receipt *receipt;
     Outcome outcome = map_receipt(ring, change->receipt, &receipt);
@@ -34,7 +44,7 @@ static Outcome leave_receipt(Ring *ring, const Change *change, uint64_t mark) {
 /* Copies a committed operation to the ring. The caller holds its journal. */
 static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
     const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
-    Outcome outcome = check_change(table, change);
+    Outcome outcome = break_seal(ring->control, word) ? check_change(table, change) : FAILED;
     if (outcome == DONE && change->skip != change->rows) {
         char *journal;
         outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
@@ -138,14 +148,26 @@ static void plan_restart(const Table *table, const Request *request, State *stat
     state->restarts++;
 }
 
+static Outcome plan_eviction(const Request *request, State *state, Change *change) {
+    uint64_t floor = request->ticket < state->cursor ? request->ticket : state->cursor;
+    if (floor < state->floor) floor = state->floor;
+    if (request->is_queue &&
+        (int64_t)(state->cursor - floor) < (int64_t)(state->inserted - state->taken))
+        return LIMITED;
+    change->first = floor - state->floor;
+    state->floor = floor;
+    return DONE;
+}
+
 static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
     *state = view->state;
-    if (state->shut_down && request->kind != CLAIM) return SHUT_DOWN;
+    if (state->shut_down && request->kind != CLAIM && request->kind != EVICT) return SHUT_DOWN;
     switch (request->kind) {
     case APPEND: return plan_append(view->table, request, state, change);
     case EDIT: return plan_edit(request, state, change);
     case RESTART: plan_restart(view->table, request, state); break;
     case SHUTDOWN: state->shut_down = 1; break;
+    case EVICT: return plan_eviction(request, state, change);
     case CLAIM:
         state->taken += request->taken;
         return passes_bound(request, state, state->taken) ? LIMITED : DONE;
@@ -237,6 +259,15 @@ static void note_edited(const Table *table, const Request *request, uint64_t wor
         if (request->sources[c]) raise_to(&table->edited[c], number_of(word));
 }
 
+/* G2: this raises the ends and then reads the barrier, and whoever frees a chunk does the reverse.
+ * So either these rows are refused, or that one sees them and first evicts them. */
+static Outcome hold_chunks(const Lease *lease, const Change *change) {
+    if (!lease) return DONE;
+    for (uint64_t chunk = lease->first; chunk <= lease->last; chunk++)
+        raise_to(&lease->heap->ends[chunk % lease->ends], change->first + change->span);
+    return atomic_load(&lease->heap->barrier) > lease->first ? STALE : DONE;
+}
+
 /* Writes the descriptor that `base` does not name, and returns the word that would name it. */
 static uint64_t propose(Control *control, unsigned j, uint64_t base, const State *state,
                         const Change *change) {
@@ -283,6 +314,8 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
             checked_at = view.state.edits;
         }
+        if (outcome == DONE) outcome = hold_chunks(request->lease, change);
+        if (outcome == DONE && !break_seal(ring->control, view.word)) outcome = FAILED;
         if (outcome != DONE) return outcome;
         STEP("planned");
 
@@ -344,4 +377,14 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
     outcome = write_through(ring, j, request, reply);
     os_mutex_unlock(&ring->control->journals[j].mutex);
     return outcome == REPEATED ? DONE : outcome;
+}
+
+/* DONE once every operation up to number `reply->value` is in the ring. */
+Outcome ring_settle(Ring *ring, Reply *reply) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    for (unsigned p = 0; outcome == DONE && p < view.count; p++)
+        outcome = see_finished(ring, &view.pending[p], reply);
+    if (outcome == DONE) reply->value = number_of(view.word);
+    return outcome;
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from tensordict._utils_key_json import _encode_key_for_filesystem as file_name_of
 from tensordict.nn.utils import _set_dispatch_td_nn_modules as dispatch_to_tensordict
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 from torch.utils._pytree import tree_map
@@ -21,12 +22,14 @@ __all__ = [
     "CPU",
     "DLPACK_EXCHANGE",
     "ENTRIES",
+    "MEMMAP_TYPE",
     "PYTREE_NODES",
     "ConditionalUpdateResult",
     "accept_remote_rref_invocation",
     "collate_nothing",
     "dispatch_to_tensordict",
     "entries",
+    "file_name_of",
     "has_steps",
     "like",
     "new_tensorclass",
@@ -38,6 +41,7 @@ __all__ = [
     "try_set_per_row",
 ]
 
+MEMMAP_TYPE = {"_type": str(TensorDict)}
 CPU = torch.device("cpu")
 DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 

@@ -30,7 +30,7 @@ class SharedBuffer(Sampling):
         if ring.is_unlimited or not (ring.limit or NO_LIMIT).queue_size:
             return len(self._storage)
         state = ring.state()
-        return state.inserted - state.taken
+        return max(0, state.inserted - state.taken)  # a load sets `taken` first
 
     @property
     def write_count(self) -> int:
@@ -56,6 +56,9 @@ class SharedBuffer(Sampling):
             "capacity": capacity,
             "utilization": size / capacity,
         }
+        if (schema := ring.schema) and schema.coded:
+            stats["heap_bytes"], stats["heap_size"] = ring.heap_use()
+            stats["evicted_rows"] = ring.count(core.EVICTED)
         if ring.has_priorities():
             stats["stale_priority_updates"] = ring.count(core.STALE_UPDATES)
         if limit.samples_per_insert is not None:

@@ -47,7 +47,7 @@ def update_if_present(
         raise ValueError(f"an update with versions can hold {most:,} such records; split it")
 
     def attempt(shard: int) -> tuple[Tensor, Tensor]:
-        present = indexing.are_live(coordinates[:, 0], [rows.ring.live()[shard]])
+        present = indexing.are_live(coordinates[:, 0], rows.ring.live_by_shard()[shard])
         records = present.nonzero()[:, 0]
         slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)
         cells = torch.cat([row_of[:, None], coordinates[records, 1:]], 1)
@@ -105,10 +105,7 @@ def _version_column(
     if version_key is None or version is None:
         raise ValueError("version_key and version must be provided together.")
     node = tree.find(layout.root, as_key(version_key) or (version_key,))
-    if (
-        not isinstance(node, tree.Leaf)
-        or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1
-    ):
+    if type(node) is not tree.Leaf or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1:
         raise ValueError(f"version_key {version_key!r} must reference a per-record scalar field.")
     if node.column in values:
         raise ValueError(f"version_key {version_key!r} may not appear in patch.")
@@ -118,7 +115,7 @@ def _version_column(
 def _per_record(layout: Layout, column: int, value: Any, coordinates: Tensor) -> Tensor:
     count, dimensions = coordinates.shape
     shape = (count, *layout.shapes[column][dimensions - 1 :])
-    tensor = as_tensor(value, layout.leaves[column].key)
+    tensor = layout.leaves[column].convert(value, len(shape))
     # As in TorchRL, dimensions of size one may be left out or added.
     if [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]:
         tensor = tensor.reshape(shape)

@@ -16,7 +16,7 @@ from trl_shared.replay import indexing, tree
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.memmaps import load_memmap
-from trl_shared.replay.values import as_key
+from trl_shared.replay.values import as_key, describe
 from trl_shared.ring import packed, table
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.packed import Bytes
@@ -228,6 +228,9 @@ def _as_table(data: Any) -> Table:
     if isinstance(data, list) and not data:
         raise _no_rows()
     layout = Layout.infer(data, Settings(1), form)
+    if layout.schema.coded:
+        key = layout.leaves[layout.schema.coded[0]].key
+        raise TypeError(f"{describe(key)} holds text, which a dataset cannot; leave it out")
     tensors, count = layout.columns_of(data, form)
     if not count:
         raise _no_rows()

@@ -13,7 +13,7 @@ from trl_shared.replay import indexing, tree
 from trl_shared.replay.indexing import Index
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.values import Key, as_bits, as_key, as_tensor, stack
+from trl_shared.replay.values import Key, as_bits, as_key
 from trl_shared.ring.deadline import PATIENCE, Deadline
 from trl_shared.ring.errors import Conflict, edits_outrun
 
@@ -53,7 +53,7 @@ def _values_of(rows: Rows, data: Any) -> dict[int, Any]:
     if any(item.keys() != items[0].keys() for item in items):
         raise KeyError("the rows in this list have different keys; give each of them the same")
     columns = items[0] if items else ()
-    return {c: stack([item[c] for item in items], layout.leaves[c].key) for c in columns}
+    return {c: layout.leaves[c].stack([item[c] for item in items]) for c in columns}
 
 
 def _assign(rows: Rows, index: Any, values: dict[int, Any], time_dim: int, node: tree.Node) -> None:
@@ -102,7 +102,7 @@ def _patch(
 
 
 def _conform(layout: Layout, column: int, value: Any, shape: tuple[int, ...]) -> Tensor:
-    tensor = as_tensor(value, layout.leaves[column].key)
+    tensor = layout.leaves[column].convert(value, len(shape))
     if not tensor.ndim and math.prod(shape) == 1:  # one number for one element is no broadcast
         tensor = tensor.reshape(shape)
     return layout.conform(column, tensor, shape)

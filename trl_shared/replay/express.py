@@ -29,7 +29,7 @@ _KINDS = _compat.DLPACK_EXCHANGE, Tensor, TensorDict, _compat.ENTRIES, _from_arr
 
 
 def express(root: tree.Node, dtypes: list[torch.dtype], shapes: list[tuple[int, ...]]) -> Express:
-    if any(isinstance(node, tree.Ordered) for node in tree.nodes(root)):
+    if any(isinstance(node, tree.Ordered | tree.Text) for node in tree.nodes(root)):
         return lambda *_: None
 
     def plan(node: Any) -> Any:

@@ -13,6 +13,9 @@ from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from torchrl.data.replay_buffers import ConsumingSampler
 
 from trl_shared.replay import support
+from trl_shared.replay.checkpoints import handles
+from trl_shared.replay.checkpoints.methods import Checkpointed
+from trl_shared.replay.checkpoints.source import Source
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.samplers.indexed import IndexedSampler
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
@@ -20,7 +23,7 @@ from trl_shared.replay.samplers.stock import SHARED, make_shared
 from trl_shared.replay.tails import Tails
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.base import AnyRing
-from trl_shared.ring.deadline import check_timeout
+from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import ShutDown
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Settings
@@ -49,7 +52,7 @@ _LOCAL = (
 )
 
 
-class Handle(ReplayBuffer):
+class Handle(Checkpointed, ReplayBuffer):
     """The part of `SharedBuffer` that moves no rows."""
 
     _storage: "SharedStorage"
@@ -62,7 +65,7 @@ class Handle(ReplayBuffer):
     _has_own_sampler = False  # one whose code is all ours
 
     @property
-    def _rows(self) -> Rows:
+    def _rows(self) -> Rows:  # type: ignore[override]
         return self._storage._rows
 
     @property
@@ -71,9 +74,13 @@ class Handle(ReplayBuffer):
         return self._rows.ring.transport
 
     def flush(self, timeout: float | None = None) -> None:
-        """Returns once every write so far is in the buffer. Only pipelined writes can lag."""
-        check_timeout(timeout)
+        """Returns once every write so far is in the buffer. Only pipelined writes can lag.
+
+        With `path=`, they are then on the disk too.
+        """
+        deadline = Deadline(timeout)
         self._rows.ring.flush(timeout)
+        self._rows.ring.persist(deadline.left())
 
     # Its parts
 
@@ -240,6 +247,20 @@ class Handle(ReplayBuffer):
         clone._tails.held = self._tails.held
         return clone
 
+    def _defaults(self) -> dict[str, Any]:
+        """How it reads a batch, for a client or a loaded buffer to do the same."""
+        return {"dim_extend": self.dim_extend, "is_plain": not self._is_tensordict}
+
+    def _own_state(self) -> tuple[bytes, dict[str, Any]]:
+        self.synchronize()
+        return handles.state_of(self), self._defaults()
+
+    def _restore(self, source: Source) -> None:
+        self.synchronize()
+        super()._restore(source)
+        self._tails = Tails()
+        handles.apply(self, source.handle)
+
     # Its end
 
     @property
@@ -280,8 +301,6 @@ class Handle(ReplayBuffer):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    dumps = loads = state_dict = load_state_dict = support.refuse_checkpoints
 
 
 def _generator_from(text: str) -> torch.Generator:

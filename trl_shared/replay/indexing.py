@@ -62,10 +62,10 @@ def slots_of(part: Any, size: int) -> Tensor:
 
 
 def live_slots(part: Any, live: list[range]) -> Tensor:
-    """The same, where there may be gaps between shards' rows. A number from 0 up is a slot; a
+    """The same, where there may be gaps between the rows. A number from 0 up is a slot; a
     slice, a mask and a negative number count the rows."""
     size = sum(map(len, live))
-    if len(live) == 1:
+    if live == [range(size)]:
         return slots_of(part, size)
     if isinstance(part, slice) or (isinstance(part, Tensor) and part.dtype is torch.bool):
         return _at_positions(slots_of(part, size), live)
@@ -74,7 +74,7 @@ def live_slots(part: Any, live: list[range]) -> Tensor:
     slots = torch.as_tensor(part, device=CPU).clone()
     slots[slots < 0] = _at_positions(slots_of(slots[slots < 0], size), live)
     if (dead := ~are_live(slots, live)).any():
-        raise IndexError(f"slot {int(slots[dead][0])} holds no row; the shards' rows are in {live}")
+        raise IndexError(f"slot {int(slots[dead][0])} holds no row; the rows are in {live}")
     return slots
 
 
@@ -91,9 +91,9 @@ def _at_positions(positions: Tensor, live: list[range]) -> Tensor:
 
 def from_positions(rows: Rows, index: Any) -> Any:
     """Slots for what a sampler chose by counting the rows from 0."""
-    if len(rows.ring.shards) == 1:
+    if (live := rows.ring.live()) == [range(live[0].stop)]:
         return index
-    live, (first, *lanes) = rows.ring.live(), as_index(index)
+    first, *lanes = as_index(index)
     slots = _at_positions(slots_of(first, sum(map(len, live))), live)
     return (slots, *lanes) if isinstance(index, tuple) else slots
 
@@ -198,6 +198,9 @@ def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
 
 def _pick(data: Any, index: Index, time_dim: int) -> Any:
     def pick(part: Any) -> Any:
+        if isinstance(part, np.ndarray):  # of text
+            places = pick(torch.from_numpy(np.arange(part.size).reshape(part.shape)))
+            return part.ravel()[places.numpy()]
         part = part.transpose(0, time_dim) if time_dim else part
         return part[index] if index else part
 

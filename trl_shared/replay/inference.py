@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trl_shared.replay import tree
 from trl_shared.replay.classes import is_named_tuple, remember_class
+from trl_shared.replay.texts import is_text
 from trl_shared.replay.values import Key, describe, first_item
 from trl_shared.ring.schema import MAX_COLUMNS
 
@@ -37,13 +38,17 @@ class Inference:
         if tree.is_keyed(data):
             self._count_container(key)
             return self._keyed(data, key, outer)
-        if outer is None and not _is_array(data) and (items := tree.items_of(data)):
+        if (
+            outer is None
+            and not (_is_array(data) or is_text(data))
+            and (items := tree.items_of(data))
+        ):
             self._count_container(key)
             return self._ordered(type(data), *items, key)
         self._leaves += 1
         if self._leaves > MAX_COLUMNS:
             raise ValueError(f"a row can hold {MAX_COLUMNS:,} tensors at most; join some into one")
-        return None
+        return {"kind": "text", "wrapped": outer is not None} if is_text(data) else None
 
     def _count_container(self, key: Key) -> None:
         self._containers += 1
@@ -97,7 +102,9 @@ def _entries(data: Any, key: Key) -> Any:
         return tree.entries_of(data, key)
     # Reading a lazy stack's tensors would stack them, and only its containers matter here.
     first = _entries(data.tensordicts[0], key)
-    return {name: data.get(name) if tree.is_keyed(value) else None for name, value in first.items()}
+    return {
+        name: data.get(name) if tree.is_keyed(value) else value for name, value in first.items()
+    }
 
 
 def _is_array(data: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,16 +13,15 @@ from trl_shared.replay._compat import CPU
 from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
+from trl_shared.replay.texts import Texts
 from trl_shared.replay.values import (
     Key,
     as_key,
-    as_tensor,
     conform,
     describe,
     dtype_to_store,
-    stack,
 )
-from trl_shared.ring.schema import Column, Schema, Settings
+from trl_shared.ring.schema import LZ4, TEXT, Column, Schema, Settings
 
 # What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
 LABELS = ("index", "index_generation")
@@ -60,9 +60,14 @@ class Layout:
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
         self._row_makers = [
             (torch.empty(0, dtype=dtype, device=CPU).new_empty, shape)
-            for dtype, shape, _ in self._specs
+            for dtype, shape in map(self._in_ring, schema.columns, self.dtypes)
         ]
         self._lane_makers = [(new, shape[len(self.lanes) :]) for new, shape in self._row_makers]
+
+    def _in_ring(self, column: Column, dtype: torch.dtype) -> tuple[torch.dtype, tuple[int, ...]]:
+        if not column.codec:
+            return dtype, column.shape
+        return torch.int64, (*(column.shape if column.codec == TEXT else self.lanes), 2)
 
     @classmethod
     def infer(
@@ -88,13 +93,33 @@ class Layout:
         originals = _split(root, len(leaves), first, form)
         columns = []
         for leaf, value, original in zip(leaves, values, originals, strict=True):
-            tensor = as_tensor(value, leaf.key)
+            tensor = leaf.convert(value, max(settings.ndim, form.time_dim + 1) - (not form.batched))
             shape = [*[1] * (not form.batched), *tensor.shape]
             shape = _time_first(shape, settings.ndim, form, leaf.key)
+            if isinstance(leaf, tree.Text):
+                columns.append(Column(TEXT, 0, (*shape[1:],), TEXT))
+                continue
             dtype = tensor.dtype if leaf.key in doubles else dtype_to_store(original, tensor)
             columns.append(Column(str(dtype).removeprefix("torch."), dtype.itemsize, (*shape[1:],)))
         lanes = columns[0].shape[: settings.ndim - 1] if columns else ()
-        return cls(Schema.fitted(settings, lanes, tuple(columns), structure))
+        return cls.fitted(settings, Schema(0, lanes, tuple(columns), structure))
+
+    @classmethod
+    def fitted(cls, settings: Settings, schema: Schema) -> "Layout":
+        """Such rows in a buffer with these settings, which say how many and what to compress."""
+        root = tree.from_record(schema.structure, [])
+        try:
+            wanted = {c for key in settings.compress for c in tree.find(root, key).columns}
+        except KeyError as error:
+            raise KeyError(
+                f"compress= names a key that the rows lack ({error.args[0].partition(' is not')[0]}"
+                "); list keys of the data, as in compress=['pixels', ('next', 'pixels')]"
+            ) from None
+        columns = tuple(
+            column if column.codec == TEXT else replace(column, codec=LZ4 * (number in wanted))
+            for number, column in enumerate(schema.columns)
+        )
+        return cls(Schema.fitted(settings, schema.lanes, columns, schema.structure))
 
     def column_of(self, key: Any) -> int | None:
         """The column under a key, nested or not, if there is one."""
@@ -104,7 +129,8 @@ class Layout:
         """A batch as one checked tensor per column, and its number of rows."""
         values = _gather(self.root, self.leaves, data, form)
         tensors = [
-            as_tensor(value, leaf.key) for value, leaf in zip(values, self.leaves, strict=True)
+            leaf.convert(value, form.batched + len(shape))
+            for value, leaf, shape in zip(values, self.leaves, self.shapes, strict=True)
         ]
         if form.batched:
             tensors = [
@@ -130,9 +156,9 @@ class Layout:
     def allocate(
         self, lead: tuple[int, ...], columns: Sequence[int] | None = None, by_lane: bool = False
     ) -> list[Tensor]:
-        """Room for rows, or with `by_lane` for single transitions."""
+        """Room for rows, or with `by_lane` for single transitions, as the ring holds them."""
         makers = self._lane_makers if by_lane else self._row_makers
-        if columns is None and (block := current_block.get()):
+        if columns is None and (block := current_block.get()) and not self.schema.coded:
             pairs = zip(self.dtypes, makers, strict=True)
             cut = [block.new(dtype, lead + shape) for dtype, (_, shape) in pairs]
             if all(tensor is not None for tensor in cut):
@@ -158,9 +184,9 @@ def _gather(root: tree.Node, leaves: list[tree.Leaf], data: Any, form: Form) -> 
         return _split(root, len(leaves), data, form)
     if (columns := tree.transposed(root, data)) is not None:
         values = _split(root, len(leaves), columns, form)
-        return [stack(values[leaf.column], leaf.key) for leaf in leaves]
+        return [leaf.stack(values[leaf.column]) for leaf in leaves]
     rows = [_split(root, len(leaves), row, form) for row in data]
-    return [stack([row[leaf.column] for row in rows], leaf.key) for leaf in leaves]
+    return [leaf.stack([row[leaf.column] for row in rows]) for leaf in leaves]
 
 
 def _split(root: tree.Node, count: int, data: Any, form: Form, partial: bool = False) -> list[Any]:
@@ -198,6 +224,12 @@ def _check_tree(root: tree.Node, schema: Schema) -> None:
     if root.columns != list(range(len(schema.columns))):
         raise ValueError("the keys and the columns differ in number")
     for node in tree.nodes(root):
+        if isinstance(node, tree.Leaf) and (type(node) is tree.Text) != (
+            schema.columns[node.column].codec == TEXT
+        ):
+            raise ValueError(
+                f"{describe(node.key)} is text in only one of the keys and the columns"
+            )
         lead = (*schema.lanes, *getattr(node, "batch_shape", ()))
         for column in node.columns:
             if (shape := schema.columns[column].shape)[: len(lead)] != lead:
@@ -208,6 +240,8 @@ def _check_tree(root: tree.Node, schema: Schema) -> None:
 
 
 def _dtype(column: Column) -> torch.dtype:
+    if column.codec == TEXT:
+        return Texts.dtype
     dtype = vars(torch).get(column.dtype)
     if not isinstance(dtype, torch.dtype) or dtype.itemsize != column.itemsize:
         raise ValueError(

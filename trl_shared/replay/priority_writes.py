@@ -21,6 +21,8 @@ def among(
     key, _, is_used = source
     if (column := layout.column_of(key)) is None or not is_used:
         return None
+    if not isinstance(tensors[column], Tensor):  # text
+        return None
     try:
         return _checked(layout, tensors[column], count, source)
     except (TypeError, ValueError):

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared._threads import on_one_thread
-from trl_shared.replay import _compat, priority_writes, views
+from trl_shared.replay import _compat, codecs, priority_writes, views
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.priority_values import Source
+from trl_shared.ring import blobs
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
 from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms
@@ -24,6 +25,7 @@ from trl_shared.ring.streams import Streams
 
 _T = TypeVar("_T")
 
+_MOST_EVICTIONS = 64
 _INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
 _REALS = {dtype: _INTEGERS.to(dtype) for dtype in (torch.float32, torch.float64)}
 
@@ -93,10 +95,16 @@ class Rows:
             form = Form(batched, time_dim, self.labelled)
             with contextlib.nullcontext() if timeout is None else within(Deadline(timeout)):
                 tensors, count, sent = self._columns_of(data, form, source)
-            addresses = list(map(Tensor.data_ptr, tensors))
+            addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
         slots = _INTEGERS.new_empty(count)
         given = 0 if sent is None else sent.data_ptr()
-        self.ring.append(addresses, count, slots.data_ptr(), timeout, at, streams, given)
+        if count and (self._layout or self.layout).schema.coded:
+            with blobs.scope():
+                tensors = codecs.encoded(self.layout, range(len(tensors)), tensors, count)
+                addresses = list(map(Tensor.data_ptr, tensors))
+                self.ring.append(addresses, count, slots.data_ptr(), timeout, at, streams, given)
+        else:
+            self.ring.append(addresses, count, slots.data_ptr(), timeout, at, streams, given)
         return slots
 
     def _columns_of(
@@ -125,14 +133,19 @@ class Rows:
         layout = self._layout or self.layout
         tensors = layout.allocate((*indices.shape,), columns, by_lane)
         generations = torch.empty_like(indices)
-        self.ring.read(
+        arguments = (
             indices.data_ptr(),
             indices.numel(),
             self._addresses(tensors, columns),
             generations.data_ptr(),
             layout.lane_count if by_lane else 1,
         )
-        return tensors, generations
+        if not layout.schema.coded:
+            self.ring.read(*arguments)
+            return tensors, generations
+        with blobs.scope():
+            self.ring.read(*arguments)
+            return codecs.decoded(layout, columns, tensors), generations
 
     @torch.compiler.disable
     def streams(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,8 +177,20 @@ class Rows:
     def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: Any = None) -> int:
         """`Ring.edit`, for ascending `tickets` and tensors that conform to their columns."""
         _check_integers(tickets)
-        addresses = self._addresses(list(tensors.values()), list(tensors))
-        return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
+        with blobs.scope():
+            values = codecs.encoded(self.layout, tensors, tensors.values(), tickets.numel())
+            addresses = self._addresses(values, list(tensors))
+            return self.ring.edit(addresses, tickets.numel(), tickets.data_ptr(), since)
+
+    @torch.compiler.disable
+    def restore(self, shard: AnyRing, tensors: list[Any], streams: Any, priorities: Any) -> int:
+        """`AnyRing.restore`. Returns how many bytes went to the heap."""
+        schema, count = self.layout.schema, len(streams)
+        with blobs.scope():
+            tensors = codecs.encoded(self.layout, range(len(tensors)), tensors, count)
+            addresses = [*map(Tensor.data_ptr, tensors), streams.ctypes.data]
+            shard.restore(addresses, count, priorities.ctypes.data)
+            return blobs.size_of(blobs.cells_in(schema, addresses, count))
 
     def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
         if columns is None:
@@ -188,14 +213,19 @@ class Rows:
     @torch.compiler.disable
     def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows, their slots and generations. The draws are those of `RandomSampler`."""
-        while size := self.ring.size():
+        while size := (state := self.ring.state()).cursor - state.floor:
+            layout = self._layout or self.layout
             slots = _INTEGERS.new_empty(count).random_(size, generator=generator)
-            generations = _INTEGERS.new_empty(count)
-            tensors = (self._layout or self.layout).allocate((count,))
-            targets = list(map(Tensor.data_ptr, tensors))
+            if size < (capacity := layout.schema.capacity) and state.floor % capacity:
+                slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
             try:
-                self.ring.read(slots.data_ptr(), count, targets, generations.data_ptr())
-            except DeadSlot:  # emptied meanwhile
+                if layout.schema.coded:
+                    tensors, generations = self.read(slots)
+                else:  # the same, in fewer calls
+                    generations, tensors = _INTEGERS.new_empty(count), layout.allocate((count,))
+                    targets = list(map(Tensor.data_ptr, tensors))
+                    self.ring.read(slots.data_ptr(), count, targets, generations.data_ptr())
+            except DeadSlot:  # emptied or evicted meanwhile
                 continue
             return self.build(tensors, slots), slots, generations
         raise no_rows_to_sample()
@@ -214,7 +244,8 @@ class Rows:
         count = math.prod(shape) // rule.length
         seed = _INTEGERS.new_empty(1).random_(generator=generator).tolist()[0]
         are_whole = rule.strict and not (rule.left or rule.right)
-        if not self.ring.is_local and isinstance(index, PackedIndex):
+        layout = self._layout or self.layout
+        if not self.ring.is_local and isinstance(index, PackedIndex) and not layout.schema.coded:
             output = dtype.itemsize if dtype else 0, not are_whole
             drawn, data = index.fetch(rule, count, seed, output, terms)
             if not drawn:
@@ -224,7 +255,7 @@ class Rows:
                 data, self.layout, shape, dtype, drawn * (not are_whole)
             )
             return Drawn(tensors, cells, generations, weights, lengths)
-        tensors = (self._layout or self.layout).allocate(shape, None, True)
+        tensors = layout.allocate(shape, None, True)
         cells, generations = _INTEGERS.new_empty(*shape), _INTEGERS.new_empty(*shape)
         weights = None if dtype is None else _REALS[dtype].new_empty(*shape)
         lengths = None if are_whole else _INTEGERS.new_empty(count)
@@ -236,7 +267,14 @@ class Rows:
             dtype is torch.float64,
             0 if lengths is None else lengths.data_ptr(),
         )
-        if (drawn := index.draw(rule, count, seed, outputs, terms)) == count:
+        if layout.schema.coded:
+            with blobs.scope():
+                drawn = index.draw(rule, count, seed, outputs, terms)
+                filled = tensors if drawn == count else [part[:drawn] for part in tensors]
+                tensors = codecs.decoded(layout, None, filled)
+        else:
+            drawn = index.draw(rule, count, seed, outputs, terms)
+        if drawn == count:
             return Drawn(tensors, cells, generations, weights, lengths)
         *tensors, cells, generations = (part[:drawn] for part in (*tensors, cells, generations))
         return Drawn(tensors, cells, generations, None, None) if drawn else None
@@ -255,14 +293,18 @@ class Rows:
         return tuple(torch.from_numpy(part.copy()) for part in parts)
 
     def steadily(self, attempt: Callable[[], _T]) -> _T:
-        """Repeats `attempt` if it fails while another process empties the buffer under it."""
+        """Repeats `attempt` if it fails while another process empties or evicts under it."""
+        evictions = 0
         while True:
-            restarts = self.ring.last_state().restarts
+            before = self.ring.last_state()
             try:
                 return on_one_thread(attempt)
             except (IndexError, RuntimeError, ValueError):
-                if self.ring.state().restarts == restarts:
-                    raise
+                if (now := self.ring.state()).restarts == before.restarts:
+                    evictions += 1
+                    may_evict = now.floor != before.floor and self.layout.schema.coded
+                    if not may_evict or evictions > _MOST_EVICTIONS:
+                        raise
 
 
 def spread(values: Tensor, shape: torch.Size) -> Tensor:

@@ -3,14 +3,13 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from trl_shared.replay.layout import LABELS
 from trl_shared.replay.priority_values import REDUCTIONS
-from trl_shared.replay.storage import SharedStorage, open_ring
-from trl_shared.replay.support import unsupported
+from trl_shared.replay.storage import SharedStorage, open_ring, settings_of
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.replay.values import Key, as_key
 from trl_shared.ring.base import AnyRing
@@ -59,6 +58,8 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         path: str | os.PathLike[str] | None = None,
         ndim: int = 1,
         compress: Any = None,
+        heap_size: int | None = None,
+        force: bool = False,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
         fields: _Fields | None = None,
@@ -72,18 +73,20 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             kwargs.pop(keyword, None)
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
-        def storage(name: str | None, limit: Limit | None) -> SharedStorage:
-            arguments = max_size, name, path, ndim, compress, scratch_dir, device
-            return SharedStorage._on(open_ring(*arguments, defaults, limit))
+        settings = settings_of(max_size, ndim, compress, heap_size, device)
 
-        # A name outlives this call, so it is made only once every keyword has passed (G5).
-        self._build(storage(None, None), fields, kwargs)
-        if name is None:
+        def storage(name: str | None, path: Any, limit: Limit | None) -> SharedStorage:
+            ring = open_ring(settings, name, path, scratch_dir, force, defaults, limit)
+            return SharedStorage._on(ring)
+
+        # A name or path outlives this call, so it is made once every keyword has passed (G5).
+        self._build(storage(None, None, None), fields, kwargs)
+        if name is None and path is None:
             return
         limit = self._rows.ring.limit or NO_LIMIT
         defaults |= {"priority_key": self.priority_key, "reduction": self._source()[1]}
         with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
-            named = on_error.enter_context(contextlib.closing(storage(name, limit)))
+            named = on_error.enter_context(contextlib.closing(storage(name, path, limit)))
             named._rows.ring.require_limit(limit)
             self.set_storage(named, self._collate_fn)
             self._take_defaults(fields, kwargs)
@@ -123,14 +126,16 @@ def attach(
     path: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     readonly: bool = False,
+    force: bool = False,
     fields: _Fields | None = None,
     **kwargs: Any,
 ) -> SharedReplayBuffer:
-    """Opens a buffer that some process of this user has named.
+    """Opens a buffer that some process of this user has named, or has made in the folder `path`.
 
     Args:
         timeout: seconds to wait for the name to appear.
         readonly: make every write through this handle raise `PermissionError`.
+        force: open a `path` even though a power cut may have torn its rows.
         kwargs: the keywords that belong to one process: `batch_size`, `sampler`, `transform`...
 
     Raises:
@@ -144,13 +149,14 @@ def attach(
         1
         >>> trl_shared.unlink("run1")
     """
-    if path is not None:
-        raise unsupported("path=", "use a name")
-    if name is None:
-        raise TypeError("attach() needs the name that the buffer was made with")
-    deadline = Deadline(0 if timeout is None else timeout)
-    segment = deadline.retry(lambda: Segment.find(name), FileNotFoundError)
-    return buffer_on(Ring(segment, readonly), fields, **kwargs)
+    if (name is None) == (path is None):
+        raise TypeError("attach() needs the name that the buffer was made with, or else its path")
+
+    def find() -> Segment:
+        return Segment.find(cast(str, name)) if path is None else Segment.on_disk(path)
+
+    segment = Deadline(0 if timeout is None else timeout).retry(find, FileNotFoundError)
+    return buffer_on(Ring(segment, readonly, force=force), fields, **kwargs)
 
 
 def buffer_on(ring: AnyRing, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:

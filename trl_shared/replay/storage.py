@@ -17,9 +17,10 @@ from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat, edits, indexing
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.adoption import adopt, adopt_at_construction
+from trl_shared.replay.checkpoints.methods import Checkpointed
 from trl_shared.replay.layout import Form
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.support import refuse_checkpoints, unsupported
+from trl_shared.replay.values import as_key
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
@@ -28,7 +29,7 @@ from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
 
 
-class SharedStorage(TensorStorage):
+class SharedStorage(Checkpointed, TensorStorage):
     """A storage that any number of processes on one machine write and read at once.
 
     The first write, in any process, fixes the keys, shapes and dtypes. Passing the storage, or
@@ -42,7 +43,13 @@ class SharedStorage(TensorStorage):
         ndim: how many leading dimensions of the data count as transitions, as in TorchRL.
         scratch_dir: where an unnamed buffer's files go, instead of `/dev/shm`.
         device: must be the CPU. Data may come from any device.
-        path, compress: not supported yet.
+        path: opens the buffer in this folder, or creates it. It may be on a disk and larger than
+            memory, and lasts until you remove it.
+        force: open it even though a power cut may have torn its rows.
+        compress: keys whose tensors are stored compressed, with no loss.
+        heap_size: the bytes that text and compressed values may take before the oldest rows go.
+            By default all that compressed values could need, and for text 4 KiB per transition or
+            1 GiB, whichever is more. Memory is taken only as it is used.
         existsok, compilable, shared_init, auto_cleanup: accepted as `LazyMemmapStorage`'s
             keywords, and have no effect.
 
@@ -71,6 +78,8 @@ class SharedStorage(TensorStorage):
         path: str | os.PathLike[str] | None = None,
         ndim: int = 1,
         compress: Any = None,
+        heap_size: int | None = None,
+        force: bool = False,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
         existsok: bool = False,
@@ -78,7 +87,8 @@ class SharedStorage(TensorStorage):
         shared_init: bool = True,
         auto_cleanup: bool | None = None,
     ) -> None:
-        self._use(Rows(open_ring(max_size, name, path, ndim, compress, scratch_dir, device)))
+        settings = settings_of(max_size, ndim, compress, heap_size, device)
+        self._use(Rows(open_ring(settings, name, path, scratch_dir, force)))
 
     @classmethod
     def _on(cls, ring: AnyRing) -> "SharedStorage":
@@ -236,7 +246,7 @@ class SharedStorage(TensorStorage):
     def _storage(self) -> Any:
         """The mapped columns themselves. Rows that are being written may be torn or absent."""
         layout, folder = self._rows.known_layout, self._rows.ring.columns
-        if layout is None or folder is None:
+        if layout is None or folder is None or layout.schema.coded:
             return None
         capacity = layout.schema.capacity
         tensors = [
@@ -277,8 +287,6 @@ class SharedStorage(TensorStorage):
     def _content_devices(self) -> Any:
         return {CPU}
 
-    dumps = loads = state_dict = load_state_dict = refuse_checkpoints
-
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_generator": None, "_buffers": None}
 
@@ -302,30 +310,37 @@ class SharedStorage(TensorStorage):
 adopt_at_construction(SharedStorage)
 
 
-def open_ring(
-    max_size: int,
-    name: str | None,
-    path: object,
-    ndim: int,
-    compress: object,
-    scratch_dir: str | os.PathLike[str] | None,
-    device: torch.device | str | None,
-    defaults: dict[str, Any] | None = None,
-    limit: Limit | None = None,
-) -> Ring:
-    settings = Settings.checked(max_size, ndim)
-    if path is not None:
-        raise unsupported("path=", "use name=, or scratch_dir= to keep an unnamed buffer on a disk")
-    if compress:
-        raise unsupported("compress=", "leave it out")
+def settings_of(
+    max_size: int, ndim: int, compress: Any, heap_size: int | None, device: Any
+) -> Settings:
     if device not in (None, "auto") and torch.device(device).type != "cpu":
         raise ValueError(
             f"Memory map device other than CPU isn't supported, and device is {device!r}; move "
             "samples with rb.append_transform(lambda batch: batch.to(device))"
         )
+    given = [compress] if isinstance(compress, str) else compress or []
+    keys = list(map(as_key, given)) if isinstance(given, list | tuple | set) else [None]
+    if not all(keys):
+        raise TypeError(
+            f"compress must list keys, as in ['pixels', ('next', 'pixels')], not {compress!r}"
+        )
+    return Settings.checked(max_size, ndim, keys, heap_size)
+
+
+def open_ring(
+    settings: Settings,
+    name: str | None,
+    path: str | os.PathLike[str] | None,
+    scratch_dir: str | os.PathLike[str] | None,
+    force: bool,
+    defaults: dict[str, Any] | None = None,
+    limit: Limit | None = None,
+) -> Ring:
     if name is not None and scratch_dir is not None:
         raise ValueError(
             "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
             "TRL_SHARED_DIR to move named ones"
         )
-    return Ring.open(settings, name, scratch_dir, defaults, limit)
+    if path is not None and (name is not None or scratch_dir is not None):
+        raise ValueError("a buffer with a path has no name and no scratch_dir; leave them out")
+    return Ring.open(settings, name, scratch_dir, defaults, limit, path, force)

@@ -53,7 +53,9 @@ def unsupported(what: str, advice: str) -> NotImplementedError:
 
 
 def refuse_checkpoints(*_: Any, **__: Any) -> NoReturn:
-    raise unsupported("a checkpoint", "save a copy of the rows with rb[:].memmap(path)")
+    raise NotImplementedError(
+        "the cursor and the priorities are in the storage's checkpoint; use the buffer's method"
+    )
 
 
 def refuse_trajectories(what: str) -> NoReturn:

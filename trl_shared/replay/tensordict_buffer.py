@@ -89,6 +89,11 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         reduction = self._sampler.reduction if self._is_prioritized else self._reduction
         return self.priority_key, reduction, is_used
 
+    def _defaults(self) -> dict[str, Any]:
+        key, reduction, _ = self._source()
+        own = {"fields": self._fields, "priority_key": key, "reduction": reduction}
+        return super()._defaults() | own
+
     def update_tensordict_priority(self, data: Any) -> None:
         """Sets the priorities of a sampled batch to its "td_error", for every process.
 

@@ -12,9 +12,9 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from trl_shared.replay import _compat
+from trl_shared.replay import _compat, texts
 from trl_shared.replay.classes import find_class, is_named_tuple
-from trl_shared.replay.values import Key, describe, stack
+from trl_shared.replay.values import Key, as_tensor, describe, stack
 
 ABSENT: Any = object()  # the value of a column that an edit leaves alone
 
@@ -32,6 +32,33 @@ class Leaf:
 
     def build(self, tensors: Tensors, lead: torch.Size) -> Any:
         return tensors[self.column]
+
+    def convert(self, value: Any, ndim: int) -> Any:
+        """`ndim` is how many dimensions it should have."""
+        return as_tensor(value, self.key)
+
+    def stack(self, values: Sequence[Any], dim: int = 0) -> Any:
+        return stack(values, self.key, dim)
+
+
+class Text(Leaf):
+    """Its column is `Texts` wherever another's is a tensor."""
+
+    def __init__(self, key: Key, column: int, is_wrapped: bool) -> None:
+        super().__init__(key, column)
+        self._is_wrapped = is_wrapped  # in a TensorDict
+
+    def build(self, tensors: Any, lead: torch.Size) -> Any:
+        values = tensors[self.column]
+        return values.as_non_tensor() if self._is_wrapped else values.as_array()
+
+    def convert(self, value: Any, ndim: int) -> Any:
+        return texts.as_texts(value, ndim, describe(self.key))
+
+    def stack(self, values: Sequence[Any], dim: int = 0) -> Any:
+        if not dim:
+            return list(values)
+        return texts.stacked([self.convert(value, 0) for value in values], dim, describe(self.key))
 
 
 class Keyed:
@@ -83,7 +110,7 @@ class Keyed:
         for leaf in (node for node in nodes(self) if isinstance(node, Leaf)):
             parts = [member[leaf.column] for member in members]
             if any(part is not ABSENT for part in parts):
-                values[leaf.column] = stack(parts, leaf.key, data.stack_dim)
+                values[leaf.column] = leaf.stack(parts, data.stack_dim)
 
     def build(self, tensors: Tensors, lead: torch.Size) -> Any:
         values = {}
@@ -144,6 +171,9 @@ def from_record(record: Any, found: list[Leaf], key: Key = ()) -> Node:
     """Adds the leaves to `found`, whose order is that of the columns."""
     if record is None:
         found.append(Leaf(key, len(found)))
+        return found[-1]
+    if record["kind"] == "text":
+        found.append(Text(key, len(found), bool(record["wrapped"])))
         return found[-1]
     if record["kind"] == "sequence":
         items = [from_record(item, found, (*key, i)) for i, item in enumerate(record["items"])]

@@ -51,7 +51,7 @@ def conform(
 
 def as_bits(tensor: Tensor) -> Tensor:
     """The same memory in a dtype that all of torch's copying and indexing supports."""
-    return tensor.view(_BITS[tensor.element_size()])
+    return tensor.view(_BITS[tensor.element_size()]) if isinstance(tensor, Tensor) else tensor
 
 
 def as_tensor(value: Any, key: Key) -> Tensor:
@@ -137,8 +137,8 @@ def _ragged(key: Key, detail: object) -> ValueError:
 
 def _not_numbers(found: str, key: Key) -> TypeError:
     return TypeError(
-        f"{describe(key)} holds {found}, but a shared buffer stores only tensors, NumPy arrays and "
-        "numbers; encode it as numbers or leave it out"
+        f"{describe(key)} holds {found}, but needs tensors, NumPy arrays or numbers; convert it, "
+        "or leave it out. A column holds text only if its first write did"
     )
 
 

@@ -3,6 +3,7 @@
 Rows come and go as one address per column, of memory that holds them side by side, or 0 to
 leave a column out. One more address may follow, for the rows' 64-bit stream ids. Slots, cells,
 tickets and generations are at addresses too, as 64-bit integers, and priorities as 32-bit floats.
+blobs.py explains the columns that are in a heap.
 """
 
 import errno
@@ -119,8 +120,21 @@ class AnyRing(ABC):
         return state.cursor - state.floor
 
     def live(self) -> list[range]:
-        """Each shard's slots that hold rows."""
-        return [range(self.size())]
+        """The slots that hold rows, in order. Only evictions, loads and shards leave gaps."""
+        state = self.state()
+        size = state.cursor - state.floor
+        capacity = self.require_schema().capacity if size and state.floor else size
+        if size == capacity:
+            return [range(size)]
+        start, end = state.floor % capacity, (state.cursor - 1) % capacity + 1
+        return [range(start, end)] if start < end else [range(end), range(start, capacity)]
+
+    def live_by_shard(self) -> list[list[range]]:
+        return [self.live()]
+
+    @abstractmethod
+    def heap_use(self) -> tuple[int, int]:
+        """The bytes that the heap holds, and its budget."""
 
     def transitions(self, rows: int) -> int:
         return rows and rows * self.require_schema().lane_count
@@ -168,6 +182,14 @@ class AnyRing(ABC):
         """Returns once every append so far is in the ring."""
 
     @abstractmethod
+    def persist(self, timeout: float | None = None) -> None:
+        """For a ring on a disk: returns once what it holds would outlast a power cut."""
+
+    def restore(self, sources: list[int], rows: int, priorities: int) -> None:
+        """For one shard: appends rows that bring their stream ids, whatever its limit."""
+        raise NotImplementedError
+
+    @abstractmethod
     def edit(
         self,
         sources: list[int],
@@ -187,8 +209,10 @@ class AnyRing(ABC):
         """
 
     @abstractmethod
-    def restart(self, *, written: int | None = None) -> None:
-        """Drops every row and goes on from the next lap."""
+    def restart(
+        self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
+    ) -> None:
+        """Drops every row and goes on from the next lap, or from `ticket` if that is later."""
 
     @abstractmethod
     def shutdown(self) -> None: ...

@@ -21,7 +21,8 @@ class Deadline:
     def __init__(self, timeout: float | None) -> None:
         check_timeout(timeout)
         self.timeout = timeout
-        self._end = math.inf if timeout is None else time.monotonic() + timeout
+        self._start = time.monotonic()
+        self._end = math.inf if timeout is None else self._start + timeout
 
     def nap(self, naps: float = 1) -> float:
         """How long to sleep before looking again; 0 once the time is up."""
@@ -29,6 +30,9 @@ class Deadline:
 
     def within(self, longest: float) -> float:
         return max(0.0, min(longest, self._end - time.monotonic()))
+
+    def waited(self) -> float:
+        return time.monotonic() - self._start
 
     def left(self) -> float | None:
         return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)

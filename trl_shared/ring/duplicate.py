@@ -3,6 +3,7 @@
 import numpy as np
 
 from trl_shared._native import core
+from trl_shared.ring import blobs
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
@@ -17,6 +18,7 @@ _COUNTERS = (
     core.SAMPLE_WAITS,
     core.PRIORITIZED,
     core.STALE_UPDATES,
+    core.EVICTED,
 )
 
 
@@ -34,19 +36,18 @@ def duplicate(ring: AnyRing) -> Ring:
         try:
             if schema:
                 _copy_rows(ring, copy, copy.define(schema), state)
-        except DeadSlot:  # emptied meanwhile
+        except DeadSlot:  # emptied or evicted meanwhile
             continue
         return copy
 
 
 def _copy_rows(ring: AnyRing, copy: Ring, schema: Schema, state: State) -> None:
-    dropped = state.floor % schema.capacity
-    lap = state.floor - dropped
-    written, inserted = (count - (state.cursor - lap) for count in (state.written, state.inserted))
-    copy.restart(ticket=lap, written=written, inserted=max(0, inserted), taken=state.taken)
+    size = state.cursor - state.floor
+    written, inserted = (max(0, count - size) for count in (state.written, state.inserted))
+    copy.restart(ticket=state.floor, written=written, inserted=inserted, taken=state.taken)
 
     widths = [*schema.widths, WORD]
-    step = min(schema.capacity, _STEP_BYTES // sum(widths) + 1)
+    step = min(schema.capacity, _STEP_BYTES // schema.raw_width + 1)
     columns = [np.empty(step * width, np.uint8) for width in widths]
     addresses = [column.ctypes.data for column in columns]
     streams, newer = columns[-1].view(np.int64), 0
@@ -54,15 +55,15 @@ def _copy_rows(ring: AnyRing, copy: Ring, schema: Schema, state: State) -> None:
         slots = np.arange(first, min(first + step, state.cursor)) % schema.capacity
         cells = slots[:, None] * schema.lane_count + np.arange(schema.lane_count)
         values = np.empty(cells.size, np.float32)
-        ring.read(slots.ctypes.data, slots.size, addresses)
-        ring.read_priorities(cells.ctypes.data, cells.size, values.ctypes.data)
-        # Later rows may have been read in place of these. They are out of order, so each is
-        # an episode of its own, and in a queue counts as taken.
-        if count := min(max(0, ring.state().floor - first), slots.size):
-            streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
-            newer = first + count
-        copy.append(addresses, slots.size, priorities=values.ctypes.data, restored=dropped)
-        dropped = 0
+        with blobs.scope():
+            ring.read(slots.ctypes.data, slots.size, addresses)
+            ring.read_priorities(cells.ctypes.data, cells.size, values.ctypes.data)
+            # Later rows may have been read in place of these. They are out of order, so each is
+            # an episode of its own, and in a queue counts as taken.
+            if count := min(max(0, ring.state().floor - first), slots.size):
+                streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
+                newer = first + count
+            copy.restore(addresses, slots.size, values.ctypes.data)
     head = state.cursor - (state.inserted - state.taken)
     if copy.limit and copy.limit.queue_size and newer > head:
         copy.claim(newer - head, state.inserted, copy.state().restarts)

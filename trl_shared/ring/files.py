@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.ring import heap
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import WORD, Schema, Settings
 from trl_shared.shm.folder import RECORD, Folder, sweep
@@ -66,7 +67,7 @@ def read_limit(segment: Path, settings: Settings) -> Limit | None:
         raise damaged(segment / _LIMIT, repr(error)) from None
 
 
-def publish_schema(segment: Path, schema: Schema, first_rows: int) -> None:
+def publish_schema(segment: Path, settings: Settings, schema: Schema, first_rows: int) -> None:
     """Reserves the columns and makes `schema` the ring's, unless another process is first.
 
     Nobody waits for anybody. Rivals with the same schema reserve the same files, so that a
@@ -78,7 +79,7 @@ def publish_schema(segment: Path, schema: Schema, first_rows: int) -> None:
         sweep(segment, _COLUMN_FOLDERS)  # what killed first writers reserved
         # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
         first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
-        reserve(folder.path, schema.files(), spare=first_journal)
+        reserve(folder.path, schema.files() | heap.files(settings, schema), spare=first_journal)
         write_record(folder.path / RECORD, record)
         publish_limit(segment, NO_LIMIT)
         folder.publish(segment / _SCHEMA)

@@ -14,6 +14,7 @@ from trl_shared.ring import deadline as clock
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import DeadSlot, Limited, NoRoom, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.notices import ROOM, ROWS, Notice
 from trl_shared.ring.state import State
 
 if TYPE_CHECKING:
@@ -39,14 +40,16 @@ def bound_for_write(limit: Limit, state: State, rows: int, lanes: int) -> int:
 def wait_for_room(ring: "Ring", limit: Limit, rows: int, deadline: Deadline) -> tuple[int, int]:
     """Returns a bound that admits the rows, and the count of restarts that it holds for."""
     lanes, stalemate = ring.transitions(1), Stalemate(ring)
-    while not (state := ring.state()).shut_down:
-        if state.inserted + rows <= (bound := bound_for_write(limit, state, rows, lanes)):
-            return bound, state.restarts
-        if not (nap := deadline.nap(NAPS)):
-            raise no_room(limit, rows * lanes, deadline)
-        stalemate.check(state.operation)
-        goal = max(limit.taken_for((state.inserted + rows) * lanes), state.taken + 1)
-        ring.native.await_goal(state.operation, True, goal, nap)
+    with Notice(ring.segment.path) as notice:
+        while not (state := ring.state()).shut_down:
+            if state.inserted + rows <= (bound := bound_for_write(limit, state, rows, lanes)):
+                return bound, state.restarts
+            if not (nap := deadline.nap(NAPS)):
+                raise no_room(limit, rows * lanes, deadline)
+            stalemate.check(state.operation)
+            notice.post(ROOM)
+            goal = max(limit.taken_for((state.inserted + rows) * lanes), state.taken + 1)
+            ring.native.await_goal(state.operation, True, goal, nap)
     raise ShutDown()
 
 
@@ -157,17 +160,19 @@ def wait_for_rows(
 ) -> bool:
     """Sleeps until the limit allows `count` and `can_draw()`. False if time is up or cancelled."""
     has_waited = False
-    while not cancelled():
-        state = ring.state()
-        if (is_allowed := allowance(ring, state, count)) and can_draw():
-            return True
-        if state.shut_down:
-            raise ShutDown()
-        if not (nap := deadline.nap(NAPS)):
-            break
-        ring.count(core.SAMPLE_WAITS, not has_waited)
-        has_waited = True
-        goal = state.inserted + 1 if is_allowed else goal_for_sample(ring, state, count)
-        ring.native.await_goal(state.operation, False, goal, nap)
-        ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
+    with Notice(ring.segment.path) as notice:
+        while not cancelled():
+            state = ring.state()
+            if (is_allowed := allowance(ring, state, count)) and can_draw():
+                return True
+            if state.shut_down:
+                raise ShutDown()
+            if not (nap := deadline.nap(NAPS)):
+                break
+            ring.count(core.SAMPLE_WAITS, not has_waited)
+            has_waited = True
+            notice.post(ROWS)
+            goal = state.inserted + 1 if is_allowed else goal_for_sample(ring, state, count)
+            ring.native.await_goal(state.operation, False, goal, nap)
+            ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
     return False

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trl_shared._native import core
+from trl_shared.ring import blobs, gate
 from trl_shared.ring import deadline as clock
-from trl_shared.ring import gate
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.draws import FREE, AnyIndex, Marks, Outputs, Rule, Survey, Terms
 from trl_shared.ring.schema import WORD
@@ -77,6 +77,10 @@ class Index(AnyIndex):
                 outcome, mass, least = handle.sample(index, rule, count, seed, lightest, *outputs)
                 if outcome != core.DAMAGED:
                     self._native = index
+            if outcome == core.DONE and count and (heap := self.ring.heap):
+                steps, lanes = count * rule.length, heap.schema.lane_count
+                if not heap.fetch(blobs.cells_in(heap.schema, outputs[0], steps, lanes)):
+                    outcome = core.OUTRUN
             if outcome in (core.DONE, core.NOTHING):
                 return mass, least
             if outcome != core.OUTRUN:

@@ -4,11 +4,12 @@ import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn, cast
 
 from trl_shared._native import core
+from trl_shared.ring import blobs, disk, files, gate
 from trl_shared.ring import deadline as clock
-from trl_shared.ring import files, gate
 from trl_shared.ring.base import ANY_SLOT, BUFFER, AnyRing
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.draws import Marks
@@ -22,13 +23,15 @@ from trl_shared.ring.errors import (
     closed_handle,
     edits_outrun,
 )
+from trl_shared.ring.heap import Heap, Leasing
 from trl_shared.ring.index import Index
 from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.notices import Notice
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
 from trl_shared.shm.records import damaged
-from trl_shared.shm.segment import Segment
+from trl_shared.shm.segment import Furnish, Segment
 
 _ANY_EDIT = _NO_BOUND = (1 << 64) - 1
 
@@ -46,21 +49,29 @@ class Ring(AnyRing):
     # By id, for rings that this process serves to other machines: how a handle on one is pickled.
     routes: ClassVar[dict[str, Callable[["Ring"], tuple[Any, ...]]]] = {}
 
-    def __init__(self, segment: Segment, readonly: bool = False, kind: str = BUFFER) -> None:
+    def __init__(
+        self, segment: Segment, readonly: bool = False, kind: str = BUFFER, force: bool = False
+    ) -> None:
         self.segment, self.kind = segment.of_kind(kind), kind
         self.readonly = readonly
         self.settings = files.read_settings(segment)
         self._creator = os.getpid() if segment.is_new else None
-        self.id = segment.path.name
+        self.id = segment.id
         self.name, self.defaults = segment.name, segment.record["defaults"]
         self._schema: Schema | None = None
         self._capacity = self._piece_rows = self._lanes = 0
         self._limit: Limit | None = None
         self._streams = Streams()
         self._has_receipts = False
+        self.heap: Heap | None = None  # known with the schema
         self.native = core.Core()
         if self.native.open(os.fsencode(segment.path)) != core.DONE:
             raise damaged(segment.path, "the control file, or another C library made it")
+        if segment.is_kept:
+            disk.join(segment.path, self.native, force)
+            if segment.is_new:
+                self.persist()
+            segment.when_last.append(_persist_at)
 
     @classmethod
     def open(
@@ -70,20 +81,26 @@ class Ring(AnyRing):
         parent: str | os.PathLike[str] | None = None,
         defaults: dict[str, Any] | None = None,
         limit: Limit | None = None,
+        path: str | os.PathLike[str] | None = None,
+        force: bool = False,
     ) -> "Ring":
-        """Opens the ring of that name or makes one. `defaults` are kept for whoever attaches.
+        """Opens the ring of that name or path, or makes one. `defaults` are for whoever attaches.
 
         With no `limit`, one that exists keeps its own, and a new one can still be given one.
         """
         furnish = partial(files.furnish, BUFFER, settings, limit, defaults or {})
-        if name is None:
+        if path is not None:
+            ring = cls(Segment.on_disk(path, partial(_furnish_on_disk, furnish)), force=force)
+        elif name is not None:
+            ring = cls(Segment.find_or_create(name, furnish))
+        else:
             return cls(Segment.create(furnish, parent))
-        ring = cls(Segment.find_or_create(name, furnish))
         if ring.settings != settings:
             ring.close()
             raise ValueError(
-                f"the buffer named {name!r} has {ring.settings}, not {settings}; pass the same "
-                "settings, use trl_shared.attach(name), or trl_shared.unlink(name) to start anew"
+                f"the buffer {name or str(path)!r} has {ring.settings}, not {settings}; pass the "
+                "same settings, use trl_shared.attach, or to start anew, trl_shared.unlink(name) "
+                "or another path"
             )
         return ring
 
@@ -134,6 +151,7 @@ class Ring(AnyRing):
                     raise damaged(columns, "a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
                 self._lanes, self.columns = schema.lane_count, columns
+                self.heap = Heap(columns, self.settings, schema) if schema.coded else None
                 self._schema = schema  # last, as other threads go by it
             elif has_rows:
                 raise damaged(self.segment.path, "it has rows but no schema")
@@ -148,7 +166,7 @@ class Ring(AnyRing):
             raise ShutDown()
         if self.schema is None:
             gate.bound_for_write(self.limit or NO_LIMIT, state, first_rows, schema.lane_count)
-            files.publish_schema(self.segment.path, schema, first_rows)
+            files.publish_schema(self.segment.path, self.settings, schema, first_rows)
         return self.require_schema()
 
     # Counts
@@ -167,6 +185,9 @@ class Ring(AnyRing):
     def count(self, counter: int, amount: int = 0) -> int:
         return self.native.count(counter, amount)
 
+    def heap_use(self) -> tuple[int, int]:
+        return (self.heap.used, self.heap.budget) if self.schema and self.heap else (0, 0)
+
     def count_sample(self, transitions: int) -> None:
         self.native.count_sample(transitions)
 
@@ -181,18 +202,17 @@ class Ring(AnyRing):
         at: int = ANY_SLOT,
         streams: Streams | None = None,
         priorities: int = 0,
-        restored: int | None = None,
+        restored: bool = False,
         receipt: tuple[int, ...] = (),
     ) -> int:
-        """With `restored`, they were in a ring before, and so pass no limit. It is how many
-        tickets to pass over first; nobody may then read until later rows fill the ring.
+        """With `restored`, they were in a ring before, and so pass no limit.
 
         A `receipt` is a writer and a sequence number, for rows that are one piece. If that writer
         has got so far before, nothing is written, and the ticket is that of its latest batch.
         """
         stream = (streams or self._streams).current(self.new_stream)
-        capacity, dropped = self._capacity, restored or 0
-        limit = None if self.is_unlimited or restored is not None else self.limit
+        capacity, heap = self._capacity, self.heap
+        limit = None if self.is_unlimited or restored else self.limit
         if limit and rows > self._piece_rows:  # G5: refused before its first piece
             gate.bound_for_write(limit, self.state(), rows, self._lanes)
         # Of a batch longer than the ring only the last rows need copying, if they go in at once.
@@ -200,24 +220,33 @@ class Ring(AnyRing):
         done = first = 0
         while done < rows:
             count = min(rows - start, self._piece_rows)
-            arguments = sources, priorities, start, count, dropped + start - done, stream, at
+            arguments = sources, 0, priorities, start, count, start - done, stream, at
+            write: Callable[..., _Reply] = self.native.append
+            if heap:
+                write = Leasing(self, heap, write, start, count)
             if limit:
                 passed = start - done + count
-                ticket = self._append_within(limit, arguments, receipt, passed, timeout)
+                ticket = self._append_within(limit, write, arguments, receipt, passed, timeout)
             else:
                 unbounded = *arguments, _NO_BOUND, 0, *receipt
-                ticket = self._commit(self.native.append, unbounded, timeout)
+                ticket = self._commit(write, unbounded, timeout)
             ticket -= start - done
             first = first if done else ticket
             start += count
             if slots:
                 core.fill_slots(slots + 8 * done, ticket, start - done, capacity)
-            done, dropped, at = start, 0, ANY_SLOT
+            done, at = start, ANY_SLOT
+            if heap:
+                heap.trim(self)
         return first
+
+    def restore(self, sources: list[int], rows: int, priorities: int) -> None:
+        self.append(sources, rows, priorities=priorities, restored=True)
 
     def _append_within(
         self,
         limit: Limit,
+        write: Callable[..., _Reply],
         arguments: tuple[Any, ...],
         receipt: tuple[int, ...],
         rows: int,
@@ -226,19 +255,21 @@ class Ring(AnyRing):
         self.check_writable()
         deadline = Deadline(timeout)
 
-        def attempt(*bound: int) -> int:
-            return self._commit(self.native.append, (*arguments, *bound, *receipt), deadline.left())
+        def attempt(write: Callable[..., _Reply], *bound: int) -> int:
+            return self._commit(write, (*arguments, *bound, *receipt), deadline.left())
 
         while True:
             try:
                 bound = gate.wait_for_room(self, limit, rows, deadline)
+                if self.heap and limit.queue_size:
+                    self.heap.wait_for_room(self, cast(Leasing, write).size(arguments[0]), deadline)
             except (NoRoom, ShutDown):
                 if receipt:  # a batch that is in already needs no room
                     with contextlib.suppress(Limited):
-                        return attempt(0, 0)
+                        return attempt(self.native.append, 0, 0)
                 raise
             with contextlib.suppress(Limited):
-                return attempt(*bound)
+                return attempt(write, *bound)
 
     def new_writer(self) -> int:
         """For the receipts of `append`."""
@@ -250,6 +281,21 @@ class Ring(AnyRing):
 
     def flush(self, timeout: float | None = None) -> None:
         """Nothing is ever on its way."""
+
+    def persist(self, timeout: float | None = None) -> None:
+        if self.segment.is_kept and not self.readonly:
+            disk.persist(
+                self.segment.path, self.native, self._commit(self.native.settle, (), timeout)
+            )
+
+    def evict(self, floor: int) -> bool:
+        """Drops the rows below that ticket. False if a queue still needs them, or if other writers
+        hold every journal: the write that asks has committed, and so must not fail (G5)."""
+        is_queue = bool(self.limit and self.limit.queue_size)
+        outcome, rows, _ = self.native.evict(floor, is_queue)
+        if outcome == core.DONE and not is_queue:
+            self.count(core.EVICTED, rows)
+        return outcome == core.DONE
 
     def claim(self, count: int, bound: int, restarts: int) -> None:
         self._commit(self.native.claim, (count, bound, restarts), None)
@@ -265,17 +311,23 @@ class Ring(AnyRing):
         gone, since = 0, _ANY_EDIT if since is None else since
         piece = self.require_schema().piece_rows(c for c, address in enumerate(sources) if address)
         for start in range(0, rows, piece):
-            arguments = sources, start, min(rows - start, piece), tickets, since
-            if skipped := self._commit(self.native.edit, arguments, timeout):
+            count = min(rows - start, piece)
+            write: Callable[..., _Reply] = self.native.edit
+            if self.heap:
+                write = Leasing(self, self.heap, write, start, count)
+            if skipped := self._commit(write, (sources, 0, start, count, tickets, since), timeout):
                 gone = start + skipped
+            if self.heap:
+                self.heap.trim(self)
         return gone
 
     def restart(
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
     ) -> None:
-        """Drops every row and goes on from the next lap, or from the lap of `ticket` if later."""
         arguments = ticket, -1 if written is None else written, inserted, taken
         self._commit(self.native.restart, arguments, None)
+        if self.schema and self.heap:
+            self.heap.trim(self)
 
     def shutdown(self) -> None:
         try:
@@ -315,7 +367,9 @@ class Ring(AnyRing):
                 f"could not write within {deadline.timeout} s: process "
                 f"{self.native.holder(journal)} {cause}. If it is paused, resume it or kill it"
             )
-        self.native.await_finish(operation, nap)
+        with Notice(self.segment.path, deadline.waited()) as notice:
+            notice.post(self.native.holder(journal))
+            self.native.await_finish(operation, nap)
 
     # Reads
 
@@ -329,7 +383,10 @@ class Ring(AnyRing):
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:
-                return
+                heap = self.heap
+                if not heap or heap.fetch(blobs.cells_in(heap.schema, targets, count, parts)):
+                    return
+                done = 0
             if deadline is None or done > before:
                 deadline = Deadline(clock.PATIENCE)
             if not deadline.nap():
@@ -381,3 +438,15 @@ class Ring(AnyRing):
         if outcome == core.DEAD_SLOT:
             return DeadSlot(f"an index names no row; the buffer holds {self.size()} rows")
         return damaged(self.segment.path, "the control file or a journal")
+
+
+def _furnish_on_disk(furnish: Furnish, folder: Path) -> dict[str, Any]:
+    record = furnish(folder)
+    disk.mark_present(folder)
+    return record
+
+
+def _persist_at(path: Path) -> None:
+    with contextlib.closing(Ring(Segment(path))) as ring:
+        ring.segment.when_last.clear()
+        ring.persist()

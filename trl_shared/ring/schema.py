@@ -17,6 +17,8 @@ MAX_BYTES = 1 << 56  # keeps every offset in the extension far from overflow
 PIECE_BYTES = 256 << 20
 WORD = 8
 PRIORITY_BYTES = 4
+CELL_BYTES = 16
+TEXT, LZ4 = "text", "lz4"  # with a cell for each element, and for each transition
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -45,11 +47,20 @@ class Settings:
 
     max_size: int
     ndim: int = 1
+    compress: tuple[tuple[str, ...], ...] = ()  # keys
+    heap_size: int | None = None
 
     @classmethod
-    def checked(cls, max_size: Any, ndim: Any) -> "Settings":
+    def checked(
+        cls, max_size: Any, ndim: Any, compress: Any = (), heap_size: Any = None
+    ) -> "Settings":
         return cls(
-            whole_number("max_size", max_size, 1, MAX_SIZE), whole_number("ndim", ndim, 1, MAX_NDIM)
+            whole_number("max_size", max_size, 1, MAX_SIZE),
+            whole_number("ndim", ndim, 1, MAX_NDIM),
+            tuple(sorted({tuple(map(str, key)) for key in compress})),
+            None
+            if heap_size is None
+            else whole_number("heap_size", heap_size, 1024, MAX_SIZE << 4),
         )
 
 
@@ -58,6 +69,7 @@ class Column:
     dtype: str
     itemsize: int
     shape: tuple[int, ...]  # of one row, lanes included
+    codec: str = ""  # if it has one, the ring holds cells that point to bytes in the heap
 
     @property
     def width(self) -> int:
@@ -93,9 +105,13 @@ class Schema:
             return tuple(whole_number("a size", value, 0, MAX_BYTES) for value in values)
 
         columns = tuple(
-            Column(str(column["dtype"]), sizes([column["itemsize"]])[0], sizes(column["shape"]))
-            for column in record["columns"]
+            Column(
+                str(c["dtype"]), sizes([c["itemsize"]])[0], sizes(c["shape"]), c.get("codec", "")
+            )
+            for c in record["columns"]
         )
+        if any(column.codec not in ("", TEXT, LZ4) for column in columns):
+            raise ValueError("a column has an unknown codec")
         schema = cls.fitted(settings, sizes(record["lanes"]), columns, record["structure"])
         if schema.capacity != record["capacity"] or sum(schema.files().values()) > MAX_BYTES:
             raise ValueError("the capacity does not fit the settings")
@@ -106,7 +122,19 @@ class Schema:
 
     @cached_property
     def widths(self) -> list[int]:
-        return [column.width for column in self.columns]
+        """What each column takes of a row in the ring."""
+        cells = {TEXT: lambda column: math.prod(column.shape), LZ4: lambda _: self.lane_count}
+        return [CELL_BYTES * cells[c.codec](c) if c.codec else c.width for c in self.columns]
+
+    @cached_property
+    def coded(self) -> list[int]:
+        """The columns that are in the heap."""
+        return [number for number, column in enumerate(self.columns) if column.codec]
+
+    @cached_property
+    def raw_width(self) -> int:
+        """Of a row before compression, but for its text. At least 1, and its width in the ring."""
+        return max(1, sum(map(max, self.widths, (column.width for column in self.columns))))
 
     @cached_property
     def lane_count(self) -> int:

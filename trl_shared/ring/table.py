@@ -5,7 +5,7 @@ import errno
 import mmap
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from trl_shared.shm.folder import RECORD
 from trl_shared.shm.records import check_version, open_own, read_record, write_record
 from trl_shared.shm.room import reserve
 from trl_shared.shm.segment import Segment, lock_for
+from trl_shared.shm.syncs import sync, sync_tree
 from trl_shared.shm.turns import turn
 
 KIND = "dataset"
@@ -83,12 +84,11 @@ def on_disk(load: Callable[[], Table], path: Path, deadline: Deadline) -> bool:
         try:
             draft.mkdir(0o700)
             write_record(draft / RECORD, _furnish(load(), draft))
-            for file in (draft / _ROWS, draft / RECORD, draft):
-                _sync(file)
+            sync_tree(draft)
             draft.rename(path)
         finally:
             remove(draft)
-    _sync(path.parent)
+    sync(path.parent)
     return True
 
 
@@ -108,17 +108,8 @@ def remove(folder: Path) -> None:
         folder.rmdir()
 
 
-@contextlib.contextmanager
-def _alone(lock: Path, deadline: Deadline) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(turn(lock, partial(deadline.nap, _NAPS)))
-        except TimeoutError:
-            raise TimeoutError(
-                f"another process was still loading this dataset after {deadline.timeout} s; allow "
-                "more time, or if it is paused, resume it or kill it"
-            ) from None
-        yield
+def _alone(lock: Path, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
+    return turn(lock, partial(deadline.nap, _NAPS), "loading this dataset")
 
 
 def _furnish(table: Table, folder: Path) -> dict[str, Any]:
@@ -136,11 +127,3 @@ def _furnish(table: Table, folder: Path) -> dict[str, Any]:
 def _places(schema: Schema) -> tuple[list[int], list[int]]:
     sizes = [schema.capacity * width for width in schema.widths]
     return sizes, packed.offsets(sizes)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -52,7 +52,7 @@ def _reopened(remote: RemoteRing) -> AnyRing:
 
 def _mapped(remote: RemoteRing) -> MappedRing | None:
     greeting = remote.session.greeting
-    for path in places_for(Path(greeting["parent"]), greeting["id"]):
+    for path in places_for(Path(greeting["parent"]), greeting["folder"]):
         with contextlib.suppress(OSError):
             found = os.stat(path)
             if [found.st_dev, found.st_ino] == greeting["inode"]:

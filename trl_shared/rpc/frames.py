@@ -29,7 +29,7 @@ _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         *(errors.Conflict, errors.DeadSlot, errors.Forgotten, errors.Limited),
-        *(errors.NoRows, errors.ShutDown),
+        *(errors.NoRows, errors.ShutDown, errors.TooLarge),
         *(ConnectionError, TimeoutError, OSError),
         *(IndexError, KeyError, MemoryError, TypeError, ValueError, RuntimeError),
     )

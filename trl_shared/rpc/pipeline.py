@@ -10,7 +10,7 @@ from trl_shared.ring import packed
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import closed_handle
 from trl_shared.rpc import writes
-from trl_shared.rpc.writes import Batch
+from trl_shared.rpc.sizes import Batch
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing

@@ -4,9 +4,10 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any
 
-from trl_shared.ring import draws, packed
+from trl_shared.ring import blobs, draws, packed
 from trl_shared.ring.draws import FREE, Marks, Outputs, PackedIndex, Rule, Survey, Terms
 from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.rpc import tails
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing
@@ -44,6 +45,7 @@ class RemoteIndex(PackedIndex):
 
     def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs, terms: Terms = FREE) -> int:
         drawn, data = self.fetch(rule, count, seed, output := draws.kind_of(outputs), terms)
-        widths = draws.bytes_per_slice(self.ring.require_schema(), rule.length, *output)
-        packed.unpack(data, draws.addresses_in(outputs), [width * drawn for width in widths])
+        widths = draws.bytes_per_slice(schema := self.ring.require_schema(), rule.length, *output)
+        cells = blobs.cells_in(schema, outputs[0], drawn * rule.length, schema.lane_count)
+        tails.unpack(data, draws.addresses_in(outputs), [width * drawn for width in widths], cells)
         return drawn

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.ring import gate, packed
+from trl_shared.ring import blobs, gate, packed
 from trl_shared.ring import schema as limits
 from trl_shared.ring.base import ANY_SLOT, AnyRing
 from trl_shared.ring.deadline import Deadline, within
@@ -16,11 +16,13 @@ from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, Settings
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
-from trl_shared.rpc import frames, sizes, writes
+from trl_shared.rpc import frames, sizes, tails, writes
 from trl_shared.rpc.pipeline import Pipeline
 from trl_shared.rpc.receipts import Receipts
 from trl_shared.rpc.remote_index import RemoteIndex
 from trl_shared.rpc.session import Session
+from trl_shared.rpc.sizes import Batch
+from trl_shared.shm.folder import KEPT
 from trl_shared.shm.forks import renew_after_fork
 
 _CANCEL_WAIT = 0.1  # seconds between looks at a cancel event, as in TorchRL
@@ -106,6 +108,10 @@ class RemoteRing(AnyRing):
         value: int = self.session.call("count", counter, amount)[0]
         return value
 
+    def heap_use(self) -> tuple[int, int]:
+        used, budget = self.session.call("heap")[0]
+        return used, budget
+
     def new_seed(self) -> int:
         # With no request, as a copy gets its seed wherever it is unpickled or forked.
         return secrets.randbits(64)
@@ -128,27 +134,37 @@ class RemoteRing(AnyRing):
         deadline, streams = Deadline(timeout), streams or self._streams
         with within(deadline):
             schema, stream = self.require_schema(), self._stream_of(streams)
-            step, widths = sizes.most_rows(schema), sizes.of_append(schema, 1, priorities)
             limit, lanes = self._limit or NO_LIMIT, schema.lane_count
             if not limit.fits_write(rows * lanes):  # G5: refused before its first piece
                 self.flush(timeout)
                 gate.bound_for_write(limit, self.state(), rows, lanes)
-            addresses, firsts = [*sources, priorities], []
-            for start in range(0, rows, step):
-                count = min(step, rows - start)
-                batch = writes.Batch(count, stream, at if not start else ANY_SLOT, bool(priorities))
-                parts = [width * count for width in widths]
-                firsts.append(self._send(batch, addresses, parts, deadline))
-                if slots and firsts[-1] < 0:
-                    packed.integers_at(slots + WORD * start, count).fill(-1)
-                elif slots:
-                    core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
-                addresses = [address + size for address, size in zip(addresses, parts, strict=True)]
+            whole = Batch(rows, stream, at, bool(priorities))
+            return self._send_all(whole, [*sources, 0, priorities], slots, deadline)
+
+    def restore(self, sources: list[int], rows: int, priorities: int) -> None:
+        self.check_writable()
+        whole = Batch(rows, sizes.RESTORED, ANY_SLOT, True)
+        self._send_all(whole, [*sources, priorities], 0, Deadline(None))
+
+    def _send_all(self, whole: Batch, addresses: list[int], slots: int, deadline: Deadline) -> int:
+        schema, firsts = self.require_schema(), []
+        for start in range(0, whole.rows, step := sizes.most_rows(schema)):
+            count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
+            tail = blobs.joined(blobs.cells_in(schema, addresses, count)) if schema.coded else None
+            address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)
+            batch = Batch(count, whole.stream, at, whole.has_priorities, size)
+            parts = sizes.of_append(schema, batch)
+            firsts.append(self._send(batch, [*addresses, address], parts, deadline))
+            if slots and firsts[-1] < 0:
+                packed.integers_at(slots + WORD * start, count).fill(-1)
+            elif slots:
+                core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
+            addresses = _shifted(addresses, parts[:-1])
         return firsts[0]
 
     def _send(
         self,
-        batch: writes.Batch,
+        batch: Batch,
         addresses: list[int],
         parts: list[int],
         deadline: Deadline,
@@ -178,6 +194,16 @@ class RemoteRing(AnyRing):
         if self._pipeline:
             self._pipeline.flush(Deadline(timeout))
 
+    def persist(self, timeout: float | None = None) -> None:
+        if self.session.greeting["folder"] != KEPT or self.readonly:
+            return
+        with within(deadline := Deadline(timeout)):
+            answer = self.session.ask("persist", [None], None)
+            while not answer.is_met:
+                if not (wait := deadline.within(frames.LONGEST_WAIT)):
+                    raise TimeoutError(f"the disk of {self.session.link} is still being synced")
+                answer = self.session.ask("persist", [answer.result], None, wait)
+
     def _change(self, request: str, *arguments: Any, payload: packed.Bytes | None = None) -> None:
         self.check_writable()
         self.flush()
@@ -196,16 +222,20 @@ class RemoteRing(AnyRing):
         schema, gone = self.require_schema(), 0
         columns = [column for column, address in enumerate(sources) if address]
         step = schema.piece_rows(columns)
+        step = min(step, sizes.most_rows(schema)) if schema.coded else step
         for start in range(0, rows, step):
             count, offsets = min(step, rows - start), sizes.of_rows(schema, columns, start)
             addresses = _shifted([*filter(None, sources), tickets], offsets)
             payload = packed.pack(addresses, sizes.of_rows(schema, columns, count))
+            payload = tails.attach(payload, blobs.cells_in(schema, sources, count, start=start))
             if skipped := writes.edit(self, (columns, count, since), payload, Deadline(timeout)):
                 gone = start + skipped
         return gone
 
-    def restart(self, *, written: int | None = None) -> None:
-        self._change("restart", written)
+    def restart(
+        self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
+    ) -> None:
+        self._change("restart", written, ticket, inserted, taken)
 
     def shutdown(self) -> None:
         self.check_writable()
@@ -223,13 +253,15 @@ class RemoteRing(AnyRing):
         schema = self.require_schema()
         columns = [column for column, address in enumerate(targets) if address]
         step = max(1, limits.PIECE_BYTES // sum(sizes.of_rows(schema, columns, 1, parts)))
+        step = min(step, sizes.most_rows(schema)) if schema.coded else step
         for start in range(0, count, step):
             rows, offsets = min(step, count - start), sizes.of_rows(schema, columns, start, parts)
             payload = packed.pack([indices + WORD * start], [WORD * rows])
             data = self.session.call("read", columns, rows, parts, payload=payload)[1]
             addresses = _shifted([*filter(None, targets), generations], offsets)
-            packed.unpack(
-                packed.given(data), addresses, sizes.of_rows(schema, columns, rows, parts)
+            cells = blobs.cells_in(schema, targets, rows, parts, start)
+            tails.unpack(
+                packed.given(data), addresses, sizes.of_rows(schema, columns, rows, parts), cells
             )
 
     def new_index(self, prioritized: bool, marks: Marks | None) -> RemoteIndex:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from trl_shared._native import core
-from trl_shared.ring import gate, packed
+from trl_shared.ring import blobs, gate, packed
 from trl_shared.ring.draws import MAX_ALPHA, Marks, Rule, Terms, as_outputs, bytes_per_slice
 from trl_shared.ring.errors import Forgotten, NoRoom, ShutDown
 from trl_shared.ring.limits import UNBOUNDED, Limit
@@ -24,7 +24,8 @@ from trl_shared.ring.packed import Bytes
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, real_number, whole_number
 from trl_shared.ring.streams import GivenStream
-from trl_shared.rpc import sizes
+from trl_shared.rpc import sizes, tails
+from trl_shared.rpc.flushes import Flushes
 from trl_shared.rpc.frames import MAX_PAYLOAD
 from trl_shared.rpc.index_pool import IndexPool
 from trl_shared.rpc.parking import Later, Parking
@@ -41,6 +42,7 @@ class Service:
         self.has_ended = False  # whether it was shut down when its server closed
         self.parking = Parking(ring)
         self._defaults = defaults
+        self._flushes = Flushes(ring)
         self._writers = 0  # at least so many have enrolled
         self._indexes = IndexPool(ring)
         self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
@@ -51,6 +53,7 @@ class Service:
         return {
             "id": self.id,
             "parent": str(ring.segment.path.parent),
+            "folder": ring.segment.path.name,
             "inode": [folder.st_dev, folder.st_ino],
             "name": ring.name,
             "kind": ring.kind,
@@ -63,7 +66,10 @@ class Service:
         handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)
         if handler is None:
             raise ValueError(f"there is no request {request!r}")
-        return handler(packed.given(payload), *arguments)
+        if not (self.ring.schema and self.ring.heap):
+            return handler(packed.given(payload), *arguments)
+        with blobs.scope():
+            return handler(packed.given(payload), *arguments)
 
     # The limit, the schema and counts
 
@@ -80,7 +86,10 @@ class Service:
         return self._on_describe(payload)
 
     def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:
-        return self.ring.count(counter, _count(amount)), None
+        return self.ring.count(counter, _count(amount, -UNBOUNDED)), None
+
+    def _on_heap(self, _: Bytes) -> _Reply:
+        return self.ring.heap_use(), None
 
     def _on_prove(self, _: Bytes) -> _Reply:
         """Makes a change that only those who map this very memory can see."""
@@ -102,18 +111,25 @@ class Service:
         """
         ring, schema, start = self.ring, self.ring.require_schema(), 0
         most = sizes.most_rows(schema)
-        for number, (rows, stream, at, has_priorities) in enumerate(batches):
-            parts = sizes.of_append(schema, _count(rows, 1, most), has_priorities)
+        for number, batch in enumerate(map(sizes.Batch._make, batches)):
+            rows, is_restored = _count(batch.rows, 1, most), batch.stream == sizes.RESTORED
+            parts = sizes.of_append(schema, batch)
             data = payload[start : (start := start + packed.packed_size(parts))]
             if number < len(tickets):
                 continue
-            *sources, priorities = packed.pieces(data, parts)
-            if has_priorities:
+            *sources, streams, priorities, tail = packed.pieces(data, parts)
+            if batch.has_priorities:
                 _check_priorities(priorities, rows * schema.lane_count)
-            writer, given = GivenStream(stream), priorities * bool(has_priorities)
+            if schema.coded:
+                values = packed.rows_at(tail, 1, batch.blob_bytes)[0]
+                blobs.split(values, blobs.cells_in(schema, sources, rows))
+            sources.append(streams * is_restored)
+            writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
             own = receipt and self._receipt(receipt[0], receipt[1] + number)
             try:
-                tickets.append(ring.append(sources, rows, 0, 0, at, writer, given, None, own))
+                tickets.append(
+                    ring.append(sources, rows, 0, 0, batch.at, writer, given, is_restored, own)
+                )
             except TimeoutError as error:
                 raise self._later(tickets, error, ("append", rows)) from None
             except Forgotten:
@@ -130,13 +146,14 @@ class Service:
     def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
         schema = self.ring.require_schema()
         rows = _count(rows, 1, schema.piece_rows(_columns(schema, columns)))
-        *addresses, tickets = packed.pieces(payload, sizes.of_rows(schema, columns, rows))
+        size = packed.packed_size(parts := sizes.of_rows(schema, columns, rows))
+        *addresses, tickets = packed.pieces(payload[:size], parts)
+        sources = _placed(schema, columns, addresses)
+        blobs.split(payload[size:], blobs.cells_in(schema, sources, rows))
         if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
             raise ValueError("an edit's tickets must ascend")
         try:
-            return self.ring.edit(
-                _placed(schema, columns, addresses), rows, tickets, since, 0
-            ), None
+            return self.ring.edit(sources, rows, tickets, since, 0), None
         except TimeoutError as error:
             raise self._later([], error, object()) from None
 
@@ -144,9 +161,16 @@ class Service:
         cause = None if isinstance(error, NoRoom) else str(error)
         return Later([done, cause], (True, self.ring.state().taken + 1), need)
 
-    def _on_restart(self, _: Bytes, written: int | None) -> _Reply:
-        self.ring.restart(written=written and _count(written))
+    def _on_restart(self, _: Bytes, written: int | None, *counts: int) -> _Reply:
+        ticket, inserted, taken = map(_count, counts)
+        written = written and _count(written)
+        self.ring.restart(ticket=ticket, written=written, inserted=inserted, taken=taken)
         return None, None
+
+    def _on_persist(self, _: Bytes, number: int | None) -> _Reply:
+        if (number := self._flushes.wait_for(number)) is None:
+            return None, None
+        raise Later(number, (True, UNBOUNDED), object())
 
     def _on_shutdown(self, _: Bytes) -> _Reply:
         self.ring.shutdown()
@@ -161,8 +185,10 @@ class Service:
         _columns(schema, columns, with_streams=parts == 1)
         (indices,) = packed.pieces(payload, [WORD * _count(count)])
         data, (*targets, generations) = _blank(sizes.of_rows(schema, columns, count, parts))
-        self.ring.read(indices, count, _placed(schema, columns, targets), generations, parts)
-        return None, data
+        self.ring.read(
+            indices, count, targets := _placed(schema, columns, targets), generations, parts
+        )
+        return None, tails.attach(data, blobs.cells_in(schema, targets, count, parts))
 
     def _on_survey(self, _: Bytes, who: str, kind: Any, rule: list[Any], count: int) -> _Reply:
         checked = self._rule(rule)
@@ -174,7 +200,10 @@ class Service:
         index = self._indexes.get(who, kind[0], kind[1], rule)
         drawn = index.draw(rule, count, seed, as_outputs(addresses, *output), terms)
         if drawn < count:  # the rest was never written
-            return drawn, packed.pack(addresses, [width * drawn for width in widths])
+            data = packed.pack(addresses, [width * drawn for width in widths])
+        if heap := self.ring.heap:
+            steps, lanes = drawn * rule.length, heap.schema.lane_count
+            data = tails.attach(data, blobs.cells_in(heap.schema, addresses, steps, lanes))
         return drawn, data
 
     def _parse_order(self, order: str) -> tuple[Any, ...]:
@@ -238,6 +267,8 @@ def _count(value: Any, least: int = 0, most: int = UNBOUNDED) -> int:
 
 
 def _columns(schema: Schema, columns: list[int], with_streams: bool = False) -> list[int]:
+    if len(set(columns)) < len(columns):
+        raise ValueError("a column is named twice")
     last = len(schema.columns) - (not with_streams)
     return [whole_number("a column", column, 0, last) for column in columns]
 
@@ -250,11 +281,7 @@ def _placed(schema: Schema, columns: list[int], addresses: list[int]) -> list[in
 
 
 def _blank(parts: list[int]) -> tuple[Bytes, list[int]]:
-    if (size := sum(parts)) > MAX_PAYLOAD:
-        raise ValueError(
-            f"this batch takes {size:,} bytes, but at most {MAX_PAYLOAD:,} cross the network at "
-            "once; use smaller batches"
-        )
+    tails.check_size(sum(parts))
     return packed.blank(parts)
 
 

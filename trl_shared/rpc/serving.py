@@ -4,7 +4,6 @@ from typing import Any
 
 from trl_shared.hogwild.parameters import SharedParameters
 from trl_shared.replay.handle import Handle
-from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.ring.ring import Ring
 from trl_shared.rpc import group
 from trl_shared.rpc.server import Server, on_address
@@ -37,11 +36,12 @@ def serve(
     """
     ring = _ring_of(rb)
     ring.state()  # refuses a closed handle
+    defaults = rb._defaults() if isinstance(rb, Handle) else {}
     if address is not None:
-        return on_address(ring, _defaults_of(rb), address, token, encrypt)
+        return on_address(ring, defaults, address, token, encrypt)
     group.check_no_secrets(token, encrypt)
     group.check_member()
-    return Server(ring, _defaults_of(rb), group.directory)
+    return Server(ring, defaults, group.directory)
 
 
 def _ring_of(served: Any) -> Ring:
@@ -53,13 +53,3 @@ def _ring_of(served: Any) -> Ring:
         f"only a buffer on a SharedStorage of this machine can be served, not this "
         f"{type(served).__name__}; pass a SharedReplayBuffer or a SharedParameters"
     )
-
-
-def _defaults_of(served: Handle | SharedParameters) -> dict[str, Any]:
-    if isinstance(served, SharedParameters):
-        return {}
-    defaults = {"dim_extend": served.dim_extend, "is_plain": not served._is_tensordict}
-    if isinstance(served, SharedTensorDictBuffer):
-        key, reduction, _ = served._source()
-        defaults |= {"fields": served._fields, "priority_key": key, "reduction": reduction}
-    return defaults

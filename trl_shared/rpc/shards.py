@@ -18,7 +18,7 @@ from trl_shared.ring.deadline import Deadline, within
 from trl_shared.ring.draws import Marks
 from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
 from trl_shared.ring.limits import Limit
-from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, Settings
+from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
 from trl_shared.rpc.sharded_index import ShardedIndex
@@ -32,10 +32,11 @@ _Integers = NDArray[np.int64]
 class ShardedRing(AnyRing):
     def __init__(self, shards: list[AnyRing]) -> None:
         first = shards[0]
-        if len(ndims := {shard.settings.ndim for shard in shards}) > 1:
-            raise ValueError(f"the shards have ndim {sorted(ndims)}; make them all with the same")
+        for name in ("ndim", "compress"):
+            if len(found := {getattr(shard.settings, name) for shard in shards}) > 1:
+                raise ValueError(f"the shards have {name} {sorted(found)}; give them all the same")
         self._shards = shards
-        self.settings = Settings(sum(s.settings.max_size for s in shards), first.settings.ndim)
+        self.settings = replace(first.settings, max_size=sum(s.settings.max_size for s in shards))
         self.readonly = any(shard.readonly for shard in shards)
         self.id = "+".join(shard.id for shard in shards)
         self.name, self.defaults = None, first.defaults
@@ -145,12 +146,20 @@ class ShardedRing(AnyRing):
         return self._all(lambda shard: shard.moment())
 
     def live(self) -> list[range]:
-        sizes = self._all(lambda shard: shard.size())
-        if any(sizes):
+        return list(itertools.chain(*self.live_by_shard()))
+
+    def live_by_shard(self) -> list[list[range]]:
+        found = self._all(lambda shard: shard.live())
+        if any(map(any, found)):
             self.require_schema()
         return [
-            range(start, start + size) for start, size in zip(self.offsets, sizes, strict=False)
+            [range(offset + run.start, offset + run.stop) for run in runs]
+            for offset, runs in zip(self.offsets, found, strict=False)
         ]
+
+    def heap_use(self) -> tuple[int, int]:
+        used, budgets = zip(*self._all(lambda shard: shard.heap_use()), strict=True)
+        return sum(used), sum(budgets)
 
     def count(self, counter: int, amount: int = 0) -> int:
         if amount and counter != core.PRIORITIZED:
@@ -223,7 +232,10 @@ class ShardedRing(AnyRing):
             gone += shard.edit(_addresses(parts), local.size, local.ctypes.data, moment, timeout)
         return gone
 
-    def restart(self, *, written: int | None = None) -> None:
+    def persist(self, timeout: float | None = None) -> None:
+        self._all(lambda shard: shard.persist(timeout))
+
+    def restart(self, *, written: int | None = None, **_: int) -> None:
         self._all(lambda shard: shard.restart(written=written))
 
     def shutdown(self) -> None:
@@ -314,7 +326,8 @@ class ShardedRing(AnyRing):
         split = {number: rest for number, *rest in self._split(indices, lanes)}
         if not generations and len(split) > 1:  # G5: before any shard is changed
             live = self.live()
-            if any(local.max() >= len(live[n]) * lanes for n, (_, local) in split.items()):
+            slots = indices // lanes
+            if not np.any([(slots >= run.start) & (slots < run.stop) for run in live], 0).all():
                 raise DeadSlot(f"an index names no row; the shards' rows are in {live}")
 
         given = [generations, priorities], [WORD, PRIORITY_BYTES], count

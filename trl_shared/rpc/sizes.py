@@ -1,18 +1,31 @@
 """The sizes of the pieces in each payload, on which client and service must agree."""
 
+from typing import NamedTuple
+
 from trl_shared.ring import schema as limits
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
+
+RESTORED = 0  # in place of a batch's stream: each row has its own, and no limit holds it back
+
+
+class Batch(NamedTuple):
+    rows: int
+    stream: int
+    at: int
+    has_priorities: bool
+    blob_bytes: int = 0
 
 
 def most_rows(schema: Schema) -> int:
     """In one batch of an append. So many are one operation, even if the ring is shorter."""
-    return -(-limits.PIECE_BYTES // max(1, sum(schema.widths)))
+    return -(-limits.PIECE_BYTES // schema.raw_width)
 
 
-def of_append(schema: Schema, rows: int, has_priorities: object) -> list[int]:
-    """The columns, then the priorities."""
-    priorities = PRIORITY_BYTES * schema.lane_count if has_priorities else 0
-    return [rows * width for width in (*schema.widths, priorities)]
+def of_append(schema: Schema, batch: Batch) -> list[int]:
+    """The columns, the stream ids, the priorities, then the values of the heap's columns."""
+    streams = WORD if batch.stream == RESTORED else 0
+    priorities = PRIORITY_BYTES * schema.lane_count if batch.has_priorities else 0
+    return [*[batch.rows * w for w in (*schema.widths, streams, priorities)], batch.blob_bytes]
 
 
 def of_rows(schema: Schema, columns: list[int], rows: int, parts: int = 1) -> list[int]:

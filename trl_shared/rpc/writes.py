@@ -1,7 +1,7 @@
 """Writes that the server may hold back: under a limit, or behind a paused writer (G4, G8)."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from trl_shared.ring import deadline as clock
 from trl_shared.ring import gate, packed
@@ -11,16 +11,10 @@ from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.rpc import sizes
 from trl_shared.rpc.frames import LONGEST_WAIT
 from trl_shared.rpc.session import forgotten, unknown_outcome
+from trl_shared.rpc.sizes import Batch
 
 if TYPE_CHECKING:
     from trl_shared.rpc.remote_ring import RemoteRing
-
-
-class Batch(NamedTuple):
-    rows: int
-    stream: int
-    at: int
-    has_priorities: bool
 
 
 class NotWritten(TimeoutError):
@@ -49,9 +43,7 @@ def append(
             if len(done) == len(batches):
                 return [*tickets, *done]
             schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
-            parts = (
-                sizes.of_append(schema, b.rows, b.has_priorities) for b in batches[: len(done)]
-            )
+            parts = (sizes.of_append(schema, batch) for batch in batches[: len(done)])
             payload = payload[sum(map(packed.packed_size, parts)) :]
             tickets, batches = tickets + done, batches[len(done) :]
             receipt = receipt and [receipt[0], receipt[1] + len(done)]

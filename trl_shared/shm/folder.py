@@ -12,12 +12,14 @@ import re
 import shutil
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from trl_shared.shm.exits import at_exit
 from trl_shared.shm.records import open_own
 
 RECORD = "meta.json"
+KEPT = "trl_shared-buffer"  # the name of a folder that stays until its owner removes it
 
 _PATIENCE = 10.0  # seconds for another process to finish removing a folder
 
@@ -33,7 +35,8 @@ class Folder:
             os.close(fd)
             raise
         self.path = path
-        self._finalizer = weakref.finalize(self, _release, fd, path)
+        self.when_last: list[Callable[[Path], None]] = []  # run by a kept folder's last holder
+        self._finalizer = weakref.finalize(self, _release, fd, path, self.when_last)
         self._finalizer.atexit = False  # children may outlast atexit; see _release_all
         _held.add(self)
 
@@ -64,7 +67,7 @@ def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
     """Removes the matching folders that nobody needs, such as those of killed processes."""
     for entry in os.listdir(parent):
         if pattern.fullmatch(entry):
-            _remove_if_unneeded(parent / entry)
+            remove_if_unneeded(parent / entry)
 
 
 def _lock_shared(fd: int, path: Path) -> None:
@@ -85,22 +88,22 @@ def try_lock(fd: int, kind: int) -> bool:
     return True
 
 
-def _is_published(path: Path) -> bool:
+def is_published(path: Path) -> bool:
     try:
         return os.stat(path / RECORD).st_nlink > 1
     except FileNotFoundError:
         return False
 
 
-def _remove_if_unneeded(path: Path) -> None:
+def remove_if_unneeded(path: Path) -> None:
     # Whatever cannot be removed now is left to the next sweep.
     with contextlib.suppress(OSError):
-        if _is_published(path):
+        if is_published(path):
             return
         fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             locked = try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
-            if locked and not _is_published(path):
+            if locked and not is_published(path):
                 (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
                 shutil.rmtree(path)
         finally:
@@ -108,9 +111,22 @@ def _remove_if_unneeded(path: Path) -> None:
             os.close(fd)
 
 
-def _release(fd: int, path: Path) -> None:
+def is_held(path: Path) -> bool:
+    fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return not try_lock(fd, fcntl.LOCK_EX)
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
+
+
+def _release(fd: int, path: Path, when_last: list[Callable[[Path], None]]) -> None:
     os.close(fd)
-    _remove_if_unneeded(path)
+    if path.name != KEPT:
+        return remove_if_unneeded(path)
+    with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
+        if when_last and not is_held(path):
+            when_last[0](path)
 
 
 _held: weakref.WeakSet[Folder] = weakref.WeakSet()

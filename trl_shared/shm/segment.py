@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.shm.folder import RECORD, Folder, sweep
+from trl_shared.shm.folder import KEPT, RECORD, Folder, sweep
 from trl_shared.shm.records import damaged, read_record, write_record
+from trl_shared.shm.syncs import sync, sync_tree
 
 MAX_NAME_BYTES = 200
 
@@ -61,21 +62,14 @@ class Segment:
 
     @classmethod
     def find(cls, name: str) -> "Segment":
-        link = _link(name)
         while True:
+            path = folder_of(name)
             try:
-                record = read_record(link)
-            except FileNotFoundError:
-                raise _no_such_name(link, name) from None
-            folder = record.get("folder")
-            if not isinstance(folder, str) or not _folders().fullmatch(folder):
-                raise damaged(link, "it names no folder")
-            try:
-                return cls(link.parent / folder)
+                return cls(path)
             except FileNotFoundError:
                 # Unless the name was unlinked just now, somebody removed the folder by hand.
-                if link.exists() and read_record(link) == record:
-                    raise damaged(link, "its folder is missing") from None
+                if folder_of(name) == path:
+                    raise damaged(_link(name), "its folder is missing") from None
 
     @classmethod
     def find_or_create(
@@ -94,6 +88,47 @@ class Segment:
                     return cls(folder.path, is_new=True)
             finally:
                 folder.release()
+
+    @classmethod
+    def on_disk(cls, parent: str | os.PathLike[str], furnish: Furnish | None = None) -> "Segment":
+        """The one that is kept in `parent`. With `furnish`, it is made if it is not there."""
+        path = Path(parent).resolve() / KEPT
+        if path.exists():
+            return cls(path)
+        if furnish is None:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                "this folder holds no buffer; create one with SharedReplayBuffer(max_size, "
+                "path=...), or open a checkpoint with trl_shared.load",
+                str(path.parent),
+            )
+        draft = _furnished(furnish, path.parent, None)
+        try:
+            sync_tree(draft.path)
+            os.rename(draft.path, path)
+            sync(path.parent)
+            return cls(path, is_new=True)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # a rival's is there
+                raise
+            return cls(path)
+        finally:
+            draft.release()
+
+    @property
+    def is_kept(self) -> bool:
+        return self.path.name == KEPT
+
+    @property
+    def id(self) -> str:
+        """The same through every hold on it, and not that of any copy of its files."""
+        if not self.is_kept:
+            return self.path.name
+        return f"{self.record.get('folder')}-{os.stat(self.path).st_ino}"
+
+    @property
+    def when_last(self) -> list[Callable[[Path], None]]:
+        return self._folder.when_last
 
     @property
     def name(self) -> str | None:
@@ -117,7 +152,7 @@ class Segment:
 
     def pin(self) -> None:
         """Nobody can tell when a pickle will be opened, so its maker holds on until it ends."""
-        if self.name is None and self.path not in _pinned:
+        if self.name is None and not self.is_kept and self.path not in _pinned:
             _pinned[self.path] = Folder(self.path)
 
     def __reduce__(self) -> tuple[type["Segment"], tuple[Path]]:
@@ -127,7 +162,26 @@ class Segment:
 
 def places_for(parent: Path, folder: str) -> list[Path]:
     """Where another process's segment may be: containers can mount one folder under two paths."""
+    if folder == KEPT:
+        return [parent / folder]
     return [parent / folder, _root() / folder] if _folders().fullmatch(folder) else []
+
+
+def all_segments() -> list[Path]:
+    """This user's, but for those that are kept on a disk."""
+    entries = sorted(os.listdir(root)) if (root := _root()).is_dir() else []
+    return [root / entry for entry in entries if _folders().fullmatch(entry)]
+
+
+def folder_of(name: str) -> Path:
+    """With no hold on it."""
+    try:
+        folder = read_record(link := _link(name)).get("folder")
+    except FileNotFoundError:
+        raise _no_such_name(link, name) from None
+    if not isinstance(folder, str) or not _folders().fullmatch(folder):
+        raise damaged(link, "it names no folder")
+    return link.parent / folder
 
 
 def lock_for(name: str) -> Path:

@@ -23,11 +23,14 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
-def turn(lock: Path, nap: Callable[[], float]) -> Iterator[None]:
+def turn(lock: Path, nap: Callable[[], float], job: str) -> Iterator[None]:
     """`nap` says how long to sleep before the next try, or 0 to give up with `TimeoutError`."""
     while (fd := _take(lock)) is None:
         if not (seconds := nap()):
-            raise TimeoutError
+            raise TimeoutError(
+                f"another process was still {job} when the time was up; allow more time, or if it "
+                "is paused, resume it or kill it"
+            )
         time.sleep(seconds)
     try:
         yield

@@ -104,7 +104,7 @@ def test_bad_messages_are_refused_and_the_server_goes_on(command, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    append = frames.encode(["append", rb._rows.ring.id, 0, [[2, 1, -1, False]], []])
+    append = frames.encode(["append", rb._rows.ring.id, 0, [[2, 1, -1, False, 0]], []])
     headers = pickle.dumps(Code()), HELLO + b" " * frames.MAX_HEADER, append
     messages = [[len(header).to_bytes(4, "little") + header, b"short"] for header in headers]
     messages += [[b""], [HELLO], [b"", b"", b""]]

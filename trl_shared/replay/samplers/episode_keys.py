@@ -65,12 +65,16 @@ def _has(layout: Layout, key: Any) -> bool:
 
 def _is_one_number(layout: Layout, key: Any) -> bool:
     column = layout.column_of(key)
-    return column is not None and math.prod(layout.shapes[column]) == layout.lane_count
+    if column is None or column in layout.schema.coded:
+        return False
+    return math.prod(layout.shapes[column]) == layout.lane_count
 
 
 def _column(layout: Layout, key: Any) -> int:
     if (column := layout.column_of(key)) is None:
         raise KeyError(f"the sampler needs the key {key!r}, which the rows do not have")
+    if column in layout.schema.coded:
+        raise TypeError(f"slices need plain numbers under {key!r}, not text or compressed ones")
     if not _is_one_number(layout, key) or layout.dtypes[column].is_complex:
         raise ValueError(
             f"{describe(layout.leaves[column].key)} has shape "

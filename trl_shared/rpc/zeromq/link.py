@@ -13,7 +13,8 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from trl_shared.rpc.frames import MAX_PAYLOAD, Frame, NoAnswer, Unreachable
+from trl_shared.rpc import tails
+from trl_shared.rpc.frames import Frame, NoAnswer, Unreachable
 from trl_shared.rpc.zeromq import access, wire
 from trl_shared.rpc.zeromq.access import Token
 from trl_shared.rpc.zeromq.addresses import Address
@@ -105,11 +106,7 @@ class AddressLink:
         return f"the server at {' or '.join(map(str, self._ways))}"
 
     def call(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
-        if frame[1] is not None and frame[1].size > MAX_PAYLOAD:
-            raise ValueError(
-                f"this request takes {frame[1].size:,} bytes, but at most {MAX_PAYLOAD:,} cross "
-                "the network at once; use smaller rows"
-            )
+        tails.check_size(0 if frame[1] is None else frame[1].size)
         end = time.monotonic() + timeout
         try:
             connection = self._idle.pop()

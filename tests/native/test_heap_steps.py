@@ -1,0 +1,27 @@
+"""A writer of values in the heap stops, while others free the chunks that it wrote to."""
+
+import pytest
+
+from tests.ring.values import make_heap_ring, values_in, write_values
+
+STEPS = ["locked", "staged", "planned", "proposed", "marked"]
+
+
+@pytest.mark.parametrize("size", [4, 1000], ids=["ring fills", "heap fills"])
+@pytest.mark.parametrize("step", STEPS)
+def test_paused_writer_points_to_no_freed_chunk(stop_at, step, size):
+    ring = make_heap_ring(size)
+    victim = stop_at(step, "values.write_values(ring, [b'late' * 20])")
+    for number in range(100):
+        write_values(ring, [b"%40d" % number])
+    victim.finish()
+    found = values_in(ring)
+    assert found[-1] == b"late" * 20
+    assert found[:-1] == [b"%40d" % number for number in range(101 - len(found), 100)]
+
+
+def test_reader_whose_chunk_is_freed_reads_the_new_row(stop_at):
+    write_values(ring := make_heap_ring(1), [b"old" * 20])
+    reader = stop_at("reading", "values.values_in(ring)")
+    write_values(ring, [b"new" * 20])
+    assert reader.finish() == str([b"new" * 20])

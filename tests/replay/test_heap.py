@@ -1,0 +1,239 @@
+"""Text and compressed columns."""
+
+import copy
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
+from torch.utils.data import DataLoader
+from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, tensordict_collate
+
+import trl_shared
+from tests.processes import DEADLINE, wait_for
+from tests.replay.rows import assert_same, batch, ids_in
+from trl_shared import (
+    SharedPrioritizedSampler,
+    SharedReplayBuffer,
+    SharedSliceSampler,
+    SharedStorage,
+)
+
+COMPRESS = ["observation", ("next", "observation")]
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+def text_of(number):
+    return f"{number}," * (1 + number % 50)
+
+
+def rows(numbers):
+    return {"id": list(numbers), "episode": [0] * len(numbers), "text": [*map(text_of, numbers)]}
+
+
+def numbers_in(data):
+    assert list(data["text"]) == list(map(text_of, data["id"].tolist()))
+    return data["id"].tolist()
+
+
+def heap_files(rb):
+    return sum(file.stat().st_size for file in rb._rows.ring.columns.glob("chunk-*"))
+
+
+def test_any_plain_value_round_trips():
+    rb = SharedReplayBuffer(8)
+    rb.add({"value": "text"})
+
+    @settings(max_examples=100)
+    @given(PLAIN | st.binary() | st.just("\ud800"))
+    def round_trip(value):
+        index = rb.add(TensorDict(value=NonTensorData(value, batch_size=[])))
+        found = rb[index].get("value").data
+        assert (found, type(found)) == (value, type(value))
+
+    round_trip()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"text": ["a", "bc"]},
+        {"text": np.array(["a", "bc"])},
+        {"text": np.array(["a", "bc"], object)},
+        [{"text": "a"}, {"text": np.str_("bc")}],
+        TensorDict(text=NonTensorStack("a", "bc"), batch_size=[2]),
+        lazy_stack([TensorDict(text="a"), TensorDict(text="bc")]),
+        [TensorDict(text="a"), TensorDict(text="bc")],
+    ],
+    ids=range(7),
+)
+def test_every_form_of_text_gives_the_same_rows(data):
+    rb = SharedReplayBuffer(8)
+    rb.extend(data)
+    rb.extend(TensorDict(text="same", batch_size=[2]))
+    assert list(rb["text"]) == list(rb[:]["text"]) == ["a", "bc", "same", "same"]
+    assert (rb[1]["text"], rb[:0].batch_size) == ("bc", (0,))
+
+
+@pytest.mark.parametrize("bad", [(1, 2), {1: 2}, {"a": b"x"}, object(), torch.ones(2)], ids=repr)
+def test_what_would_not_come_back_the_same_is_refused(bad):
+    rb = SharedReplayBuffer(8)
+    with pytest.raises(TypeError, match="'text'"):
+        rb.add(TensorDict(other=1, text=NonTensorData([bad], batch_size=[])))
+    rb.extend(rows([1]))
+    with pytest.raises(TypeError, match="'text'"):
+        rb.extend(rows([2, 3]) | {"text": ["fine", bad]})
+    with pytest.raises(ValueError, match="'text' has shape"):
+        rb.extend(rows([2, 3]) | {"text": "one for two rows"})
+    assert numbers_in(rb[:]) == [1]
+
+
+def test_text_in_a_plain_buffer():
+    rb = ReplayBuffer(storage=SharedStorage(8), batch_size=2)
+    rb.extend([(b"\xff", {"note": "a"}), (b"", {"note": "b"})])
+    assert rb[0] == (b"\xff", {"note": "a"})
+    assert rb[[1]][1]["note"].tolist() == ["b"]
+
+
+def test_text_and_compression_with_several_environments():
+    rb = SharedReplayBuffer(12, ndim=2, compress=COMPRESS, batch_size=20)
+    ids = torch.arange(8).reshape(2, 4)
+    texts = NonTensorStack(*(NonTensorStack(*map(text_of, env)) for env in ids.tolist()))
+    rb.extend(batch(ids).set("text", texts))
+    assert rb[:]["text"] == texts.tolist()
+    rb[1, 2] = batch(40).set("text", text_of(40))
+    assert numbers_in(rb[1]) == ids_in(rb[1]) == [4, 5, 40, 7]
+    assert numbers_in(sample := rb.sample()) == ids_in(sample)
+
+
+def test_edits():
+    rb = SharedReplayBuffer(8, compress=COMPRESS)
+    rb.extend(batch(range(4)).update({"text": NonTensorStack(*"abcd")}))
+    rb[[3, 0]] = batch([13, 10]).update({"text": NonTensorStack("D", "A")})
+    rb.set_at_("text", {"any": ["value"]}, 1)
+    result = rb.update_if_present(index=[2, 3], generation=[0, 7], patch={"text": ["C", "stale"]})
+    assert (ids_in(rb[:]), result.updated_count) == ([10, 1, 2, 13], 1)
+    assert rb["text"].tolist() == ["A", {"any": ["value"]}, "C", "D"]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.complex128])
+def test_compression_gives_the_same_bytes(dtype):
+    data = TensorDict(x=(9 * torch.rand(5, 70)).to(dtype), none=torch.zeros(5, 0), batch_size=[5])
+    rb = SharedReplayBuffer(8, compress=["x", "none"])
+    rb.extend(data.clone())
+    assert_same(rb[:].exclude("index"), data)
+
+
+def test_compression_saves_memory_and_noise_evicts_nothing():
+    rb = SharedReplayBuffer(100, compress=["pixels"])
+    rb.extend({"pixels": torch.zeros(100, 10_000, dtype=torch.uint8)})
+    assert rb.stats()["heap_bytes"] < 20_000
+    for _ in range(10):
+        rb.extend({"pixels": torch.randint(256, (70, 10_000), dtype=torch.uint8)})
+    assert (len(rb), rb.stats()["evicted_rows"]) == (100, 0)
+    assert rb.stats()["heap_bytes"] < 1_200_000
+
+
+def test_bad_compress():
+    with pytest.raises(TypeError, match="compress must list keys"):
+        SharedStorage(8, compress=True)
+    rb = SharedReplayBuffer(8, compress=["pixel"])
+    with pytest.raises(KeyError, match="compress= names a key.*pixel"):
+        rb.extend({"pixels": torch.zeros(2, 3)})
+    rb.extend({"pixel": torch.zeros(2, 3)})
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [None, SamplerWithoutReplacement, SharedPrioritizedSampler, lambda: SharedSliceSampler(5)],
+)
+def test_oldest_rows_go_when_the_heap_is_full(sampler, tmp_path):
+    rb = SharedReplayBuffer(100, heap_size=4096, sampler=sampler and sampler(), batch_size=20)
+    for start in range(0, 400, 10):
+        rb.extend(rows(range(start, start + 10)))
+        stats, live = rb.stats(), range(start + 10 - len(rb), start + 10)
+        assert sorted(numbers_in(rb[:])) == list(live)
+        assert stats["evicted_rows"] == live.start
+        assert stats["heap_bytes"] <= 4096 * 33 / 32
+        assert set(numbers_in(rb.sample())) <= set(live)
+    assert 10 < len(rb) < 60
+    assert numbers_in(rb[[99]]) == [399]
+    with pytest.raises(IndexError):
+        rb[0]
+    assert numbers_in(copy.deepcopy(rb)[:]) == numbers_in(rb[:])
+    rb.dumps(tmp_path)
+    assert numbers_in(trl_shared.load(tmp_path)[:]) == list(live)
+    assert numbers_in(trl_shared.load(tmp_path, heap_size=1024)[:])[-1] == 399
+
+
+def test_batch_that_could_never_fit_changes_nothing():
+    rb = SharedReplayBuffer(100, heap_size=4096)
+    rb.extend(rows([1]))
+    with pytest.raises(ValueError, match="larger heap_size"):
+        rb.extend(rows(range(99)))
+    assert numbers_in(rb[:]) == [1]
+
+
+def test_queue_waits_for_its_heap_and_loses_nothing(processes):
+    rb = SharedReplayBuffer(1000, heap_size=1024, consume_after_n_samples=1, batch_size=1)
+    rb.extend(rows([*range(100, 120)]))
+    with pytest.raises(TimeoutError):
+        rb.extend(rows([*range(100, 120)]), timeout=0.05)
+    writer = processes.start(lambda: [rb.extend(rows([n])) for n in range(120, 200)] and None)
+    taken = [numbers_in(rb.sample(wait=True, timeout=DEADLINE))[0] for _ in range(100)]
+    writer.result()
+    assert (taken, rb.stats()["evicted_rows"]) == (list(range(100, 200)), 0)
+
+
+def test_memory_is_freed_as_rows_go_on_this_machine():
+    rb = SharedReplayBuffer(10, heap_size=1 << 16)
+    for number in range(2000):
+        rb.extend(rows([number]))
+    assert heap_files(rb) < 8192
+    rb.empty()
+    assert heap_files(rb) <= 2048
+
+
+def test_loaders_on_this_machine():
+    rb = SharedReplayBuffer(8, batch_size=4, compress=["id"])
+    rb.extend(rows(range(8)))
+    options = {"collate_fn": tensordict_collate, "multiprocessing_context": "fork"}
+    loader = DataLoader(rb.as_dataset(num_batches=3), None, num_workers=1, **options)
+    assert [len(numbers_in(data)) for data in (*loader, *rb.batches(num_batches=2))] == [4] * 5
+
+
+@pytest.mark.parametrize("size", [40, 10_000], ids=["ring fills", "heap fills"])
+def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
+    rb, choice = SharedReplayBuffer(size, heap_size=1 << 14, batch_size=16), random.Random(0)
+    prioritized = copy.copy(rb)
+    prioritized.set_sampler(SharedPrioritizedSampler())
+    rb.extend(rows(range(8)))
+
+    def write():
+        for start in itertools.count(0, 5):
+            rb.extend(rows(range(start, start + 5)))
+
+    def has_gone_round(goal):
+        for data in (rb.sample(), prioritized.sample(), rb[:]):
+            numbers_in(data)
+        return rb.write_count > goal
+
+    steady = processes.start(write)
+    for _ in range(15):
+        victim, goal = processes.start(write), rb.write_count + choice.randrange(200, 2000)
+        wait_for(lambda goal=goal: has_gone_round(goal))
+        victim.pause()
+        has_gone_round(0)
+        victim.kill()
+    assert steady.process.is_alive()
+    steady.kill()
+    rb.extend(rows(range(8)))
+    assert heap_files(rb) < 1.2 * (1 << 14)

@@ -1,0 +1,40 @@
+"""`trl-shared rm` and `clean`."""
+
+import contextlib
+import shutil
+
+from trl_shared.cli import survey
+from trl_shared.cli.showing import in_units
+from trl_shared.shm import segment
+from trl_shared.shm.folder import KEPT, RECORD, is_held, is_published, remove_if_unneeded
+from trl_shared.shm.records import read_record
+
+
+def rm(targets: list[str], force: bool) -> None:
+    folders = {survey.find(target): target for target in targets}
+    for folder, target in folders.items():  # G5: all are checked before any goes
+        if not force and folder.exists() and is_held(folder):
+            pids = [process["pid"] for process in survey.processes(folder)]
+            raise RuntimeError(f"{target!r} is in use by {pids}; end those, or pass --force")
+    for folder, target in folders.items():
+        if folder.name == KEPT:
+            (folder / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
+            shutil.rmtree(folder)
+            with contextlib.suppress(OSError):  # it holds other files too
+                folder.parent.rmdir()
+        elif not folder.exists():
+            segment.unlink(target)
+        elif is_published(folder):
+            segment.unlink(read_record(folder / RECORD)["name"])
+        else:
+            remove_if_unneeded(folder)
+        is_left = folder.exists()
+        print(f"{target!r} goes when its last user ends" if is_left else f"Removed {target!r}")
+
+
+def clean() -> None:
+    sizes = {folder: survey.size_of(folder) for folder in segment.all_segments()}
+    for folder in sizes:
+        remove_if_unneeded(folder)
+    gone = [size for folder, size in sizes.items() if not folder.exists()]
+    print(f"Removed {len(gone)} abandoned by killed processes, and freed {in_units(sum(gone))}")

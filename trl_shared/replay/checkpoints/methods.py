@@ -1,0 +1,76 @@
+"""`dumps`, `loads` and their twins for state dicts, for a buffer and for a bare storage."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trl_shared._threads import on_one_thread
+from trl_shared.replay.checkpoints import reading, stock, stores
+from trl_shared.replay.checkpoints.restoring import restore
+from trl_shared.replay.checkpoints.saving import save
+from trl_shared.replay.checkpoints.source import Progress, Source
+from trl_shared.replay.rows import Rows
+from trl_shared.ring.deadline import Deadline
+
+PathLike = str | os.PathLike[str]
+
+_KEY = "trl_shared"
+
+
+class Checkpointed:
+    """It comes before TorchRL's class among the bases."""
+
+    _rows: Rows
+
+    def _own_state(self) -> tuple[bytes, dict[str, Any]]:
+        """What is saved beside the rows: the handle's state, and the defaults for a new buffer."""
+        return b"", {"dim_extend": None} | self._rows.ring.defaults
+
+    def dumps(self, path: PathLike, *, timeout: float | None = None) -> None:
+        """Saves the rows, priorities and counts to a folder on this machine, while writers go on.
+
+        The checkpoint that is there stays whole until the new one is on the disk.
+
+        Args:
+            timeout: seconds to wait for another process that is saving or loading that folder.
+        """
+        self._dump(path, Deadline(timeout), max)
+
+    def _dump(self, path: PathLike, deadline: Deadline, progress: Progress) -> None:
+        self._rows.ring.state()  # refuses a closed handle
+        with stores.replacing(Path(path).absolute(), deadline) as store:
+            save(self._rows, store, *self._own_state(), progress)
+
+    def loads(self, path: PathLike, *, timeout: float | None = None) -> None:
+        """Replaces the rows, for every process, by those that this or a stock buffer saved.
+
+        A checkpoint that is damaged, or has other keys, is refused with nothing changed.
+        """
+        with opened(path, self._rows.labelled, Deadline(timeout)) as source:
+            self._restore(source)
+
+    def _restore(self, source: Source) -> None:
+        on_one_thread(lambda: restore(self._rows, source))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `dumps` would write, as tensors of bytes."""
+        save(self._rows, store := stores.InMemory(), *self._own_state())
+        return {_KEY: store.tensors()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `loads`."""
+        if _KEY in state_dict:
+            self._restore(reading.open_own(stores.InMemory(state_dict[_KEY])))
+        elif "_writer" in state_dict:
+            self._restore(stock.open_state_dict(state_dict, self._rows.labelled))
+        else:
+            raise KeyError("this is not what a buffer's state_dict() returned; pass all of that")
+
+
+@contextlib.contextmanager
+def opened(path: PathLike, labelled: bool, deadline: Deadline) -> Iterator[Source]:
+    with stores.opening(Path(path).absolute(), deadline) as store:
+        is_own = (store.folder / stores.MANIFEST).exists()
+        yield reading.open_own(store) if is_own else stock.open_folder(store, labelled)

@@ -1,0 +1,150 @@
+"""Replaces a buffer's rows by a checkpoint's. Whatever can refuse comes first (G5)."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from trl_shared._native import core
+from trl_shared.replay.checkpoints.source import COUNTERS, Pace, Part, Progress, Source
+from trl_shared.replay.layout import Layout
+from trl_shared.replay.rows import Rows
+from trl_shared.replay.values import describe
+from trl_shared.ring.base import AnyRing
+from trl_shared.ring.errors import TooLarge
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.schema import Schema
+
+
+def restore(rows: Rows, source: Source, progress: Progress = max) -> None:
+    ring = rows.ring
+    ring.check_writable()
+    if source.layout is None:
+        return ring.restart(written=0)
+    if source.settings.ndim != ring.settings.ndim:
+        raise ValueError(
+            f"the checkpoint has ndim={source.settings.ndim}; load it into a buffer with the same"
+        )
+    layout = rows.known_layout or Layout.fitted(ring.settings, source.layout.schema)
+    order = _order(source.layout, layout)
+    kept = layout.schema
+    schemas = [
+        Schema.fitted(s.settings, kept.lanes, kept.columns, kept.structure) for s in ring.shards
+    ]
+    parts = _shared_out(source, [schema.capacity for schema in schemas])
+    plans = [_plan(source, *each) for each in zip(ring.shards, schemas, parts, strict=True)]
+    for shard, schema in zip(ring.shards, schemas, strict=True):
+        if shard.define(schema) != schema:
+            raise ValueError("another process has just written other rows; use another buffer")
+
+    ends, done = itertools.accumulate(part.rows for part in parts), 0
+    total = sum(plan.rows for plan in plans)
+    for shard, plan, end in zip(ring.shards, plans, ends, strict=True):
+        _empty(shard, plan)
+        for count in _fill(rows, shard, source, range(end - plan.rows, end), order):
+            progress(done := done + count, total)
+        shard.running_maximum(source.maximum)
+        for name, counter in COUNTERS.items():
+            value, now = source.counts.get(name, 0), shard.count(counter)
+            if counter == core.PRIORITIZED:
+                shard.count(counter, value)
+            else:
+                shard.count(counter, value * (shard is ring.shards[0]) - now)
+
+
+def _order(saved: Layout, layout: Layout) -> list[int]:
+    """For each of the buffer's columns, the checkpoint's."""
+
+    def kinds(of: Layout) -> dict[Any, Any]:
+        pairs = zip(of.leaves, of.schema.columns, strict=True)
+        return {tuple(map(str, leaf.key)): (c.dtype, c.shape) for leaf, c in pairs}
+
+    theirs, ours = kinds(saved), kinds(layout)
+    for key in theirs | ours:
+        if theirs.get(key) != ours.get(key):
+            raise ValueError(
+                f"{describe(key)} is {theirs.get(key, 'absent')} in the checkpoint, but "
+                f"{ours.get(key, 'absent')} in this buffer; load it with trl_shared.load"
+            )
+    places = {key: place for place, key in enumerate(theirs)}
+    return [places[key] for key in ours]
+
+
+def _shared_out(source: Source, capacities: list[int]) -> list[Part]:
+    """A part for each shard. With another number of them, rows go by the shards' sizes."""
+    if len(source.parts) == len(capacities):
+        return source.parts
+    if source.limit.queue_size:
+        raise ValueError(f"this queue had {len(source.parts)} shards; load it into as many")
+    rows, _, _, *counts = map(sum, zip(*source.parts, strict=True))
+
+    def split(total: int) -> list[int]:
+        ends = [total * end // sum(capacities) for end in itertools.accumulate(capacities)]
+        return np.diff(ends, prepend=0).tolist()
+
+    shares = zip(split(rows), *map(split, counts), strict=True)
+    return [Part(share, 0, 0, *rest) for share, *rest in shares]
+
+
+def _plan(source: Source, shard: AnyRing, schema: Schema, part: Part) -> Part:
+    """What the shard will hold. Its counts leave neither side of its limit waiting for ever."""
+    limit, rows = shard.limit or NO_LIMIT, min(part.rows, schema.capacity)
+    inserted = max(part.inserted, rows)
+    transitions, taken = inserted * schema.lane_count, part.taken
+    if not limit.queue_size:
+        taken = min(max(taken, limit.taken_for(transitions)), limit.most_taken(transitions))
+        taken = part.taken if limit == source.limit else taken
+    elif not source.limit.queue_size:
+        taken = inserted - rows
+    elif inserted - taken > rows:
+        raise ValueError(
+            f"the checkpoint's queue has {inserted - taken:,} rows waiting, but this one holds "
+            f"{schema.capacity:,}; use a larger max_size"
+        )
+    # A ring that is not full starts at slot 0, as one that was never saved does.
+    is_whole = rows == schema.capacity or not part.first % schema.capacity
+    first = part.first if part.capacity == schema.capacity and is_whole else 0
+    taken *= limit != NO_LIMIT
+    return Part(rows, first, schema.capacity, max(part.written, rows), inserted, taken)
+
+
+def _empty(shard: AnyRing, plan: Part) -> None:
+    """The rows get their old generations, unless the buffer has used those since."""
+    lap = -(-shard.state().cursor // plan.capacity) * plan.capacity
+    shard.restart(
+        ticket=max(plan.first, lap + plan.first % plan.capacity),
+        written=plan.written - plan.rows,
+        inserted=plan.inserted - plan.rows,
+        taken=plan.taken,
+    )
+
+
+def _fill(rows: Rows, shard: AnyRing, source: Source, wanted: range, order: list[int]) -> Any:
+    """Yields the size of each step."""
+    pace, start = Pace(shard.require_schema()), wanted.start
+    ends = list(itertools.accumulate(part.rows for part in source.parts))
+    fresh: dict[int, int] = {}
+    while start < wanted.stop:
+        stop = min(start + pace.rows, wanted.stop, next(end for end in ends if end > start))
+        tensors, streams, priorities = source.read(start, stop)
+        streams = _renamed(shard, streams, fresh)
+        try:
+            pace.learn(rows.restore(shard, [tensors[c] for c in order], streams, priorities))
+        except TooLarge:
+            if stop - start == 1:
+                raise
+            pace.rows = (stop - start) // 2
+            continue
+        yield stop - start
+        if (start := stop) in ends:  # another shard's ids were its own
+            fresh.clear()
+
+
+def _renamed(shard: AnyRing, streams: Any, fresh: dict[int, int]) -> Any:
+    """Each saved stream gets an id that no writer has, so no later step joins its episodes."""
+    starts = np.flatnonzero(np.diff(streams, prepend=~streams[0]))
+    runs = streams[starts].tolist()
+    if unknown := set(runs) - fresh.keys():
+        last = shard.count(core.STREAMS, len(unknown))
+        fresh.update(zip(unknown, itertools.count(last, -1)))
+    return np.repeat([fresh[run] for run in runs], np.diff(starts, append=streams.size))

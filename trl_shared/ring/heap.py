@@ -1,0 +1,240 @@
+"""Where values that vary in size lie: files of one size, each written once and then removed.
+
+A writer takes the next bytes, writes them, and commits rows that point to them. Nothing is ever
+written twice, so a writer that is paused or killed spoils no other's bytes (G3, G4).
+"""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trl_shared._native import core
+from trl_shared.ring import blobs, gate
+from trl_shared.ring.blobs import Cells
+from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.errors import NoRoom, TooLarge
+from trl_shared.ring.notices import ROOM, Notice
+from trl_shared.ring.schema import LZ4, TEXT, WORD, Schema, Settings
+from trl_shared.shm.records import damaged, open_own
+from trl_shared.shm.room import reserve
+
+if TYPE_CHECKING:
+    from trl_shared.ring.ring import Ring
+
+FILE = "heap"
+_HEAD, _BARRIER, _FREED, _ENDS = 0, 1, 2, 8  # the words of `Heap` in layout.h
+_LEAST_FOR_TEXT, _TEXT_PER_TRANSITION = 1 << 30, 4096
+_TRIES = 4
+
+
+def budget_of(settings: Settings, schema: Schema) -> int:
+    """By default, enough that only text can fill it. A heap takes memory only as it is used."""
+    cells = schema.capacity * schema.lane_count
+    sizes = [schema.capacity * column.width for column in schema.columns if column.codec == LZ4]
+    has_text = any(column.codec == TEXT for column in schema.columns)
+    for_text = has_text * max(_LEAST_FOR_TEXT, _TEXT_PER_TRANSITION * cells)
+    # LZ4 can make bytes a little longer. The other half is for values that edits have replaced.
+    return settings.heap_size or for_text + 2 * sum(size + 16 * cells for size in sizes) + 1024
+
+
+def _geometry(budget: int) -> tuple[int, int]:
+    """The bytes in a chunk, and how many chunks have an end of their own."""
+    chunk = min(budget // 32, 1 << 20)
+    return chunk, 2 * (budget // chunk) + 64
+
+
+def files(settings: Settings, schema: Schema) -> dict[str, int]:
+    return (
+        {FILE: WORD * (_ENDS + _geometry(budget_of(settings, schema))[1])} if schema.coded else {}
+    )
+
+
+class Heap:
+    def __init__(self, folder: Path, settings: Settings, schema: Schema) -> None:
+        self.schema, self.budget = schema, budget_of(settings, schema)
+        self._folder, self._prefix = folder, f"{folder}/chunk-"
+        self._chunk, self._ends = _geometry(self.budget)
+        try:
+            with open(open_own(folder / FILE, os.O_RDWR), "r+b") as file:
+                self._words = np.frombuffer(
+                    mmap.mmap(file.fileno(), WORD * (_ENDS + self._ends)), np.int64
+                )
+        except (FileNotFoundError, ValueError):
+            raise damaged(folder, "its heap is missing or cut short") from None
+        self._address: int = self._words.ctypes.data
+        if not 0 <= self._word(_FREED) * self._chunk <= self._word(_HEAD):
+            raise damaged(folder, "its heap's bounds")
+
+    def _word(self, number: int) -> int:
+        return core.add_to(self._address + WORD * number, 0)
+
+    def _raise(self, number: int, value: int) -> None:
+        core.raise_to(self._address + WORD * number, value)
+
+    @property
+    def used(self) -> int:
+        return -self._word(_FREED) * self._chunk + self._word(_HEAD)
+
+    def _pieces(self, offset: int, length: int) -> Iterator[tuple[int, int, int]]:
+        """Each chunk that those bytes touch, with their place and their length in it."""
+        while length:
+            chunk, place = divmod(offset, self._chunk)
+            yield chunk, place, (size := min(length, self._chunk - place))
+            offset, length = offset + size, length - size
+
+    def _remove(self, chunk: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._prefix}{chunk}")
+
+    # Writing
+
+    def check_fits(self, size: int) -> int:
+        if size > self.budget:
+            raise TooLarge(
+                f"this batch's text and compressed values take {size:,} bytes, but the heap holds "
+                f"{self.budget:,}; write smaller batches, or give the buffer a larger heap_size"
+            )
+        return size
+
+    def store(self, columns: list[Cells], cursor: int) -> Cells | None:
+        """Writes the values, and makes their cells point to them. Returns the rows' lease."""
+        if not (data := blobs.joined(columns)).size:
+            return None
+        start = offset = core.add_to(self._address, self.check_fits(data.size)) - data.size
+        pieces = list(self._pieces(start, data.size))
+        for chunk, _, _ in pieces:  # or until the commit, these would pass for unused
+            self._raise(_ENDS + chunk % self._ends, cursor + 1)
+        if len(pieces) > 1 or not pieces[0][1]:
+            reserve(self._folder, {}, spare=data.size + self._chunk)  # G7
+        for chunk, place, size in pieces:
+            with open(
+                os.open(f"{self._prefix}{chunk}", os.O_WRONLY | os.O_CREAT, 0o600), "wb"
+            ) as f:
+                f.seek(place)
+                f.write(data[:size].data)
+            if chunk < self._word(_FREED):  # while this process was paused
+                self._remove(chunk)
+            data = data[size:]
+        for cells in columns:
+            cells[:, 0] = offset + np.cumsum(cells[:, 1]) - cells[:, 1]
+            offset += int(cells[:, 1].sum())
+        return np.array([self._address, self._ends, pieces[0][0], pieces[-1][0]], np.int64)
+
+    def trim(self, ring: "Ring", coming: int = 0) -> None:
+        """Frees the chunks that no row needs, and those past the budget with their rows."""
+        while (chunk := self._word(_FREED)) < (head := self._word(_HEAD)) // self._chunk:
+            is_over = (chunk + 1) * self._chunk <= head + coming - self.budget
+            end = _ENDS + chunk % self._ends
+            if not is_over and self._word(end) > ring.state().floor:
+                return
+            self._raise(_BARRIER, chunk + 1)  # first: see hold_chunks in write.c
+            if (floor := self._word(end)) > ring.state().floor and not (
+                is_over and ring.evict(floor)
+            ):
+                return
+            self._raise(_FREED, chunk + 1)
+            self._remove(chunk - 1)  # which a killed process may have left
+            self._remove(chunk)
+
+    def wait_for_room(self, ring: "Ring", size: int, deadline: Deadline) -> None:
+        """For a queue, which evicts only the rows that have been taken."""
+        self.check_fits(size)
+        with Notice(ring.segment.path) as notice:
+            while not (state := ring.state()).shut_down:
+                self.trim(ring, size)
+                if self.used + size < self.budget + self._chunk or state.taken >= state.inserted:
+                    return
+                if not (nap := deadline.nap(gate.NAPS)):
+                    raise NoRoom(
+                        f"the queue's heap had no room within {deadline.timeout} s, as samplers "
+                        "are behind. If they wait too, use a larger heap_size"
+                    )
+                notice.post(ROOM)
+                ring.native.await_goal(state.operation, True, state.taken + 1, nap)
+
+    # Reading
+
+    def fetch(self, columns: list[Cells]) -> bool:
+        """Makes cells from the ring name their values. False if any of those rows has gone."""
+        if not columns or not (cells := np.concatenate(columns)).size:
+            return True
+        if cells.min() < 0 or (cells[:, 0] > self._word(_HEAD) - cells[:, 1]).any():
+            raise damaged(self._folder, "a row points outside the heap")
+        order = np.argsort(cells[:, 0])  # the oldest are in most danger
+        if (values := self._read(cells[order].tolist())) is None:
+            return False
+        cells[order] = blobs.keep(values)
+        for column in columns:
+            column[:], cells = cells[: len(column)], cells[len(column) :]
+        return True
+
+    def _read(self, cells: list[list[int]]) -> list[bytes] | None:
+        values: list[bytes] = []
+        current, fd = -1, -1
+        try:
+            for offset, length in cells:
+                value, chunk = b"", offset // self._chunk
+                for chunk, place, size in self._pieces(offset, length):
+                    if chunk != current:
+                        fd, before = os.open(f"{self._prefix}{chunk}", os.O_RDONLY), fd
+                        if before >= 0:
+                            os.close(before)
+                        # G2: a paused writer can make a freed chunk's file again, with holes.
+                        if (current := chunk) < self._word(_FREED):
+                            return None
+                    value += os.pread(fd, size, place)
+                if len(value) != length:
+                    raise FileNotFoundError
+                values.append(value)
+        except FileNotFoundError:
+            if chunk < self._word(_FREED):
+                return None
+            raise damaged(self._folder, "a chunk of the heap is missing or cut short") from None
+        finally:
+            if fd >= 0:
+                os.close(fd)
+        return values
+
+
+class Leasing:
+    """Stands in for a native write of `count` rows from `start`, and first stores their values."""
+
+    def __init__(
+        self, ring: "Ring", heap: Heap, write: Callable[..., Any], start: int, count: int
+    ) -> None:
+        self._ring, self._heap, self._write = ring, heap, write
+        self._start, self._count = start, count
+        self._stored: tuple[list[int], Cells | None, Any] | None = None
+
+    def size(self, sources: list[int]) -> int:
+        return blobs.size_of(self._cells(sources))
+
+    def _cells(self, sources: list[int]) -> list[Cells]:
+        return blobs.cells_in(self._heap.schema, sources, self._count, start=self._start)
+
+    def __call__(self, sources: list[int], _: int, *rest: int) -> Any:
+        for _ in range(_TRIES):
+            addresses, lease, _memory = self._stored = self._stored or self._store(sources)
+            reply = self._write(addresses, 0 if lease is None else lease.ctypes.data, *rest)
+            if reply[0] != core.STALE:
+                return reply
+            self._stored = None
+        return core.OUTRUN, 0, 0
+
+    def _store(self, sources: list[int]) -> tuple[list[int], Cells | None, Any]:
+        """The caller's cells stay as they are, for another attempt."""
+        schema, addresses, memory = self._heap.schema, list(sources), []
+        for column in schema.coded:
+            if sources[column]:
+                memory.append(
+                    np.empty((self._start + self._count, schema.widths[column]), np.uint8)
+                )
+                addresses[column] = memory[-1].ctypes.data
+        for own, given in zip(copies := self._cells(addresses), self._cells(sources), strict=True):
+            own[:] = given
+        return addresses, self._heap.store(copies, self._ring.state().cursor), memory
