@@ -26,6 +26,7 @@ model: $(VENV)/.has-dev
 
 fuzz: $(VENV)/.has-dev $(VENV)/.has-fuzz $(CORE)
 	$(BIN)/python -m tests.fuzz.frames -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096
+	$(BIN)/python -m tests.fuzz.files -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

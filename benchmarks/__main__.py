@@ -6,7 +6,7 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import loading, measure, network, on_address, on_ray, sampling, weights
+from benchmarks import loading, long_runs, measure, network, on_address, on_ray, sampling, weights
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
@@ -137,11 +137,26 @@ def parameters(_: list[Workload], seconds: float) -> list[str]:
     return missed + too_large(idle, "median µs", 5)
 
 
+def checkpoints(workloads: list[Workload], seconds: float) -> list[str]:
+    table = {workload.name: long_runs.checkpoint(workload, seconds) for workload in workloads}
+    show("Saving a full buffer to the temporary folder", table)
+    return too_large(table, "times as slow", 1 / 0.7)
+
+
+def compression(_: list[Workload], seconds: float) -> list[str]:
+    results = {game: long_runs.compression(game, seconds) for game in long_runs.GAMES}
+    times = {f"sample {game}": result[0] for game, result in results.items()}
+    memory = {game: result[1] for game, result in results.items()}
+    missed = too_slow(times, [("trl_shared", 3.0, "TorchRL", long_runs.GAMES)])
+    show("Memory, with every file of the buffer", memory)
+    return missed + too_large(memory, "share", 0.1)
+
+
 PARTS = {
     part.__name__: part
     for part in (
         *(uniform, recovery, priorities, slices, waiting),
-        *(loader, gpu, dataset, ray, parameters, remote),
+        *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression),
     )
 }
 

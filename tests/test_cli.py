@@ -104,4 +104,4 @@ def test_stats_feed_torchrls_loggers(tmp_path):
     rb = SharedReplayBuffer(8, samples_per_insert=1)
     rb.add({"text": "a"})
     CSVLogger("run", str(tmp_path)).log_metrics(rb.stats(), step=3)
-    assert (tmp_path / "run/scalars/heap_bytes.csv").read_text().strip() == "3,2"
+    assert (tmp_path / "run/scalars/heap_bytes.csv").read_text().strip() == "3,2.0"

@@ -25,7 +25,7 @@ def test_stored_fixtures_open(tmp_path, number):
     if (platform.machine(), platform.libc_ver()[0]) == ("x86_64", "glibc"):  # whose mutexes it has
         buffers.append(attach(path=tmp_path / "buffer"))
     for rb in buffers:
-        assert (ids_in(rb[:]), rb["text"].tolist()) == ([4, 5, 2, 3], list("efcd"))
+        assert (ids_in(rb[:]), rb["text"]) == ([4, 5, 2, 3], list("efcd"))
         assert (rb.write_count, rb.stats()["sample_budget"]) == (6, 9)
         rb.set_sampler(SharedPrioritizedSampler(1, 1, 0))
         sample = rb.sample(9)

@@ -242,7 +242,8 @@ def test_shards_go_to_one_buffer_and_back(tmp_path):
     with trl_shared.rpc.serve(locals_[0], 0) as one, trl_shared.rpc.serve(locals_[1], 0) as two:
         shards = trl_shared.rpc.connect([one.address, two.address], transport="network")
         shards.dumps(tmp_path)
-        assert ids_in((whole := load(tmp_path))[:]) == [0, 1, 2, 3, 4, 7, 8]
+        whole = load(tmp_path)
+        assert ids_in(whole[:]) == [0, 1, 2, 3, 4, 7, 8]
         whole.dumps(tmp_path)
         shards.loads(tmp_path)
     assert [ids_in(rb[:]) for rb in locals_] == [[0, 1, 2, 3], [4, 7, 8]]

@@ -22,14 +22,14 @@ from trl_shared import SharedReplayBuffer, SharedStorage, load
 @pytest.mark.parametrize("ndim", [1, 2])
 def test_rows_and_cursor(tmp_path, kind, steps, ndim):
     def write(rb, step):
-        ids = torch.tensor([2 * step, 2 * step + 1])
-        rb.extend(batch(ids if ndim == 1 else ids[:, None]))
+        ids = 6 * step + torch.arange(6)
+        rb.extend(batch(ids if ndim == 1 else ids.reshape(3, 2)))
 
-    stock = TensorDictReplayBuffer(storage=kind(8, ndim=ndim), batch_size=3)
+    stock = TensorDictReplayBuffer(storage=kind(24, ndim=ndim), batch_size=3)
     for step in range(steps):
         write(stock, step)
     stock.dumps(tmp_path)
-    (second := SharedReplayBuffer(8, ndim=ndim)).load_state_dict(stock.state_dict())
+    (second := SharedReplayBuffer(24, ndim=ndim)).load_state_dict(stock.state_dict())
     first = load(tmp_path)
     for rb in (stock, first, second):
         write(rb, 50)
@@ -57,7 +57,9 @@ def test_priorities(tmp_path, in_memory):
     assert weights(ours) == pytest.approx(weights(stock), rel=1e-4)
 
 
-@pytest.mark.parametrize("data", [torch.arange(3), {"a": torch.arange(3), "b.c": torch.ones(3, 2)}])
+@pytest.mark.parametrize(
+    "data", [torch.arange(3), {"a": torch.arange(3), "b": {"c": torch.ones(3, 2)}}]
+)
 def test_pytrees(tmp_path, data):
     (stock := ReplayBuffer(storage=LazyTensorStorage(8))).extend(data)
     stock.dumps(tmp_path)
@@ -77,6 +79,6 @@ def test_its_pickles_never_run_and_damage_is_an_error(tmp_path):
     with pytest.warns(UserWarning, match="left out"):
         rb.loads(tmp_path)
     os.truncate(tmp_path / "storage/id.memmap", 8)
-    with pytest.raises(OSError, match="cannot be opened|damaged"):
+    with pytest.raises(OSError, match=r"cannot be opened|damaged"):
         rb.loads(tmp_path)
     assert (ids_in(rb[:]), (tmp_path / "ran").exists()) == ([0, 1, 2], False)

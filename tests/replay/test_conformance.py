@@ -500,6 +500,16 @@ def test_checkpoint_replaces_the_rows(make, tmp_path, in_memory):
     assert (ids_in(other[:]), other.write_count, len(other.sample())) == (ids_in(rb[:]), 11, 2)
 
 
+def test_checkpoint_aliases_and_hooks(make, tmp_path):
+    rb = make(8)
+    rb.extend(batch([1]))
+    rb.save(tmp_path), rb.dump(tmp_path), rb.empty(), rb.load(tmp_path)
+    assert ids_in(rb[:]) == [1]
+    for register in (rb.register_save_hook, rb.register_load_hook):
+        with pytest.raises(NotImplementedError, match="hook"):
+            register(print)
+
+
 def test_text_rows(make):
     rb = make(4, batch_size=16)
     for start in (0, 3):

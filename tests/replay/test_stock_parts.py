@@ -95,12 +95,6 @@ def test_refused_buffers(build):
         build(SharedStorage(8))
 
 
-@pytest.mark.parametrize("keyword", ["path", "compress"])
-def test_keywords_that_are_not_built_yet(keyword):
-    with pytest.raises(NotImplementedError, match=keyword):
-        SharedReplayBuffer(8, **{keyword: "x"})
-
-
 def test_guide_decides_on_every_stock_part():
     guide = (ROOT / "docs/torchrl.md").read_text()
     bases = stock.Sampler, stock.Writer, ReplayBuffer, stock.SampleUnit

@@ -193,7 +193,8 @@ def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
         return _get(rows, (slice(None),), time_dim)[key]
     node = tree.find(layout.root, key)
     tensors = dict(zip(node.columns, rows.read(slots, node.columns)[0], strict=True))
-    return _pick(node.build(tensors, slots.shape + layout.lanes), (), time_dim)
+    column = _pick(node.build(tensors, slots.shape + layout.lanes), (), time_dim)
+    return column.tolist() if isinstance(node, tree.Text) else column  # as a TensorDict does
 
 
 def _pick(data: Any, index: Index, time_dim: int) -> Any:

@@ -48,8 +48,8 @@ class SharedStorage(Checkpointed, TensorStorage):
         force: open it even though a power cut may have torn its rows.
         compress: keys whose tensors are stored compressed, with no loss.
         heap_size: the bytes that text and compressed values may take before the oldest rows go.
-            By default all that compressed values could need, and for text 4 KiB per transition or
-            1 GiB, whichever is more. Memory is taken only as it is used.
+            By default all that compressed values could need, 4 KiB per transition for text, and
+            1 GiB more. Memory is taken only as it is used.
         existsok, compilable, shared_init, auto_cleanup: accepted as `LazyMemmapStorage`'s
             keywords, and have no effect.
 

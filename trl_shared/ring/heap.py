@@ -28,18 +28,18 @@ if TYPE_CHECKING:
 
 FILE = "heap"
 _HEAD, _BARRIER, _FREED, _ENDS = 0, 1, 2, 8  # the words of `Heap` in layout.h
-_LEAST_FOR_TEXT, _TEXT_PER_TRANSITION = 1 << 30, 4096
+_SPARE, _TEXT_PER_TRANSITION = 1 << 30, 4096
 _TRIES = 4
 
 
 def budget_of(settings: Settings, schema: Schema) -> int:
-    """By default, enough that only text can fill it. A heap takes memory only as it is used."""
+    """By default, enough that only text or edits can fill it. A heap takes memory only as it is used."""
     cells = schema.capacity * schema.lane_count
     sizes = [schema.capacity * column.width for column in schema.columns if column.codec == LZ4]
-    has_text = any(column.codec == TEXT for column in schema.columns)
-    for_text = has_text * max(_LEAST_FOR_TEXT, _TEXT_PER_TRANSITION * cells)
-    # LZ4 can make bytes a little longer. The other half is for values that edits have replaced.
-    return settings.heap_size or for_text + 2 * sum(size + 16 * cells for size in sizes) + 1024
+    # LZ4 can make bytes a little longer, and a batch's are freed only with its last row.
+    for_tensors = 2 * sum(size + 16 * cells for size in sizes)
+    for_text = _TEXT_PER_TRANSITION * cells * any(c.codec == TEXT for c in schema.columns)
+    return settings.heap_size or _SPARE + for_text + for_tensors
 
 
 def _geometry(budget: int) -> tuple[int, int]:

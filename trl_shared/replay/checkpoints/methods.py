@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trl_shared._threads import on_one_thread
 from trl_shared.replay.checkpoints import reading, stock, stores
@@ -12,6 +12,7 @@ from trl_shared.replay.checkpoints.restoring import restore
 from trl_shared.replay.checkpoints.saving import save
 from trl_shared.replay.checkpoints.source import Progress, Source
 from trl_shared.replay.rows import Rows
+from trl_shared.replay.support import unsupported
 from trl_shared.ring.deadline import Deadline
 
 PathLike = str | os.PathLike[str]
@@ -53,6 +54,11 @@ class Checkpointed:
 
     def _restore(self, source: Source) -> None:
         on_one_thread(lambda: restore(self._rows, source))
+
+    def register_save_hook(self, hook: object) -> NoReturn:
+        raise unsupported("a checkpoint hook", "use compress=, or a transform")
+
+    register_load_hook = register_save_hook
 
     def state_dict(self) -> dict[str, Any]:
         """What `dumps` would write, as tensors of bytes."""

@@ -123,8 +123,7 @@ def _pytree(store: InFolder, record: dict[str, Any]) -> Any:
         if store.size(f"{name}.memmap") != (size := math.prod(leaf["shape"])) * dtype.itemsize:
             raise ValueError(f"{name}.memmap is cut short")
         tensor = torch.from_file(f"{store.folder}/{name}.memmap", False, size, dtype=dtype)
-        key = tuple(part.replace("_<dot>_", ".") for part in path.split("."))
-        data[key] = tensor.view(leaf["shape"])
+        data[tuple(path.split("."))] = tensor.view(leaf["shape"])
     return data.get((_SINGLE,), data)
 
 
