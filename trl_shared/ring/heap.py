@@ -33,7 +33,7 @@ _TRIES = 4
 
 
 def budget_of(settings: Settings, schema: Schema) -> int:
-    """By default, enough that only text or edits can fill it. A heap takes memory only as it is used."""
+    """By default, only text or edits can fill it. A heap takes memory only as it is used."""
     cells = schema.capacity * schema.lane_count
     sizes = [schema.capacity * column.width for column in schema.columns if column.codec == LZ4]
     # LZ4 can make bytes a little longer, and a batch's are freed only with its last row.

@@ -20,6 +20,7 @@ MANIFEST = "trl_shared.json"
 STOCK_MANIFEST = "storage_metadata.json"
 
 _CURRENT, _NEXT, _PREVIOUS = "storage", ".storage.trl_shared-new", ".storage.trl_shared-old"
+_WRITE_BACK = 8 << 20
 _LOCK = ".trl_shared-lock"
 
 
@@ -62,7 +63,12 @@ class InFolder(Store):
         if not (path := self.folder / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab") as file:
-            file.write(data)
+            start = file.tell()
+            if (start + file.write(data)) // _WRITE_BACK > start // _WRITE_BACK:
+                # This starts the disk now, so that the last sync has little left to wait for.
+                os.posix_fadvise(
+                    file.fileno(), start - start % _WRITE_BACK, 0, os.POSIX_FADV_DONTNEED
+                )
 
     def truncate(self, name: str, size: int) -> None:
         os.truncate(self.folder / name, size)
