@@ -204,7 +204,7 @@ REMOVALS = {
     ),
     "checkpoints: noticing that writers have come round": (
         "replay/checkpoints/saving.py",
-        "ring.last_state().floor > tickets[done]",
+        "generations.max() > tickets[done] // schema.capacity",
         "False",
         "checkpoints/test_live.py::test_checkpoint_beside_a_busy_writer_is_an_unbroken_run[None]",
     ),

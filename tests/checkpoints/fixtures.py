@@ -28,7 +28,8 @@ def example(**options):
 
 
 def anonymous(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return entry
 
 
 if __name__ == "__main__":

@@ -12,7 +12,13 @@ import time
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
+from torchrl.data import (
+    LazyTensorStorage,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
+from torchrl.envs import ObservationNorm
 
 import trl_shared
 from tests.processes import shared_integers, wait_for
@@ -25,6 +31,9 @@ from trl_shared import (
     load,
 )
 from trl_shared.replay.checkpoints import source
+from trl_shared.replay.checkpoints.methods import opened
+from trl_shared.replay.checkpoints.restoring import restore
+from trl_shared.ring.deadline import Deadline
 
 
 def filled(count, size=8, **options):
@@ -79,8 +88,9 @@ def test_saver_that_was_killed_between_its_renames(tmp_path):
 
 
 def test_no_room_leaves_the_previous_checkpoint(processes, tmp_path):
+    rb = filled(100_000, 100_000)
+
     def save():
-        rb = filled(100_000, 100_000)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         rb.dumps(tmp_path)
@@ -247,3 +257,30 @@ def test_shards_go_to_one_buffer_and_back(tmp_path):
         whole.dumps(tmp_path)
         shards.loads(tmp_path)
     assert [ids_in(rb[:]) for rb in locals_] == [[0, 1, 2, 3], [4, 7, 8]]
+
+
+def test_interrupted_load_of_a_queue_skips_no_later_row(tmp_path, monkeypatch):
+    rb = filled(8, consume_after_n_samples=1, batch_size=1)
+    rb.sample(5)
+    rb.dumps(tmp_path)
+    monkeypatch.setattr(source, "STEP_BYTES", 1)
+    with opened(tmp_path, True, Deadline(None)) as saved, pytest.raises(ZeroDivisionError):
+        restore(rb._rows, saved, lambda *_: 1 / 0)
+    rb.extend(batch([20]))
+    assert [ids_in(rows) for rows in rb] == [[5], [20]]
+
+
+@pytest.mark.parametrize("way", ["loads", "load", "stock"])
+def test_transforms_get_their_state(tmp_path, way):
+    def norm(loc):
+        return ObservationNorm(loc, 1.0, in_keys=["observation"])
+
+    stock = TensorDictReplayBuffer(storage=LazyTensorStorage(8), transform=norm(5.0))
+    stock.extend(batch([0]))
+    filled(1, transform=norm(5.0)).dumps(tmp_path)
+    rb = SharedReplayBuffer(8, transform=norm(0.0))
+    if way == "load":
+        rb = load(tmp_path, transform=norm(0.0))
+    else:
+        rb.loads(tmp_path) if way == "loads" else rb.load_state_dict(stock.state_dict())
+    assert rb.sample(1)["observation"].tolist() == [[5, 6, 7]]

@@ -20,6 +20,25 @@ def test_paused_writer_points_to_no_freed_chunk(stop_at, step, size):
     assert found[:-1] == [b"%40d" % number for number in range(101 - len(found), 100)]
 
 
+def test_writer_that_commits_old_bytes_late_costs_few_rows(stop_at):
+    ring = make_heap_ring(1000)
+    victim = stop_at("staged", "values.write_values(ring, [b'late'])")
+    for number in range(200):
+        write_values(ring, [b"%10d" % number])
+        if number == 90:
+            victim.finish()
+        assert ring.size() > min(number, 90)
+
+
+def test_blocked_writer_uses_none_of_the_heap(stop_at):
+    ring = make_heap_ring(1)
+    stop_at("copying", "values.write_values(ring, [b'paused'])")
+    for _ in range(3):
+        with pytest.raises(TimeoutError):
+            write_values(ring, [b"blocked"], 0)
+    assert ring.heap_use() == (6, 1024)
+
+
 def test_reader_whose_chunk_is_freed_reads_the_new_row(stop_at):
     write_values(ring := make_heap_ring(1), [b"old" * 20])
     reader = stop_at("reading", "values.values_in(ring)")

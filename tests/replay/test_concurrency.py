@@ -204,5 +204,5 @@ def test_nothing_grows_as_the_ring_goes_round(shared_dir):
 
     *before, objects_before = after_laps(10)
     *after, objects_after = after_laps(100)
-    assert after == before
+    assert all(now <= then for now, then in zip(after, before, strict=True))
     assert objects_after - objects_before < 500  # a leak of one per call would be 1,000

@@ -191,7 +191,7 @@ def test_names_and_folders_of_other_things_are_refused(tmp_path):
     trl_shared.SharedReplayBuffer(4, name="buffer"), SharedDataset.create(ROWS, name="dataset")
     with pytest.raises(ValueError, match="shared buffer, not of a dataset"):
         SharedDataset.create(ROWS, name="buffer")
-    with pytest.raises(ValueError, match="name of a dataset, not a buffer"):
+    with pytest.raises(ValueError, match="shared dataset, not of a buffer"):
         trl_shared.attach("dataset")
     (tmp_path / "notes").touch()
     with pytest.raises(FileExistsError, match="holds other files"):

@@ -16,7 +16,7 @@ from trl_shared import SharedReplayBuffer, SharedStorage, attach
 
 def reboot(path):
     """All that a buffer can tell of one."""
-    file = path / "trl_shared-buffer/boot.json"
+    (file,) = path.glob("trl_shared-buffer/*/boot.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"boot": "an earlier one"}))
 
 
@@ -109,3 +109,12 @@ def test_refusals_leave_nothing(tmp_path):
     with pytest.raises(TypeError):
         SharedReplayBuffer(8, path=tmp_path, batch_sise=2)
     assert not os.listdir(tmp_path)
+
+
+def test_handle_on_a_removed_buffer_cannot_reach_its_successor(tmp_path):
+    (old := SharedReplayBuffer(8, path=tmp_path)).add({"text": "old"})
+    shutil.rmtree(tmp_path)
+    (new := SharedReplayBuffer(8, path=tmp_path)).extend({"text": ["one", "two"]})
+    with pytest.raises(FileNotFoundError):
+        old.add({"text": "bad"})
+    assert new["text"] == ["one", "two"]

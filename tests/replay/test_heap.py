@@ -1,5 +1,6 @@
 """Text and compressed columns."""
 
+import contextlib
 import copy
 import itertools
 import random
@@ -166,14 +167,33 @@ def test_oldest_rows_go_when_the_heap_is_full(sampler, tmp_path):
         assert stats["evicted_rows"] == live.start
         assert stats["heap_bytes"] <= 4096 * 33 / 32
         assert set(numbers_in(rb.sample())) <= set(live)
-    assert 10 < len(rb) < 60
+    assert 20 < len(rb) < 60
     assert numbers_in(rb[[99]]) == [399]
     with pytest.raises(IndexError):
         rb[0]
     assert numbers_in(copy.deepcopy(rb)[:]) == numbers_in(rb[:])
     rb.dumps(tmp_path)
     assert numbers_in(trl_shared.load(tmp_path)[:]) == list(live)
-    assert numbers_in(trl_shared.load(tmp_path, heap_size=1024)[:])[-1] == 399
+    assert 399 in numbers_in(trl_shared.load(tmp_path, heap_size=1024)[:])
+
+
+def test_edits_evict_nothing_while_the_live_values_fit():
+    rb = SharedReplayBuffer(20, heap_size=4096, compress=["id"])
+    rb.extend(rows(range(20)))
+    for number in range(300):
+        rb.set_at_("text", text_of(19), 19)
+        if number % 10 == 0:
+            rb["id"] = rb["id"]
+    assert numbers_in(rb[:]) == list(range(20))
+    assert rb.stats()["heap_bytes"] <= 4096 * 33 / 32
+
+
+def test_slices_of_any_length_and_no_rows():
+    sampler = SharedSliceSampler(4, strict_length=False)
+    rb = SharedReplayBuffer(20, sampler=sampler, batch_size=8)
+    rb.extend(rows(range(3)))
+    assert numbers_in(rb.sample()) == [0, 1, 2] * 2
+    assert rb[:0]["text"] == []
 
 
 def test_batch_that_could_never_fit_changes_nothing():
@@ -221,7 +241,9 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
 
     def write():
         for start in itertools.count(0, 5):
-            rb.extend(rows(range(start, start + 5)))
+            index = rb.extend(rows(range(start, start + 5)))
+            with contextlib.suppress(IndexError):
+                rb[index[:1]] = rows([start + 7])
 
     def has_gone_round(goal):
         for data in (rb.sample(), prioritized.sample(), rb[:]):

@@ -268,7 +268,7 @@ def cyclic():
     ("make_data", "message"),
     [
         (lambda: {"a": [1, 2], "b": [1, 2, 3]}, "'b' has shape"),
-        (lambda: {"a": [1, 2], "b": ["x", "y"]}, "'b'"),
+        (lambda: {"a": [1, 2], "b": [None, None]}, "'b'"),
         (lambda: {1: [1, 2]}, "use strings"),
         (lambda: TensorDict(a=torch.ones(2)), "batch_size"),
         (lambda: TensorDict(batch_size=[2]), "1 to 4,096 tensors"),

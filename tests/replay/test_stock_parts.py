@@ -140,7 +140,7 @@ def test_users_sampler_that_keeps_no_state():
 def test_users_subclass_keeps_its_overrides():
     rb = Counting(storage=SharedStorage(8), batch_size=2)
     rb.extend(batch([1]))
-    copies = pickle.loads(pickle.dumps((rb, rb.as_dataset())))
+    copies = [pickle.loads(pickle.dumps(each)) for each in (rb, rb.as_dataset())]
     for clone in (copies[0], copies[1].replay_buffer):
         clone.extend(batch([2]))
         assert isinstance(clone, Counting)

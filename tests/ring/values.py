@@ -13,10 +13,10 @@ def make_heap_ring(size):
     return ring
 
 
-def write_values(ring, values):
+def write_values(ring, values, timeout=None):
     with blobs.scope():
         cells = blobs.keep(values)
-        ring.append([cells.ctypes.data], len(values))
+        ring.append([cells.ctypes.data], len(values), timeout=timeout)
 
 
 def values_in(ring):

@@ -1,6 +1,7 @@
 """A pytest plugin that makes the buffers of tests/replay remote ones, by the TRANSPORT given.
 
-A forked child cannot use a torch RPC group, so there threads stand in for other processes.
+A forked child cannot use a torch RPC group, and would write to another shard than its parent, so
+in those two cases threads stand in for other processes.
 """
 
 import concurrent.futures
@@ -78,10 +79,11 @@ def _form_group(store):
     join_group("client", 2, 3, store)
     for member in members:
         member.result()
-    Processes.start = lambda self, function, *args, **_: Thread(function, args)
 
 
 @pytest.fixture(autouse=True)
 def _remote_buffers(request, monkeypatch):
+    if IN_GROUP or "shards" in request.node.name:
+        monkeypatch.setattr(Processes, "start", lambda _, work, *args, **__: Thread(work, args))
     if isinstance(getattr(request.module, "SharedReplayBuffer", None), type):
         monkeypatch.setattr(request.module, "SharedReplayBuffer", connected)

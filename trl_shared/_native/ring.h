@@ -86,7 +86,7 @@ typedef struct {
 
 /* The chunks that some rows point to. */
 typedef struct {
-    Heap *heap;
+    Heap *heap; /* NULL to ask only whether the write could be made now */
     uint64_t ends, first, last;
 } Lease;
 

@@ -342,6 +342,7 @@ static Outcome look_ahead(Ring *ring, const Request *request, Change change, Rep
 
 static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
     Change change = {.kind = request->kind, .receipt = request->receipt, .rows = request->rows};
+    if (request->lease && !request->lease->heap) return look_ahead(ring, request, change, reply);
     if (request->rows) {
         const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
         change.bytes = journal_bytes(table, request);

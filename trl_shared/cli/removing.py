@@ -1,8 +1,5 @@
 """`trl-shared rm` and `clean`."""
 
-import contextlib
-import shutil
-
 from trl_shared.cli import survey
 from trl_shared.cli.showing import in_units
 from trl_shared.shm import segment
@@ -17,11 +14,8 @@ def rm(targets: list[str], force: bool) -> None:
             pids = [process["pid"] for process in survey.processes(folder)]
             raise RuntimeError(f"{target!r} is in use by {pids}; end those, or pass --force")
     for folder, target in folders.items():
-        if folder.name == KEPT:
-            (folder / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
-            shutil.rmtree(folder)
-            with contextlib.suppress(OSError):  # it holds other files too
-                folder.parent.rmdir()
+        if folder.parent.name == KEPT:
+            segment.remove_kept(folder)
         elif not folder.exists():
             segment.unlink(target)
         elif is_published(folder):

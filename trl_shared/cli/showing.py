@@ -39,6 +39,8 @@ def info(target: str, json: bool) -> None:
 def top(targets: list[str], interval: float, count: int | None) -> None:
     if not 0 < interval <= 3600:
         raise ValueError(f"--interval must be above 0 and at most 3600 seconds, not {interval}")
+    if count is not None and count < 1:
+        raise ValueError(f"--count must be at least 1, not {count}")
     chosen = list(map(survey.find, targets))
     before, then = _summaries(chosen or all_segments()), time.monotonic()
     with contextlib.suppress(KeyboardInterrupt):

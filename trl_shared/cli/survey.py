@@ -20,9 +20,7 @@ from trl_shared.shm.records import check_version, damaged, read_record
 def find(target: str) -> Path:
     """A name, an id that `ls` showed, or, if it has a "/", the path of a buffer on a disk."""
     if "/" in target:
-        if not (folder := Path(target).resolve() / KEPT).is_dir():
-            raise FileNotFoundError(f"{target!r} holds no buffer; pass the path that made it")
-        return folder
+        return segment.kept_in(target)
     try:
         return segment.folder_of(target)
     except FileNotFoundError:
@@ -47,11 +45,11 @@ def size_of(folder: Path) -> int:
 
 
 def summary(folder: Path) -> dict[str, Any]:
-    record, is_kept = read_record(folder / RECORD), folder.name == KEPT
-    is_lasting = is_kept or is_published(folder)
+    record, is_kept = read_record(folder / RECORD), folder.parent.name == KEPT
+    is_lasting = is_published(folder)
     found = {
         "name": record.get("name") if is_lasting else None,
-        "id": str(folder.parent) if is_kept else _id(folder),
+        "id": str(folder.parent.parent) if is_kept else _id(folder),
         "kind": record.get("kind", BUFFER),
         "status": "in use" if is_held(folder) else "idle" if is_lasting else "abandoned",
         "bytes": size_of(folder),

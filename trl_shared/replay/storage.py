@@ -169,11 +169,14 @@ class SharedStorage(Checkpointed, TensorStorage):
         self._rows.ring.restart()
 
     def __iter__(self) -> Iterator[Any]:
-        for slot in itertools.chain(*self._rows.ring.live()):
+        ring = self._rows.ring
+        restarts = ring.state().restarts
+        for slot in itertools.chain(*ring.live()):
             try:
                 yield self.get(slot)
-            except IndexError:  # emptied meanwhile
-                return
+            except IndexError:  # evicted meanwhile, or emptied
+                if ring.state().restarts != restarts:
+                    return
 
     def contains(self, item: Any) -> Any:
         live = self._rows.ring.live()

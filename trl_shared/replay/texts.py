@@ -54,6 +54,9 @@ class Texts:
     def contiguous(self) -> "Texts":
         return self
 
+    def view(self, dtype: torch.dtype) -> "Texts":
+        return self
+
     def __getitem__(self, index: Any) -> "Texts":
         return Texts(self._values, self._places[index])
 
@@ -72,6 +75,8 @@ class Texts:
                 return NonTensorData(values, batch_size=[], device=CPU)
             return NonTensorStack(*(nested(item, ndim - 1) for item in values), stack_dim=0)
 
+        if self.shape == (0,):
+            return NonTensorStack(stack_dim=0, device=CPU)
         if not self.shape.numel():
             return NonTensorData(None, batch_size=self.shape, device=CPU)
         return nested(self.as_array(), self.ndim)
@@ -135,7 +140,7 @@ def _plain(value: Any, where: str, depth: int) -> Any:
     if depth and isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _plain(item, where, depth - 1) for key, item in value.items()}
     raise TypeError(
-        f"{where} holds a {type(value).__name__} that cannot be stored as text; use bytes, or "
+        f"{where} holds a {type(value).__name__} that is no plain value; use bytes alone, or "
         f"strings, numbers, None, lists and dicts with string keys, at most {_MAX_DEPTH} deep"
     )
 

@@ -138,7 +138,8 @@ def _ragged(key: Key, detail: object) -> ValueError:
 def _not_numbers(found: str, key: Key) -> TypeError:
     return TypeError(
         f"{describe(key)} holds {found}, but needs tensors, NumPy arrays or numbers; convert it, "
-        "or leave it out. A column holds text only if its first write did"
+        "or leave it out. A column holds text only if its first write had strings, bytes or "
+        "NonTensorData"
     )
 
 

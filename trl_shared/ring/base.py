@@ -186,7 +186,7 @@ class AnyRing(ABC):
         """For a ring on a disk: returns once what it holds would outlast a power cut."""
 
     def restore(self, sources: list[int], rows: int, priorities: int) -> None:
-        """For one shard: appends rows that bring their stream ids, whatever its limit."""
+        """For one shard: appends rows that bring their stream ids, whatever its rate limit."""
         raise NotImplementedError
 
     @abstractmethod

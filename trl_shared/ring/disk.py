@@ -52,7 +52,7 @@ def join(folder: Path, native: core.Core, force: bool) -> None:
                 "this buffer was written after its last flush(), and the machine has restarted or "
                 "the folder was copied since, so rows may be torn; load a checkpoint, or pass "
                 "force=True to open it as it is",
-                str(folder.parent),
+                str(folder.parent.parent),
             )
         native.revive()
         # Remote clients may still have ids that the disk never heard of.

@@ -9,6 +9,7 @@ from trl_shared.ring.errors import DeadSlot
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import WORD, Schema
 from trl_shared.ring.state import State
+from trl_shared.shm.folder import KEPT
 
 _STEP_BYTES = 4 << 20  # bounds the copy's journal
 _COUNTERS = (
@@ -29,6 +30,7 @@ def duplicate(ring: AnyRing) -> Ring:
     """
     while True:
         schema, parent = ring.schema, ring.segment.path.parent if isinstance(ring, Ring) else None
+        parent = parent.parent if parent and parent.name == KEPT else parent
         copy = Ring.open(ring.settings, None, parent, ring.defaults, ring.limit)
         state = ring.state()  # before the counters, so that they cover its rows' streams
         for counter in _COUNTERS:

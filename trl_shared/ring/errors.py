@@ -48,9 +48,5 @@ class NoRoom(TimeoutError):
     """A write's time ran out while a limit held it back."""
 
 
-class TooLarge(ValueError):
-    """A batch's values could never fit the heap. Nothing was written."""
-
-
 def closed_handle() -> ValueError:
     return ValueError("this handle on the buffer is closed; attach or unpickle another")

@@ -7,17 +7,18 @@ written twice, so a writer that is paused or killed spoils no other's bytes (G3,
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring import blobs, gate
 from trl_shared.ring.blobs import Cells
+from trl_shared.ring.compaction import vacate
 from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.errors import NoRoom, TooLarge
+from trl_shared.ring.errors import NoRoom
 from trl_shared.ring.notices import ROOM, Notice
 from trl_shared.ring.schema import LZ4, TEXT, WORD, Schema, Settings
 from trl_shared.shm.records import damaged, open_own
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 FILE = "heap"
 _HEAD, _BARRIER, _FREED, _ENDS = 0, 1, 2, 8  # the words of `Heap` in layout.h
 _SPARE, _TEXT_PER_TRANSITION = 1 << 30, 4096
-_TRIES = 4
+_PASSES = 16  # each makes room for this share of the budget
 
 
 def budget_of(settings: Settings, schema: Schema) -> int:
@@ -93,19 +94,18 @@ class Heap:
 
     # Writing
 
-    def check_fits(self, size: int) -> int:
+    def check_fits(self, size: int) -> None:
         if size > self.budget:
-            raise TooLarge(
+            raise ValueError(
                 f"this batch's text and compressed values take {size:,} bytes, but the heap holds "
                 f"{self.budget:,}; write smaller batches, or give the buffer a larger heap_size"
             )
-        return size
 
     def store(self, columns: list[Cells], cursor: int) -> Cells | None:
         """Writes the values, and makes their cells point to them. Returns the rows' lease."""
         if not (data := blobs.joined(columns)).size:
             return None
-        start = offset = core.add_to(self._address, self.check_fits(data.size)) - data.size
+        start = offset = core.add_to(self._address, data.size) - data.size
         pieces = list(self._pieces(start, data.size))
         for chunk, _, _ in pieces:  # or until the commit, these would pass for unused
             self._raise(_ENDS + chunk % self._ends, cursor + 1)
@@ -126,24 +126,45 @@ class Heap:
         return np.array([self._address, self._ends, pieces[0][0], pieces[-1][0]], np.int64)
 
     def trim(self, ring: "Ring", coming: int = 0) -> None:
-        """Frees the chunks that no row needs, and those past the budget with their rows."""
-        while (chunk := self._word(_FREED)) < (head := self._word(_HEAD)) // self._chunk:
-            is_over = (chunk + 1) * self._chunk <= head + coming - self.budget
-            end = _ENDS + chunk % self._ends
-            if not is_over and self._word(end) > ring.state().floor:
+        """Frees the chunks that no row needs, and then enough to be within the budget."""
+        for _ in range(_PASSES):
+            while self._free_oldest(ring, coming):
+                pass
+            if not self._is_over(self._word(_FREED), 0) or (ring.limit and ring.limit.queue_size):
                 return
-            self._raise(_BARRIER, chunk + 1)  # first: see hold_chunks in write.c
-            if (floor := self._word(end)) > ring.state().floor and not (
-                is_over and ring.evict(floor)
-            ):
+            kept = self.budget - self.budget // _PASSES
+            goal = (self._word(_HEAD) - kept) // self._chunk
+            self._raise(_BARRIER, goal)
+            if not vacate(ring, goal * self._chunk, kept):
                 return
+            self._free_below(goal)
+
+    def _is_over(self, chunk: int, coming: int) -> bool:
+        return (chunk + 1) * self._chunk <= self._word(_HEAD) + coming - self.budget
+
+    def _free_oldest(self, ring: "Ring", coming: int) -> bool:
+        """A queue drops the rows that it has given out, if it needs their room."""
+        if (chunk := self._word(_FREED)) >= self._word(_HEAD) // self._chunk:
+            return False
+        end = _ENDS + chunk % self._ends
+        may_evict = bool(ring.limit and ring.limit.queue_size) and self._is_over(chunk, coming)
+        if not may_evict and self._word(end) > ring.state().floor:
+            return False
+        self._raise(_BARRIER, chunk + 1)  # first: see hold_chunks in write.c
+        floor = self._word(end)
+        if is_free := floor <= ring.state().floor or (may_evict and ring.evict(floor)):
+            self._free_below(chunk + 1)
+        return is_free
+
+    def _free_below(self, goal: int) -> None:
+        first = self._word(_FREED)
+        self._remove(first - 1)  # which a killed process may have left
+        for chunk in range(first, goal):
             self._raise(_FREED, chunk + 1)
-            self._remove(chunk - 1)  # which a killed process may have left
             self._remove(chunk)
 
     def wait_for_room(self, ring: "Ring", size: int, deadline: Deadline) -> None:
         """For a queue, which evicts only the rows that have been taken."""
-        self.check_fits(size)
         with Notice(ring.segment.path) as notice:
             while not (state := ring.state()).shut_down:
                 self.trim(ring, size)
@@ -199,42 +220,3 @@ class Heap:
             if fd >= 0:
                 os.close(fd)
         return values
-
-
-class Leasing:
-    """Stands in for a native write of `count` rows from `start`, and first stores their values."""
-
-    def __init__(
-        self, ring: "Ring", heap: Heap, write: Callable[..., Any], start: int, count: int
-    ) -> None:
-        self._ring, self._heap, self._write = ring, heap, write
-        self._start, self._count = start, count
-        self._stored: tuple[list[int], Cells | None, Any] | None = None
-
-    def size(self, sources: list[int]) -> int:
-        return blobs.size_of(self._cells(sources))
-
-    def _cells(self, sources: list[int]) -> list[Cells]:
-        return blobs.cells_in(self._heap.schema, sources, self._count, start=self._start)
-
-    def __call__(self, sources: list[int], _: int, *rest: int) -> Any:
-        for _ in range(_TRIES):
-            addresses, lease, _memory = self._stored = self._stored or self._store(sources)
-            reply = self._write(addresses, 0 if lease is None else lease.ctypes.data, *rest)
-            if reply[0] != core.STALE:
-                return reply
-            self._stored = None
-        return core.OUTRUN, 0, 0
-
-    def _store(self, sources: list[int]) -> tuple[list[int], Cells | None, Any]:
-        """The caller's cells stay as they are, for another attempt."""
-        schema, addresses, memory = self._heap.schema, list(sources), []
-        for column in schema.coded:
-            if sources[column]:
-                memory.append(
-                    np.empty((self._start + self._count, schema.widths[column]), np.uint8)
-                )
-                addresses[column] = memory[-1].ctypes.data
-        for own, given in zip(copies := self._cells(addresses), self._cells(sources), strict=True):
-            own[:] = given
-        return addresses, self._heap.store(copies, self._ring.state().cursor), memory

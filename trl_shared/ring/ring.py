@@ -23,8 +23,9 @@ from trl_shared.ring.errors import (
     closed_handle,
     edits_outrun,
 )
-from trl_shared.ring.heap import Heap, Leasing
+from trl_shared.ring.heap import Heap
 from trl_shared.ring.index import Index
+from trl_shared.ring.leasing import Leasing
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.notices import Notice
 from trl_shared.ring.schema import Schema, Settings
@@ -205,19 +206,23 @@ class Ring(AnyRing):
         restored: bool = False,
         receipt: tuple[int, ...] = (),
     ) -> int:
-        """With `restored`, they were in a ring before, and so pass no limit.
+        """With `restored`, they were in a ring before, and so only a queue's size holds them back.
 
         A `receipt` is a writer and a sequence number, for rows that are one piece. If that writer
         has got so far before, nothing is written, and the ticket is that of its latest batch.
         """
         stream = (streams or self._streams).current(self.new_stream)
         capacity, heap = self._capacity, self.heap
-        limit = None if self.is_unlimited or restored else self.limit
+        limit = None if self.is_unlimited else self.limit
+        limit = None if restored and limit and not limit.queue_size else limit
         if limit and rows > self._piece_rows:  # G5: refused before its first piece
             gate.bound_for_write(limit, self.state(), rows, self._lanes)
         # Of a batch longer than the ring only the last rows need copying, if they go in at once.
         start = rows - capacity if rows > capacity == self._piece_rows else 0
-        done = first = 0
+        done = first = size = 0
+        if heap and not restored:
+            size = blobs.size_of(blobs.cells_in(heap.schema, sources, rows - start, start=start))
+            heap.check_fits(size)
         while done < rows:
             count = min(rows - start, self._piece_rows)
             arguments = sources, 0, priorities, start, count, start - done, stream, at
@@ -226,7 +231,9 @@ class Ring(AnyRing):
                 write = Leasing(self, heap, write, start, count)
             if limit:
                 passed = start - done + count
-                ticket = self._append_within(limit, write, arguments, receipt, passed, timeout)
+                ticket = self._append_within(
+                    limit, write, arguments, receipt, passed, size, timeout
+                )
             else:
                 unbounded = *arguments, _NO_BOUND, 0, *receipt
                 ticket = self._commit(write, unbounded, timeout)
@@ -241,7 +248,7 @@ class Ring(AnyRing):
         return first
 
     def restore(self, sources: list[int], rows: int, priorities: int) -> None:
-        self.append(sources, rows, priorities=priorities, restored=True)
+        self.append(sources, rows, timeout=clock.PATIENCE, priorities=priorities, restored=True)
 
     def _append_within(
         self,
@@ -250,6 +257,7 @@ class Ring(AnyRing):
         arguments: tuple[Any, ...],
         receipt: tuple[int, ...],
         rows: int,
+        heap_bytes: int,
         timeout: float | None,
     ) -> int:
         self.check_writable()
@@ -261,8 +269,8 @@ class Ring(AnyRing):
         while True:
             try:
                 bound = gate.wait_for_room(self, limit, rows, deadline)
-                if self.heap and limit.queue_size:
-                    self.heap.wait_for_room(self, cast(Leasing, write).size(arguments[0]), deadline)
+                if self.heap and limit.queue_size and heap_bytes:
+                    self.heap.wait_for_room(self, heap_bytes, deadline)
             except (NoRoom, ShutDown):
                 if receipt:  # a batch that is in already needs no room
                     with contextlib.suppress(Limited):
@@ -308,18 +316,33 @@ class Ring(AnyRing):
         since: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        gone, since = 0, _ANY_EDIT if since is None else since
-        piece = self.require_schema().piece_rows(c for c, address in enumerate(sources) if address)
+        gone, schema = 0, self.require_schema()
+        piece = schema.piece_rows(c for c, address in enumerate(sources) if address)
+        if self.heap:
+            self.heap.check_fits(blobs.size_of(blobs.cells_in(schema, sources, rows)))
         for start in range(0, rows, piece):
             count = min(rows - start, piece)
-            write: Callable[..., _Reply] = self.native.edit
-            if self.heap:
-                write = Leasing(self, self.heap, write, start, count)
-            if skipped := self._commit(write, (sources, 0, start, count, tickets, since), timeout):
+            if skipped := self.overwrite(sources, start, count, tickets, since, timeout):
                 gone = start + skipped
-            if self.heap:
-                self.heap.trim(self)
+        if self.heap:
+            self.heap.trim(self)
         return gone
+
+    def overwrite(
+        self,
+        sources: list[int],
+        start: int,
+        count: int,
+        tickets: int,
+        since: int | None,
+        timeout: float | None,
+    ) -> int:
+        """One piece of an edit."""
+        write: Callable[..., _Reply] = self.native.edit
+        if self.heap:
+            write = Leasing(self, self.heap, write, start, count)
+        since = _ANY_EDIT if since is None else since
+        return self._commit(write, (sources, 0, start, count, tickets, since), timeout)
 
     def restart(
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
@@ -376,6 +399,18 @@ class Ring(AnyRing):
     def read(
         self, indices: int, count: int, targets: list[int], generations: int = 0, parts: int = 1
     ) -> None:
+        self.gather(indices, count, targets, generations, parts, self.heap)
+
+    def gather(
+        self,
+        indices: int,
+        count: int,
+        targets: list[int],
+        generations: int = 0,
+        parts: int = 1,
+        heap: Heap | None = None,
+    ) -> None:
+        """With no `heap`, cells come as the ring has them."""
         done, deadline = 0, None
         while True:
             before = done
@@ -383,7 +418,6 @@ class Ring(AnyRing):
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:
-                heap = self.heap
                 if not heap or heap.fetch(blobs.cells_in(heap.schema, targets, count, parts)):
                     return
                 done = 0

@@ -90,8 +90,10 @@ def _attempt(
             status, later, result, data = frames.LATER, waiting, waiting.result, None
         return (frames.encode([status, handle.state(), result]), data), later
     except Exception as error:
-        if service.ring.closed:  # under this request
-            return _refusal(_gone(service.has_ended)), None
+        if service.ring.closed:
+            if request in ("append", "edit", "restart") or not service.has_ended:
+                return _refusal(frames.NoAnswer("the server was closed under this request")), None
+            return _refusal(_gone(True)), None
         return _refusal(error), None
 
 

@@ -22,8 +22,8 @@ class Flushes:
                     raise self._error
                 return None
             if self._begun == self._ended:
-                self._begun += 1
                 threading.Thread(target=self._flush, daemon=True).start()
+                self._begun += 1
             return number
 
     def _flush(self) -> None:

@@ -24,17 +24,6 @@ _MAGIC = b"TRLS"
 _PREFIX = _MAGIC + VERSION.to_bytes(2, "little")
 _encode, _decode = json.JSONEncoder(separators=(",", ":")).encode, json.JSONDecoder().raw_decode
 
-# Subclasses come before their bases.
-_ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind
-    for kind in (
-        *(errors.Conflict, errors.DeadSlot, errors.Forgotten, errors.Limited),
-        *(errors.NoRows, errors.ShutDown, errors.TooLarge),
-        *(ConnectionError, TimeoutError, OSError),
-        *(IndexError, KeyError, MemoryError, TypeError, ValueError, RuntimeError),
-    )
-}
-
 
 class Link(Protocol):
     """A transport's way to one server. It pickles, and its `str` names the server."""
@@ -61,6 +50,18 @@ class Unreachable(Unsent, NoAnswer):
 
 class WrongVersion(ConnectionError):
     pass
+
+
+# Subclasses come before their bases.
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        *(errors.Conflict, errors.DeadSlot, errors.Forgotten, errors.Limited),
+        *(errors.NoRows, errors.ShutDown),
+        *(NoAnswer, ConnectionError, TimeoutError, OSError),
+        *(IndexError, KeyError, MemoryError, TypeError, ValueError, RuntimeError),
+    )
+}
 
 
 def encode(items: list[Any]) -> bytes:

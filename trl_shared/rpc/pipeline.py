@@ -31,7 +31,7 @@ class Pipeline:
         self._filling, self._spare = np.empty(0, np.uint8), np.empty(0, np.uint8)
         self._used = 0
         self._put = self._settled = 0  # batches so far, and those that have arrived or failed
-        self._has_thread = False
+        self._thread: threading.Thread | None = None
         self._writers: dict[int, int] = {}  # by thread, the count of its last batch
         self._error: Exception | None = None
         self._untold: set[int | None] = set()  # threads that lost rows; None for the next caller
@@ -59,13 +59,18 @@ class Pipeline:
             self._batches.append(batch)
             self._put = self._writers[threading.get_ident()] = self._put + 1
             self._changed.notify_all()
-            if not self._has_thread:
-                self._has_thread = True
-                threading.Thread(target=self._send, name="trl_shared pipeline", daemon=True).start()
+            self._keep_sending()
+
+    def _keep_sending(self) -> None:
+        # Ctrl-C may have come before the last one started. Should that yet run, it ends at once.
+        if self._batches and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._send, name="trl_shared pipe", daemon=True)
+            self._thread.start()
 
     def flush(self, deadline: Deadline) -> None:
         with self._changed:
             goal = self._put  # not the end of the line, which other threads keep moving
+            self._keep_sending()
             if not self._changed.wait_for(lambda: self._settled >= goal, deadline.left()):
                 raise TimeoutError(
                     f"writes to {self._ring.session.link} were still on their way after "
@@ -81,8 +86,10 @@ class Pipeline:
     def _send(self) -> None:
         while True:
             with self._changed:
+                if self._thread is not threading.current_thread():
+                    return
                 if not self._changed.wait_for(lambda: self._batches, _IDLE):
-                    self._has_thread = False
+                    self._thread = None
                     return
                 batches, payload = self._batches, self._filling[: self._used]
                 self._filling, self._spare = self._spare, self._filling

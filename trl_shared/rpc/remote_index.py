@@ -39,7 +39,7 @@ class RemoteIndex(PackedIndex):
             ring.check_writable()
         order = _order(self._kind, rule, terms, count, output)
         arguments = ring.session.who, order, seed
-        _, drawn, data, _ = ring.session.ask("draw", arguments, None, once=bool(is_queue))
+        _, drawn, data, *_ = ring.session.ask("draw", arguments, None, once=bool(is_queue))
         # Whatever the server says, outputs hold no more than `count`.
         return min(drawn, count), packed.given(data)
 

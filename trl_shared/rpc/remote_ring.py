@@ -4,13 +4,14 @@ import errno
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import blobs, gate, packed
 from trl_shared.ring import schema as limits
 from trl_shared.ring.base import ANY_SLOT, AnyRing
-from trl_shared.ring.deadline import Deadline, within
+from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.draws import Marks
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, Settings
@@ -98,8 +99,7 @@ class RemoteRing(AnyRing):
     # Counts
 
     def state(self) -> State:
-        self.count(core.SEEDS)  # every reply has the state
-        return self.session.state
+        return State._make(self.session.ask("count", (core.SEEDS, 0), None).state)
 
     def last_state(self) -> State:
         return self.session.state
@@ -144,7 +144,7 @@ class RemoteRing(AnyRing):
     def restore(self, sources: list[int], rows: int, priorities: int) -> None:
         self.check_writable()
         whole = Batch(rows, sizes.RESTORED, ANY_SLOT, True)
-        self._send_all(whole, [*sources, priorities], 0, Deadline(None))
+        self._send_all(whole, [*sources, priorities], 0, Deadline(PATIENCE))
 
     def _send_all(self, whole: Batch, addresses: list[int], slots: int, deadline: Deadline) -> int:
         schema, firsts = self.require_schema(), []
@@ -195,7 +195,7 @@ class RemoteRing(AnyRing):
             self._pipeline.flush(Deadline(timeout))
 
     def persist(self, timeout: float | None = None) -> None:
-        if self.session.greeting["folder"] != KEPT or self.readonly:
+        if Path(self.session.greeting["parent"]).name != KEPT or self.readonly:
             return
         with within(deadline := Deadline(timeout)):
             answer = self.session.ask("persist", [None], None)

@@ -230,7 +230,7 @@ class Service:
 
     def _on_wait(self, _: Bytes, count: int, seen: int | None) -> _Reply:
         """Until `count` are allowed, and rows have come since operation `seen`."""
-        ring, state = self.ring, self.ring.state()
+        ring, state, seen = self.ring, self.ring.state(), None if seen is None else _count(seen)
         is_allowed = gate.allowance(ring, state, _count(count))
         if is_allowed and state.operation != seen:
             return None, None

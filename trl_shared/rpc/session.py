@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     result: Any
     payload: Bytes | None
     was_repeated: bool  # the server may have had the request more than once
+    state: list[int]
 
 
 class _NotServed(Unsent):
@@ -39,7 +40,7 @@ class Session:
         self.closed = False
         self._id = greeting.get("id")
         self._state = [0] * len(State._fields)
-        self._has_ended = False  # the server has said that the ring is shut down
+        self._has_ended = False  # the server has said that the ring is shut down, and gone
 
     @classmethod
     def open(
@@ -93,8 +94,8 @@ class Session:
         end, was_sent = time.monotonic() + timeout, False
         while True:
             try:
-                status, result, data = self._attempt(frame, timeout, wait > 0)
-                return Answer(status == frames.OK, result, data, was_sent)
+                status, state, result, data = self._attempt(frame, timeout, wait > 0)
+                return Answer(status == frames.OK, result, data, was_sent, state)
             except Forgotten:
                 if was_sent:
                     raise unknown_outcome(forgotten(self.link)) from None
@@ -105,10 +106,11 @@ class Session:
                 was_sent |= not isinstance(error, Unsent)
                 if isinstance(error, _NotServed):
                     end = min(end, time.monotonic() + _RESERVING)
-                if self.link.reconnects and (self._has_ended or self.state.shut_down):
+                if self._has_ended and not (was_sent and (once or request in _CHANGES)):
                     raise ShutDown(frames.ENDED) from None
                 is_spent = was_sent and (once or request in _ONCE)
-                if is_spent or time.monotonic() >= end or not self.link.reconnects:
+                is_over = self._has_ended or time.monotonic() >= end
+                if is_spent or is_over or not self.link.reconnects:
                     if was_sent and request in _CHANGES:
                         raise unknown_outcome(error) from None
                     if is_spent:  # a loop that goes on after a TimeoutError would miss it
@@ -117,7 +119,7 @@ class Session:
             time.sleep(_RETRY)
             timeout = max(end - time.monotonic(), wait + _RETRY)
 
-    def _attempt(self, frame: Frame, timeout: float, may_wait: bool) -> tuple[int, Any, Any]:
+    def _attempt(self, frame: Frame, timeout: float, may_wait: bool) -> tuple[Any, ...]:
         if self.closed:
             raise closed_handle()
         header, data = self.link.call(frame, timeout, may_wait)
@@ -130,12 +132,12 @@ class Session:
             raise Unsent(f"{self.link} has been closed")
         if status == frames.ERROR:
             cause = frames.error_from(result)
-            self._has_ended |= isinstance(cause, ShutDown)
+            self._has_ended |= isinstance(cause, ShutDown) and str(cause) == frames.ENDED
             if type(cause) is ConnectionError:
                 raise _NotServed(f"{self.link}: {cause}")
-            raise cause if isinstance(cause, Forgotten) else _Refusal(cause)
+            raise cause if isinstance(cause, Forgotten | frames.NoAnswer) else _Refusal(cause)
         self._state = state or self._state
-        return status, result, data
+        return status, state, result, data
 
 
 class _Refusal(Exception):

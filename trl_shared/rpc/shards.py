@@ -36,7 +36,12 @@ class ShardedRing(AnyRing):
             if len(found := {getattr(shard.settings, name) for shard in shards}) > 1:
                 raise ValueError(f"the shards have {name} {sorted(found)}; give them all the same")
         self._shards = shards
-        self.settings = replace(first.settings, max_size=sum(s.settings.max_size for s in shards))
+        size, heaps = (
+            sum(s.settings.max_size for s in shards),
+            [s.settings.heap_size for s in shards],
+        )
+        heap_size = None if None in heaps else sum(filter(None, heaps))
+        self.settings = replace(first.settings, max_size=size, heap_size=heap_size)
         self.readonly = any(shard.readonly for shard in shards)
         self.id = "+".join(shard.id for shard in shards)
         self.name, self.defaults = None, first.defaults

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from trl_shared.ring import schema as limits
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
 
-RESTORED = 0  # in place of a batch's stream: each row has its own, and no limit holds it back
+RESTORED = 0  # in place of a batch's stream: each row has its own, and no rate limit holds them
 
 
 class Batch(NamedTuple):

@@ -50,6 +50,10 @@ def append(
             if not answer.is_met:
                 patience = patience or _Patience(ring, deadline)
                 wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
+    except NotWritten as error:
+        if may_be_in:  # the first copy may be waiting too
+            raise unknown_outcome(error) from None
+        raise
     finally:
         ring.receipts.give_back(unused)
 

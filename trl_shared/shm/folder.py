@@ -19,7 +19,7 @@ from trl_shared.shm.exits import at_exit
 from trl_shared.shm.records import open_own
 
 RECORD = "meta.json"
-KEPT = "trl_shared-buffer"  # the name of a folder that stays until its owner removes it
+KEPT = "trl_shared-buffer"  # a folder in one of this name stays until its owner removes it
 
 _PATIENCE = 10.0  # seconds for another process to finish removing a folder
 
@@ -90,7 +90,7 @@ def try_lock(fd: int, kind: int) -> bool:
 
 def is_published(path: Path) -> bool:
     try:
-        return os.stat(path / RECORD).st_nlink > 1
+        return path.parent.name == KEPT or os.stat(path / RECORD).st_nlink > 1
     except FileNotFoundError:
         return False
 
@@ -122,7 +122,7 @@ def is_held(path: Path) -> bool:
 
 def _release(fd: int, path: Path, when_last: list[Callable[[Path], None]]) -> None:
     os.close(fd)
-    if path.name != KEPT:
+    if path.parent.name != KEPT:
         return remove_if_unneeded(path)
     with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
         if when_last and not is_held(path):

@@ -3,10 +3,13 @@
 Its path never changes; a name is a link to its record.
 """
 
+import contextlib
 import errno
 import os
 import re
 import secrets
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -92,39 +95,34 @@ class Segment:
     @classmethod
     def on_disk(cls, parent: str | os.PathLike[str], furnish: Furnish | None = None) -> "Segment":
         """The one that is kept in `parent`. With `furnish`, it is made if it is not there."""
-        path = Path(parent).resolve() / KEPT
-        if path.exists():
-            return cls(path)
-        if furnish is None:
-            raise FileNotFoundError(
-                errno.ENOENT,
-                "this folder holds no buffer; create one with SharedReplayBuffer(max_size, "
-                "path=...), or open a checkpoint with trl_shared.load",
-                str(path.parent),
-            )
-        draft = _furnished(furnish, path.parent, None)
-        try:
-            sync_tree(draft.path)
-            os.rename(draft.path, path)
-            sync(path.parent)
-            return cls(path, is_new=True)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # a rival's is there
-                raise
-            return cls(path)
-        finally:
-            draft.release()
+        home = Path(parent).resolve() / KEPT
+        if home.exists() or furnish is None:
+            return cls(kept_in(parent))
+        home.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{KEPT}-", dir=home.parent) as scratch:
+            draft = _furnished(furnish, Path(scratch, KEPT), None)
+            try:
+                sync_tree(draft.path.parent)
+                os.rename(draft.path.parent, home)
+                sync(home.parent)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # a rival's is there
+                    raise
+            finally:
+                draft.release()
+        path = kept_in(parent)
+        return cls(path, is_new=path.name == draft.path.name)
 
     @property
     def is_kept(self) -> bool:
-        return self.path.name == KEPT
+        return self.path.parent.name == KEPT
 
     @property
     def id(self) -> str:
         """The same through every hold on it, and not that of any copy of its files."""
         if not self.is_kept:
             return self.path.name
-        return f"{self.record.get('folder')}-{os.stat(self.path).st_ino}"
+        return f"{self.path.name}-{os.stat(self.path).st_ino}"
 
     @property
     def when_last(self) -> list[Callable[[Path], None]]:
@@ -138,6 +136,8 @@ class Segment:
         """Itself, if it holds that. Things of all kinds have their names in one place."""
         if self.kind != kind:
             self.close()
+            if not self.kind.replace(" ", "").isalpha():
+                raise damaged(self.path / RECORD, "its kind")
             raise ValueError(
                 f"{self.name!r} is the name of a shared {self.kind}, not of a {kind}; use another"
             )
@@ -145,7 +145,8 @@ class Segment:
 
     @property
     def kind(self) -> str:
-        return str(self.record.get("kind", "buffer"))
+        kind = self.record.get("kind", "buffer")
+        return kind if isinstance(kind, str) else ""
 
     def close(self) -> None:
         self._folder.release()
@@ -162,9 +163,26 @@ class Segment:
 
 def places_for(parent: Path, folder: str) -> list[Path]:
     """Where another process's segment may be: containers can mount one folder under two paths."""
-    if folder == KEPT:
-        return [parent / folder]
     return [parent / folder, _root() / folder] if _folders().fullmatch(folder) else []
+
+
+def kept_in(parent: str | os.PathLike[str]) -> Path:
+    """Its name is its own, so a handle on one that was removed cannot reach its successor."""
+    for path in (Path(parent).resolve() / KEPT).glob("trl_shared-*"):
+        return path
+    raise FileNotFoundError(
+        errno.ENOENT,
+        "this folder holds no buffer; create one with SharedReplayBuffer(max_size, path=...), or "
+        "open a checkpoint with trl_shared.load",
+        str(parent),
+    )
+
+
+def remove_kept(path: Path) -> None:
+    (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
+    shutil.rmtree(path.parent)
+    with contextlib.suppress(OSError):  # it holds other files too
+        path.parent.parent.rmdir()
 
 
 def all_segments() -> list[Path]:

@@ -12,6 +12,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchrl.data import tensordict_collate
 
+import trl_shared
 from tests.hogwild.test_parameters import network, value_of
 from tests.processes import DEADLINE, is_stopped, output_of, wait_for
 from tests.replay.rows import batch, ids_in
@@ -130,3 +131,26 @@ def test_ctrl_c_ends_a_call_and_its_late_reply_is_dropped(command, processes):
         return ids_in(rb[:2])
 
     assert processes.call(interrupted, connect(served.address)) == [0, 1]
+
+
+def test_no_reply_is_dropped_when_round_trips_are_quick(processes):
+    def ask():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with trl_shared.rpc.serve(SharedReplayBuffer(8), 0) as server:
+            for _ in range(30):
+                with connect(server.address, timeout=10) as rb:
+                    assert not any(len(rb) for _ in range(300))
+
+    processes.call(ask)
+
+
+def test_silent_server_does_not_pass_for_the_end_of_a_queue(command):
+    (queue := SharedReplayBuffer(8, name="run", consume_after_n_samples=1)).extend(batch([1, 2]))
+    queue.shutdown()
+    served = command("run")
+    batches = iter(connect(served.address, batch_size=1, timeout=1))
+    assert ids_in(next(batches)) == [1]
+    os.kill(served.process.pid, signal.SIGSTOP)
+    wait_for(lambda: is_stopped(served.process.pid))
+    with pytest.raises(ConnectionError, match="may have been lost"):
+        next(batches)

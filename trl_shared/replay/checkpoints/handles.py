@@ -43,7 +43,10 @@ def apply(buffer: Any, state: dict[str, Any]) -> None:
         sampler.load_state_dict(found)
         buffer._epoch_restarts = buffer._rows.ring.state().restarts
     if "transform" in state and len(buffer._transform) and (found := _loaded(state["transform"])):
-        buffer._transform.load_state_dict(found)
+        try:
+            buffer._transform.load_state_dict(found)
+        except RuntimeError as error:  # the rows have been replaced, so it is too late to refuse
+            warnings.warn(f"the checkpoint's transforms were other ones: {error}", stacklevel=2)
 
 
 def _saved(state: Any) -> torch.Tensor:
@@ -53,6 +56,8 @@ def _saved(state: Any) -> torch.Tensor:
 
 def _loaded(data: Any) -> Any:
     """G9: tensors and plain values alone. The rows matter more than the rest, so it only warns."""
+    if isinstance(data, dict):  # of a state dict, which the caller has opened
+        return data
     try:
         file = io.BytesIO(data if isinstance(data, bytes) else data.numpy().tobytes())
         return torch.load(file, "cpu", weights_only=True)

@@ -3,19 +3,32 @@
 import contextlib
 import errno
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from torchrl.data import ReplayBuffer
 
 from trl_shared._threads import on_one_thread
+from trl_shared.replay.checkpoints import handles
 from trl_shared.replay.checkpoints.methods import PathLike, opened
 from trl_shared.replay.checkpoints.restoring import restore
 from trl_shared.replay.checkpoints.source import Progress, Source
+from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.shared_buffer import SharedReplayBuffer
 from trl_shared.ring.deadline import Deadline
-from trl_shared.shm.segment import unlink
+from trl_shared.ring.ring import Ring
+from trl_shared.ring.schema import Settings
+from trl_shared.shm.segment import remove_kept, unlink
 
 _LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
+_OF_STORAGE = {
+    *_LIMITS,
+    *asdict(Settings(1)),
+    "name",
+    "path",
+    "scratch_dir",
+    "fields",
+    "priority_key",
+}
 
 
 def load(
@@ -32,8 +45,9 @@ def load(
         name: for the new buffer.
         buffer_path: a folder for the new buffer, as `SharedReplayBuffer`'s `path`.
         timeout: seconds to wait for another process that is saving or loading `path`.
-        kwargs: `SharedReplayBuffer`'s. The checkpoint gives the defaults for all but the sampler
-            and the transform. With a smaller `max_size`, the newest rows are kept.
+        kwargs: `SharedReplayBuffer`'s. The checkpoint gives the storage's, the limit, the batch
+            size and the generator, unless you do. A sampler keeps its own settings; a transform
+            gets its saved state. With a smaller `max_size`, the newest rows are kept.
 
     Example:
         >>> import tempfile, trl_shared
@@ -49,19 +63,28 @@ def load(
 
 def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:
     with opened(path, True, deadline) as source, contextlib.ExitStack() as on_error:
-        buffer = on_error.enter_context(SharedReplayBuffer(**_options(source, given)))
-        if not buffer._rows.ring.is_creator:
+        options = _options(source, given)
+        is_plain = source.layout and getattr(source.layout.root, "kind", None) != "tensordict"
+        own = {key: options.pop(key) for key in options.keys() - _OF_STORAGE if is_plain}
+        buffer = on_error.enter_context(SharedReplayBuffer(**options))
+        ring = cast(Ring, buffer._rows.ring)
+        if not ring.is_creator:
             message = "a buffer is there already; remove it, or replace its rows with loads(path)"
             raise FileExistsError(errno.EEXIST, message, str(given["name"] or given["path"]))
-        if given["name"] is not None:
-            on_error.callback(unlink, given["name"])
+        if ring.name is not None:
+            on_error.callback(unlink, ring.name)
+        elif ring.segment.is_kept:
+            on_error.callback(remove_kept, ring.segment.path)
         on_one_thread(lambda: restore(buffer._rows, source, progress))
+        if is_plain:
+            buffer._rows.labelled = False
+            buffer = ReplayBuffer(storage=buffer.storage, **own)
+        elif source.defaults.get("reduction") in list(REDUCTIONS):
+            buffer._reduction = source.defaults["reduction"]
+        chosen = "batch_size", "exponents", "rng" * ("generator" in given)
+        handles.apply(buffer, {key: v for key, v in source.handle.items() if key not in chosen})
         on_error.pop_all()
-    if source.layout is None or getattr(source.layout.root, "kind", None) == "tensordict":
-        return buffer
-    buffer._rows.labelled = False
-    own = {"batch_size": buffer._batch_size, "sampler": buffer.sampler, "generator": buffer._rng}
-    return ReplayBuffer(storage=buffer.storage, transform=given.get("transform"), **own)
+    return buffer
 
 
 def _options(source: Source, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Replaces a buffer's rows by a checkpoint's. Whatever can refuse comes first (G5)."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.values import describe
 from trl_shared.ring.base import AnyRing
-from trl_shared.ring.errors import TooLarge
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import Schema
 
@@ -41,15 +41,15 @@ def restore(rows: Rows, source: Source, progress: Progress = max) -> None:
     total = sum(plan.rows for plan in plans)
     for shard, plan, end in zip(ring.shards, plans, ends, strict=True):
         _empty(shard, plan)
-        for count in _fill(rows, shard, source, range(end - plan.rows, end), order):
-            progress(done := done + count, total)
-        shard.running_maximum(source.maximum)
         for name, counter in COUNTERS.items():
             value, now = source.counts.get(name, 0), shard.count(counter)
             if counter == core.PRIORITIZED:
                 shard.count(counter, value)
             else:
                 shard.count(counter, value * (shard is ring.shards[0]) - now)
+        shard.running_maximum(source.maximum)
+        for count in _fill(rows, shard, source, range(end - plan.rows, end), order):
+            progress(done := done + count, total)
 
 
 def _order(saved: Layout, layout: Layout) -> list[int]:
@@ -71,9 +71,12 @@ def _order(saved: Layout, layout: Layout) -> list[int]:
 
 
 def _shared_out(source: Source, capacities: list[int]) -> list[Part]:
-    """A part for each shard. With another number of them, rows go by the shards' sizes."""
-    if len(source.parts) == len(capacities):
-        return source.parts
+    """A part for each shard. Unless they match those saved, rows go by the shards' sizes."""
+    sizes = [part.rows for part in source.parts]
+    if len(sizes) == len(capacities):
+        must_move = sum(sizes) <= sum(capacities) and any(map(operator.gt, sizes, capacities))
+        if source.limit.queue_size or not must_move:
+            return source.parts
     if source.limit.queue_size:
         raise ValueError(f"this queue had {len(source.parts)} shards; load it into as many")
     rows, _, _, *counts = map(sum, zip(*source.parts, strict=True))
@@ -101,9 +104,13 @@ def _plan(source: Source, shard: AnyRing, schema: Schema, part: Part) -> Part:
             f"the checkpoint's queue has {inserted - taken:,} rows waiting, but this one holds "
             f"{schema.capacity:,}; use a larger max_size"
         )
+    else:
+        rows = inserted - taken  # with the others, `taken` would be ahead until the load had ended
     # A ring that is not full starts at slot 0, as one that was never saved does.
-    is_whole = rows == schema.capacity or not part.first % schema.capacity
-    first = part.first if part.capacity == schema.capacity and is_whole else 0
+    keeps_slots = rows == schema.capacity or not part.first % schema.capacity
+    first = (
+        part.first if keeps_slots and (part.rows, part.capacity) == (rows, schema.capacity) else 0
+    )
     taken *= limit != NO_LIMIT
     return Part(rows, first, schema.capacity, max(part.written, rows), inserted, taken)
 
@@ -128,13 +135,7 @@ def _fill(rows: Rows, shard: AnyRing, source: Source, wanted: range, order: list
         stop = min(start + pace.rows, wanted.stop, next(end for end in ends if end > start))
         tensors, streams, priorities = source.read(start, stop)
         streams = _renamed(shard, streams, fresh)
-        try:
-            pace.learn(rows.restore(shard, [tensors[c] for c in order], streams, priorities))
-        except TooLarge:
-            if stop - start == 1:
-                raise
-            pace.rows = (stop - start) // 2
-            continue
+        pace.learn(rows.restore(shard, [tensors[c] for c in order], streams, priorities))
         yield stop - start
         if (start := stop) in ends:  # another shard's ids were its own
             fresh.clear()

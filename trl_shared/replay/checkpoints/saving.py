@@ -113,15 +113,15 @@ def _copy(
     while done < len(tickets):
         slot = tickets[done] % schema.capacity
         count = min(pace.rows, len(tickets) - done, schema.capacity - slot)
-        slots = np.arange(slot, slot + count)
+        slots, generations = np.arange(slot, slot + count), np.empty(count, np.int64)
         cells = np.arange(slot * lanes, (slot + count) * lanes)
         with blobs.scope():
             try:
                 ring.read_priorities(cells.ctypes.data, cells.size, priorities.ctypes.data)
-                ring.read(slots.ctypes.data, count, addresses)
+                ring.read(slots.ctypes.data, count, addresses, generations.ctypes.data)
             except DeadSlot:
                 return False
-            if ring.last_state().floor > tickets[done]:
+            if generations.max() > tickets[done] // schema.capacity:
                 return False
             coded = dict(zip(schema.coded, blobs.cells_in(schema, addresses, count), strict=True))
             for number, name in enumerate([*names, STREAMS]):

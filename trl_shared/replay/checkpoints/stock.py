@@ -73,6 +73,7 @@ def open_state_dict(state: dict[str, Any], labelled: bool) -> Source:
         for part in (state, state["_writer"])
     )
     source = _source(data, size, labelled, buffer, writer)
+    source.handle |= {"rng": (state.get("_rng") or [None])[0], "transform": state["_transforms"]}
     if "_sum_tree" in (sampler := state["_sampler"]):
         _add_priorities(source, sampler, sampler["_sum_tree"].__getitem__)
     return source

@@ -114,10 +114,9 @@ def replacing(path: Path, deadline: Deadline) -> Iterator[InFolder]:
     current, draft, previous = path / _CURRENT, path / _NEXT, path / _PREVIOUS
     path.mkdir(parents=True, exist_ok=True)
     with _alone(path, deadline):
-        if current.exists() and os.listdir(current) and not _is_checkpoint(current):
-            message = (
-                "this folder is in the way, and is no checkpoint; move it, or use another path"
-            )
+        is_foreign = current.exists() and os.listdir(current) and not _is_checkpoint(current)
+        if is_foreign or current.is_symlink():
+            message = "this is in the way, as it is a link or no checkpoint; use another path"
             raise FileExistsError(errno.EEXIST, message, str(current))
         if previous.exists() and not current.exists():  # a saver was killed between its renames
             previous.rename(current)

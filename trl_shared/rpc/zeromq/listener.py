@@ -79,6 +79,8 @@ class Listener:
     def _reply(self, peer: bytes, frame: Frame) -> None:
         """ZeroMQ drops it if that peer has gone, or does not read."""
         if threading.get_ident() == self._thread.ident:
+            # Only this makes it notice which earlier replies have left, and so that there is room.
+            self._router.get(zmq.EVENTS)
             self._router.send(peer, wire.MORE)
             return wire.send(self._router, frame)
         with self._inner_lock:

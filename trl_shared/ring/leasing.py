@@ -1,0 +1,56 @@
+"""Writes of rows whose values go to a heap."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trl_shared._native import core
+from trl_shared.ring import blobs
+from trl_shared.ring.blobs import Cells
+
+if TYPE_CHECKING:
+    from trl_shared.ring.heap import Heap
+    from trl_shared.ring.ring import Ring
+
+_TRIES = 4
+_TRIAL = np.zeros(4, np.int64)  # a lease with no heap
+
+
+class Leasing:
+    """Stands in for a native write of `count` rows from `start`, and first stores their values."""
+
+    def __init__(
+        self, ring: "Ring", heap: "Heap", write: Callable[..., Any], start: int, count: int
+    ) -> None:
+        self._ring, self._heap, self._write = ring, heap, write
+        self._start, self._count = start, count
+        self._stored: tuple[list[int], Cells | None, Any] | None = None
+
+    def _cells(self, sources: list[int]) -> list[Cells]:
+        return blobs.cells_in(self._heap.schema, sources, self._count, start=self._start)
+
+    def __call__(self, sources: list[int], _: int, *rest: int) -> Any:
+        # A write that must wait would otherwise use up the heap, each time that it is sent again.
+        if not self._stored and (trial := self._write(sources, _TRIAL.ctypes.data, *rest))[0]:
+            return trial
+        for _ in range(_TRIES):
+            addresses, lease, _memory = self._stored = self._stored or self._store(sources)
+            reply = self._write(addresses, 0 if lease is None else lease.ctypes.data, *rest)
+            if reply[0] != core.STALE:
+                return reply
+            self._stored = None
+        return core.OUTRUN, 0, 0
+
+    def _store(self, sources: list[int]) -> tuple[list[int], Cells | None, Any]:
+        """The caller's cells stay as they are, for another attempt."""
+        schema, addresses, memory = self._heap.schema, list(sources), []
+        for column in schema.coded:
+            if sources[column]:
+                memory.append(
+                    np.empty((self._start + self._count, schema.widths[column]), np.uint8)
+                )
+                addresses[column] = memory[-1].ctypes.data
+        for own, given in zip(copies := self._cells(addresses), self._cells(sources), strict=True):
+            own[:] = given
+        return addresses, self._heap.store(copies, self._ring.state().cursor), memory
