@@ -7,11 +7,13 @@ import shutil
 import sys
 import tempfile
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import atheris
 from xxhash import xxh3_128_hexdigest
 
+import_module("torchrl")  # first, so that it is not instrumented too
 with atheris.instrument_imports(include=["trl_shared"]):
     from tests.checkpoints.fixtures import example
     from trl_shared import attach, load

@@ -8,6 +8,7 @@ import concurrent.futures
 import os
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -81,9 +82,15 @@ def _form_group(store):
         member.result()
 
 
+def _awaits_a_reply(pid):
+    return "poll" in Path(f"/proc/{pid}/wchan").read_text()
+
+
 @pytest.fixture(autouse=True)
 def _remote_buffers(request, monkeypatch):
     if IN_GROUP or "shards" in request.node.name:
         monkeypatch.setattr(Processes, "start", lambda _, work, *args, **__: Thread(work, args))
+    elif hasattr(request.module, "is_asleep_on_a_futex"):
+        monkeypatch.setattr(request.module, "is_asleep_on_a_futex", _awaits_a_reply)
     if isinstance(getattr(request.module, "SharedReplayBuffer", None), type):
         monkeypatch.setattr(request.module, "SharedReplayBuffer", connected)
