@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SECONDS_EACH ?= 60
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test lint bench model fuzz
+.PHONY: demo test lint bench model fuzz soak
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ bench: $(VENV)/.has-bench $(CORE)
 
 model: $(VENV)/.has-dev
 	MODEL=all $(BIN)/python -m pytest -v tests/model
+
+soak: $(VENV)/.has-dev $(CORE)
+	$(BIN)/python -m tests.soak
 
 fuzz: $(VENV)/.has-dev $(VENV)/.has-fuzz $(CORE)
 	$(BIN)/python -m tests.fuzz.frames -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096

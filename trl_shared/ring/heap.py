@@ -68,7 +68,10 @@ class Heap:
         except (FileNotFoundError, ValueError):
             raise damaged(folder, "its heap is missing or cut short") from None
         self._address: int = self._words.ctypes.data
-        if not 0 <= self._word(_FREED) * self._chunk <= self._word(_HEAD):
+        # Far more than all the writes that can be under way would take. Freeing it would hang.
+        barrier, most = self._word(_BARRIER) * self._chunk, 1024 * self.budget + (4 << 20)
+        freed, head = self._word(_FREED) * self._chunk, self._word(_HEAD)
+        if not (0 <= freed <= head and barrier <= head and self.used <= most):
             raise damaged(folder, "its heap's bounds")
 
     def _word(self, number: int) -> int:
@@ -79,7 +82,8 @@ class Heap:
 
     @property
     def used(self) -> int:
-        return -self._word(_FREED) * self._chunk + self._word(_HEAD)
+        freed = self._word(_FREED)  # first, so that the difference is never negative
+        return self._word(_HEAD) - freed * self._chunk
 
     def _pieces(self, offset: int, length: int) -> Iterator[tuple[int, int, int]]:
         """Each chunk that those bytes touch, with their place and their length in it."""
