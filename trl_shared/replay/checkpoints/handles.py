@@ -1,7 +1,6 @@
 """The part of a checkpoint that belongs to the handle: its sampler, generator and transforms."""
 
 import io
-import pickle
 import warnings
 from typing import Any
 
@@ -61,7 +60,7 @@ def _loaded(data: Any) -> Any:
     try:
         file = io.BytesIO(data if isinstance(data, bytes) else data.numpy().tobytes())
         return torch.load(file, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, EOFError, RuntimeError):
+    except Exception:  # its unpickler raises whatever it meets
         warnings.warn(
             "the state of this checkpoint's sampler or transforms is more than tensors and plain "
             "values, and is left out; allow its classes with torch.serialization.add_safe_globals",
