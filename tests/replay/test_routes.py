@@ -49,6 +49,8 @@ def test_pickle_is_small_whatever_the_buffer_holds(module):
         clone = pickle.loads(pickled)
         rb.add(batch(1))
         assert len(clone) == len(rb)
+    fresh = TensorDictReplayBuffer(storage=SharedStorage(8))
+    assert vars(pickle.loads(module.dumps(fresh))).keys() == vars(fresh).keys()
 
 
 def test_four_separate_programs_use_one_buffer(processes):

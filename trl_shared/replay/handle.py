@@ -59,8 +59,7 @@ class Handle(Checkpointed, ReplayBuffer):
     _rng: torch.Generator | None
     _sampler: Any
     # Of this handle's generator, if it has one, and of the handle's that it is a copy of.
-    _own_seed: int | None = None
-    _parents_seed: int | None = None
+    _own_seed = _parents_seed = ""
     _is_prioritized = False
     _has_own_sampler = False  # one whose code is all ours
 
@@ -172,7 +171,7 @@ class Handle(Checkpointed, ReplayBuffer):
         if generator is None and not self._rows.ring.is_creator:
             generator = self._own_generator(torch.initial_seed())
         self._storage._generator = self._sampler._rng = self._writer._rng = generator
-        self._own_seed = None if generator is None else generator.initial_seed()
+        self._own_seed = "" if generator is None else str(generator.initial_seed())
         # Whatever gives the buffer a sampler or a storage comes through here.
         self._is_prioritized = isinstance(self._sampler, SharedPrioritizedSampler)
         self._has_own_sampler = type(self._sampler) in _OWN_SAMPLERS
@@ -205,6 +204,7 @@ class Handle(Checkpointed, ReplayBuffer):
         self._update_executor: ThreadPoolExecutor | None = None
         self._sample_dependency = self._iterator = None
         self._tails = Tails()
+        self._parents_seed = self._parents_seed  # so that a copy has the same attributes
         self._sample_call_count_value = self._sampled_item_count_value = 0  # the ring counts
         renew_after_fork(self)
 
@@ -254,6 +254,10 @@ class Handle(Checkpointed, ReplayBuffer):
     def _own_state(self) -> tuple[bytes, dict[str, Any]]:
         self.synchronize()
         return handles.state_of(self), self._defaults()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `dumps` would write, as tensors of bytes; and "_batch_size", as TorchRL's has."""
+        return super().state_dict() | {"_batch_size": self._batch_size}
 
     def _restore(self, source: Source) -> None:
         self.synchronize()
