@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SECONDS_EACH ?= 60
+PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test lint bench model fuzz soak
+.PHONY: demo test mutants lint bench model fuzz soak
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev $(CORE)
-	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not mutants"
+
+mutants: $(VENV)/.has-dev $(CORE)
+	$(PYTEST) -m mutants
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builds import build, copy_project, run_tests
+from tests.builds import ROOT, build, copy_project, run_tests
 
 STEPS = "native/test_steps.py::test_"
 STRESS = "ring/test_stress.py::test_"
@@ -242,10 +242,16 @@ REMOVALS = {
 
 
 @pytest.mark.parametrize("protection", REMOVALS)
+def test_protection_is_where_it_is_looked_for(protection):
+    file, text, _, _ = REMOVALS[protection]
+    assert (ROOT / "trl_shared" / file).read_text().count(text) == 1
+
+
+@pytest.mark.mutants
+@pytest.mark.parametrize("protection", REMOVALS)
 def test_removal_is_noticed(tmp_path, protection):
     file, text, replacement, test = REMOVALS[protection]
     source = copy_project(tmp_path) / "trl_shared" / file
-    assert source.read_text().count(text) == 1
     source.write_text(source.read_text().replace(text, replacement))
     if source.suffix == ".c":
         build(tmp_path)
