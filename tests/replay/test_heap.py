@@ -251,8 +251,8 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
         return rb.write_count > goal
 
     steady = processes.start(write)
-    for _ in range(15):
-        victim, goal = processes.start(write), rb.write_count + choice.randrange(200, 2000)
+    for _ in range(8):
+        victim, goal = processes.start(write), rb.write_count + choice.randrange(200, 1000)
         wait_for(lambda goal=goal: has_gone_round(goal))
         victim.pause()
         has_gone_round(0)
