@@ -5,16 +5,16 @@ SECONDS_EACH ?= 60
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test mutants lint bench model fuzz soak
+.PHONY: demo test test-slow lint bench model fuzz soak
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev $(CORE)
-	$(PYTEST) -m "not mutants"
+	$(PYTEST) -m "not slow"
 
-mutants: $(VENV)/.has-dev $(CORE)
-	$(PYTEST) -m mutants
+test-slow: $(VENV)/.has-dev $(CORE)
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

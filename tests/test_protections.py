@@ -247,7 +247,7 @@ def test_protection_is_where_it_is_looked_for(protection):
     assert (ROOT / "trl_shared" / file).read_text().count(text) == 1
 
 
-@pytest.mark.mutants
+@pytest.mark.slow
 @pytest.mark.parametrize("protection", REMOVALS)
 def test_removal_is_noticed(tmp_path, protection):
     file, text, replacement, test = REMOVALS[protection]

@@ -51,7 +51,7 @@ def test_protocol_holds(tmp_path, trio):
         "NO_WAIT",
     ],
 )
-@pytest.mark.mutants
+@pytest.mark.slow
 def test_each_protection_is_needed(tmp_path, removed):
     trio = ("EDIT", "EDIT", "ADD1") if removed == "NO_CONDITION" else ("ADD2", "EDIT", "ADD1")
     assert "assertion violated" in search(tmp_path, trio, removed)

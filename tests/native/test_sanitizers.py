@@ -2,11 +2,14 @@
 
 import subprocess
 
+import pytest
+
 from tests.builds import build, copy_project, run_tests
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
+@pytest.mark.slow
 def test_no_sanitizer_objects(tmp_path):
     project = copy_project(tmp_path)
     build(project, *SANITIZERS.split(), "-O1", "-Wall", "-Wextra", "-Wconversion", "-Werror")
