@@ -3,7 +3,7 @@
 from trl_shared.cli import survey
 from trl_shared.cli.showing import in_units
 from trl_shared.shm import segment
-from trl_shared.shm.folder import KEPT, RECORD, is_held, is_published, remove_if_unneeded
+from trl_shared.shm.folder import RECORD, is_held, is_kept, is_published, remove_if_unneeded
 from trl_shared.shm.records import read_record
 
 
@@ -14,7 +14,7 @@ def rm(targets: list[str], force: bool) -> None:
             pids = [process["pid"] for process in survey.processes(folder)]
             raise RuntimeError(f"{target!r} is in use by {pids}; end those, or pass --force")
     for folder, target in folders.items():
-        if folder.parent.name == KEPT:
+        if is_kept(folder):
             segment.remove_kept(folder)
         elif not folder.exists():
             segment.unlink(target)

@@ -13,7 +13,7 @@ from trl_shared.ring.notices import waits_of
 from trl_shared.ring.schema import Settings
 from trl_shared.ring.state import State
 from trl_shared.shm import segment
-from trl_shared.shm.folder import KEPT, RECORD, is_held, is_published
+from trl_shared.shm.folder import RECORD, is_held, is_kept, is_published
 from trl_shared.shm.records import check_version, damaged, read_record
 
 
@@ -45,11 +45,11 @@ def size_of(folder: Path) -> int:
 
 
 def summary(folder: Path) -> dict[str, Any]:
-    record, is_kept = read_record(folder / RECORD), folder.parent.name == KEPT
+    record = read_record(folder / RECORD)
     is_lasting = is_published(folder)
     found = {
         "name": record.get("name") if is_lasting else None,
-        "id": str(folder.parent.parent) if is_kept else _id(folder),
+        "id": str(folder.parent.parent) if is_kept(folder) else _id(folder),
         "kind": record.get("kind", BUFFER),
         "status": "in use" if is_held(folder) else "idle" if is_lasting else "abandoned",
         "bytes": size_of(folder),

@@ -17,6 +17,7 @@ MAX_BYTES = 1 << 56  # keeps every offset in the extension far from overflow
 PIECE_BYTES = 256 << 20
 WORD = 8
 PRIORITY_BYTES = 4
+MAX_PRIORITY = float.fromhex("0x1.fffffep127")  # the largest float32
 CELL_BYTES = 16
 TEXT, LZ4 = "text", "lz4"  # with a cell for each element, and for each transition
 
@@ -116,6 +117,10 @@ class Schema:
         if schema.capacity != record["capacity"] or sum(schema.files().values()) > MAX_BYTES:
             raise ValueError("the capacity does not fit the settings")
         return schema
+
+    def refitted(self, settings: Settings) -> "Schema":
+        """The same rows, in a ring of another size."""
+        return self.fitted(settings, self.lanes, self.columns, self.structure)
 
     def to_record(self) -> dict[str, Any]:
         return asdict(self)

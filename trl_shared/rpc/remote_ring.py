@@ -4,7 +4,6 @@ import errno
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
@@ -23,7 +22,6 @@ from trl_shared.rpc.receipts import Receipts
 from trl_shared.rpc.remote_index import RemoteIndex
 from trl_shared.rpc.session import Session
 from trl_shared.rpc.sizes import Batch
-from trl_shared.shm.folder import KEPT
 from trl_shared.shm.forks import renew_after_fork
 
 _CANCEL_WAIT = 0.1  # seconds between looks at a cancel event, as in TorchRL
@@ -195,7 +193,7 @@ class RemoteRing(AnyRing):
             self._pipeline.flush(Deadline(timeout))
 
     def persist(self, timeout: float | None = None) -> None:
-        if Path(self.session.greeting["parent"]).name != KEPT or self.readonly:
+        if not self.session.greeting["kept"] or self.readonly:
             return
         with within(deadline := Deadline(timeout)):
             answer = self.session.ask("persist", [None], None)

@@ -22,7 +22,14 @@ from trl_shared.ring.errors import Forgotten, NoRoom, ShutDown
 from trl_shared.ring.limits import UNBOUNDED, Limit
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, real_number, whole_number
+from trl_shared.ring.schema import (
+    MAX_PRIORITY,
+    PRIORITY_BYTES,
+    WORD,
+    Schema,
+    real_number,
+    whole_number,
+)
 from trl_shared.ring.streams import GivenStream
 from trl_shared.rpc import sizes, tails
 from trl_shared.rpc.flushes import Flushes
@@ -31,7 +38,6 @@ from trl_shared.rpc.index_pool import IndexPool
 from trl_shared.rpc.parking import Later, Parking
 
 _Reply = tuple[Any, Bytes | None]
-_LARGEST = float(np.finfo(np.float32).max)
 _LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
 
 
@@ -55,6 +61,7 @@ class Service:
             "parent": str(ring.segment.path.parent),
             "folder": ring.segment.path.name,
             "inode": [folder.st_dev, folder.st_ino],
+            "kept": ring.segment.is_kept,
             "name": ring.name,
             "kind": ring.kind,
             "readonly": ring.readonly,
@@ -218,7 +225,7 @@ class Service:
         if not (
             0 < rule.length <= MAX_PAYLOAD
             and 0 <= rule.alpha <= MAX_ALPHA
-            and 0 <= rule.eps <= _LARGEST
+            and 0 <= rule.eps <= MAX_PRIORITY
             and 0 <= rule.beta < math.inf
         ):
             raise ValueError(f"no sampler has {rule}")
@@ -256,7 +263,7 @@ class Service:
         return None, data
 
     def _on_maximum(self, _: Bytes, at_least: float) -> _Reply:
-        at_least = real_number("a priority", at_least, 0, _LARGEST)
+        at_least = real_number("a priority", at_least, 0, MAX_PRIORITY)
         return self.ring.running_maximum(0 if self.ring.readonly else at_least), None
 
 

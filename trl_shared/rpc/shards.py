@@ -113,7 +113,7 @@ class ShardedRing(AnyRing):
         if self._schema is None and (
             found := next(filter(None, self._all(lambda s: s.schema)), None)
         ):
-            capacities = [_fitted(found, shard).capacity for shard in self._shards]
+            capacities = [found.refitted(shard.settings).capacity for shard in self._shards]
             self.offsets = [0, *itertools.accumulate(capacities)]
             self._schema = replace(found, capacity=self.offsets[-1])
         return self._schema
@@ -122,7 +122,7 @@ class ShardedRing(AnyRing):
         self.check_writable()
         if self.schema is None:  # the first shard settles a race
             first = self._shards[0]
-            first.define(_fitted(schema, first), first_rows)
+            first.define(schema.refitted(first.settings), first_rows)
         return self.require_schema()
 
     def checked(self, number: int) -> AnyRing:
@@ -131,7 +131,7 @@ class ShardedRing(AnyRing):
         if number not in self._checked:
             if shard.schema is None:
                 raise DeadSlot(f"an index names no row, as shard {number} is empty")
-            if shard.schema != _fitted(self.require_schema(), shard):
+            if shard.schema != self.require_schema().refitted(shard.settings):
                 raise ValueError(
                     f"shard {number}'s first write had other keys, shapes or dtypes than another "
                     "shard's, or had them in another order; write the same rows to all"
@@ -190,7 +190,7 @@ class ShardedRing(AnyRing):
                 shard = self._shards[home := near[turn % len(near)]]
                 if shard.schema is None:
                     shard.require_limit(_for_shard(self.limit or Limit(), shard))
-                    shard.define(_fitted(self.require_schema(), shard))
+                    shard.define(self.require_schema().refitted(shard.settings))
                 self._home = home
             return self._home
 
@@ -356,10 +356,6 @@ class ShardedRing(AnyRing):
     def running_maximum(self, at_least: float = 0.0) -> float:
         self._maximum = max(self._all(lambda shard: shard.running_maximum(at_least)))
         return self._maximum
-
-
-def _fitted(schema: Schema, shard: AnyRing) -> Schema:
-    return Schema.fitted(shard.settings, schema.lanes, schema.columns, schema.structure)
 
 
 def _for_shard(limit: Limit, shard: AnyRing) -> Limit:

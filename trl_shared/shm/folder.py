@@ -88,9 +88,13 @@ def try_lock(fd: int, kind: int) -> bool:
     return True
 
 
+def is_kept(path: Path) -> bool:
+    return path.parent.name == KEPT
+
+
 def is_published(path: Path) -> bool:
     try:
-        return path.parent.name == KEPT or os.stat(path / RECORD).st_nlink > 1
+        return is_kept(path) or os.stat(path / RECORD).st_nlink > 1
     except FileNotFoundError:
         return False
 
@@ -122,7 +126,7 @@ def is_held(path: Path) -> bool:
 
 def _release(fd: int, path: Path, when_last: list[Callable[[Path], None]]) -> None:
     os.close(fd)
-    if path.parent.name != KEPT:
+    if not is_kept(path):
         return remove_if_unneeded(path)
     with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
         if when_last and not is_held(path):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.shm.folder import KEPT, RECORD, Folder, sweep
+from trl_shared.shm.folder import KEPT, RECORD, Folder, is_kept, sweep
 from trl_shared.shm.records import damaged, read_record, write_record
 from trl_shared.shm.syncs import sync, sync_tree
 
@@ -115,7 +115,7 @@ class Segment:
 
     @property
     def is_kept(self) -> bool:
-        return self.path.parent.name == KEPT
+        return is_kept(self.path)
 
     @property
     def id(self) -> str:

@@ -11,7 +11,7 @@ from trl_shared._threads import on_one_thread
 from trl_shared.replay.checkpoints import handles
 from trl_shared.replay.checkpoints.methods import PathLike, opened
 from trl_shared.replay.checkpoints.restoring import restore
-from trl_shared.replay.checkpoints.source import Progress, Source
+from trl_shared.replay.checkpoints.source import Progress, Source, quietly
 from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.shared_buffer import SharedReplayBuffer
 from trl_shared.ring.deadline import Deadline
@@ -58,7 +58,9 @@ def load(
         ...     trl_shared.load(folder, max_size=2)["reward"]
         tensor([2., 3.])
     """
-    return load_with(max, path, Deadline(timeout), {"name": name, "path": buffer_path, **kwargs})
+    return load_with(
+        quietly, path, Deadline(timeout), {"name": name, "path": buffer_path, **kwargs}
+    )
 
 
 def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from trl_shared._threads import on_one_thread
 from trl_shared.replay.checkpoints import reading, stock, stores
 from trl_shared.replay.checkpoints.restoring import restore
 from trl_shared.replay.checkpoints.saving import save
-from trl_shared.replay.checkpoints.source import Progress, Source
+from trl_shared.replay.checkpoints.source import Progress, Source, quietly
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import unsupported
 from trl_shared.ring.deadline import Deadline
@@ -37,7 +37,7 @@ class Checkpointed:
         Args:
             timeout: seconds to wait for another process that is saving or loading that folder.
         """
-        self._dump(path, Deadline(timeout), max)
+        self._dump(path, Deadline(timeout), quietly)
 
     def _dump(self, path: PathLike, deadline: Deadline, progress: Progress) -> None:
         self._rows.ring.state()  # refuses a closed handle

@@ -19,6 +19,7 @@ from trl_shared.ring import blobs, packed
 from trl_shared.ring.limits import UNBOUNDED, Limit
 from trl_shared.ring.schema import (
     CELL_BYTES,
+    MAX_PRIORITY,
     PRIORITY_BYTES,
     WORD,
     Schema,
@@ -107,7 +108,7 @@ def _source(store: Store, body: dict[str, Any]) -> Source:
         parts,
         Limit.checked(settings, **body["limit"]),
         dict(body["defaults"]),
-        real_number("maximum", body["maximum"], 0, float(np.finfo(np.float32).max)),
+        real_number("maximum", body["maximum"], 0, MAX_PRIORITY),
         {name: whole_number(name, body["counts"][name], 0, UNBOUNDED) for name in COUNTERS},
         handles.parsed(handle.tobytes()),
         store,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trl_shared._native import core
-from trl_shared.replay.checkpoints.source import COUNTERS, Pace, Part, Progress, Source
+from trl_shared.replay.checkpoints.source import COUNTERS, Pace, Part, Progress, Source, quietly
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.values import describe
@@ -16,7 +16,7 @@ from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import Schema
 
 
-def restore(rows: Rows, source: Source, progress: Progress = max) -> None:
+def restore(rows: Rows, source: Source, progress: Progress = quietly) -> None:
     ring = rows.ring
     ring.check_writable()
     if source.layout is None:
@@ -27,10 +27,7 @@ def restore(rows: Rows, source: Source, progress: Progress = max) -> None:
         )
     layout = rows.known_layout or Layout.fitted(ring.settings, source.layout.schema)
     order = _order(source.layout, layout)
-    kept = layout.schema
-    schemas = [
-        Schema.fitted(s.settings, kept.lanes, kept.columns, kept.structure) for s in ring.shards
-    ]
+    schemas = [layout.schema.refitted(shard.settings) for shard in ring.shards]
     parts = _shared_out(source, [schema.capacity for schema in schemas])
     plans = [_plan(source, *each) for each in zip(ring.shards, schemas, parts, strict=True)]
     for shard, schema in zip(ring.shards, schemas, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from trl_shared.replay.checkpoints.columns import outline
-from trl_shared.replay.checkpoints.source import COUNTERS, Pace, Part, Progress
+from trl_shared.replay.checkpoints.source import COUNTERS, Pace, Part, Progress, quietly
 from trl_shared.replay.checkpoints.stores import MANIFEST, Store
 from trl_shared.replay.rows import Rows
 from trl_shared.ring import blobs
@@ -51,7 +51,9 @@ class _Files:
         self.known = mark
 
 
-def save(rows: Rows, store: Store, handle: bytes, defaults: Any, progress: Progress = max) -> None:
+def save(
+    rows: Rows, store: Store, handle: bytes, defaults: Any, progress: Progress = quietly
+) -> None:
     ring, files = rows.ring, _Files(store)
     ring.flush()
     parts, names = [], []

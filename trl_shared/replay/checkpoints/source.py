@@ -23,6 +23,10 @@ COUNTERS = {
 Progress = Callable[[int, int], object]  # takes the rows done, and those in all
 
 
+def quietly(done: int, total: int) -> None:
+    """The `Progress` of a call that shows none."""
+
+
 class Part(NamedTuple):
     """One shard's unbroken run of rows, and its counts."""
 

@@ -17,10 +17,9 @@ from trl_shared.replay.checkpoints.stores import STOCK_MANIFEST, InFolder
 from trl_shared.replay.layout import Form, Layout
 from trl_shared.replay.memmaps import load_memmap
 from trl_shared.ring.limits import UNBOUNDED
-from trl_shared.ring.schema import Settings, real_number, whole_number
+from trl_shared.ring.schema import MAX_PRIORITY, Settings, real_number, whole_number
 
 _SINGLE = "_-single-tensor-_"
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -38,7 +37,7 @@ class _Stock(Source):
         if self.masses and (exponents := self.handle["exponents"])[0]:
             masses = self.masses((slots[:, None] * lanes + np.arange(lanes)).ravel())
             priorities = np.nan_to_num(np.asarray(masses) ** (1 / exponents[0]) - exponents[2])
-        return tensors, np.ones_like(slots), priorities.clip(0, _LARGEST).astype(np.float32)
+        return tensors, np.ones_like(slots), priorities.clip(0, MAX_PRIORITY).astype(np.float32)
 
 
 def open_folder(store: InFolder, labelled: bool) -> Source:
@@ -110,9 +109,11 @@ def _source(data: Any, size: int, labelled: bool, buffer: Any, writer: Any) -> _
 
 
 def _add_priorities(source: _Stock, sampler: Any, masses: Callable[[Any], Any]) -> None:
-    source.handle["exponents"] = [real_number(key, sampler[key], 0, _LARGEST) for key in EXPONENTS]
+    source.handle["exponents"] = [
+        real_number(key, sampler[key], 0, MAX_PRIORITY) for key in EXPONENTS
+    ]
     largest = sampler["_max_priority"][0]
-    source.maximum = 1.0 if largest is None else real_number("a priority", largest, 0, _LARGEST)
+    source.maximum = 1.0 if largest is None else real_number("a priority", largest, 0, MAX_PRIORITY)
     source.masses, source.counts["prioritized"] = masses, 1
 
 

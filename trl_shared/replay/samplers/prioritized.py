@@ -12,9 +12,7 @@ from trl_shared.replay.rows import Rows
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, as_sample
 from trl_shared.ring.draws import FREE, MAX_ALPHA, TAKING, Rule
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
-from trl_shared.ring.schema import real_number
-
-_MAX_FLOAT = torch.finfo(torch.float32).max
+from trl_shared.ring.schema import MAX_PRIORITY, real_number
 
 
 class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
@@ -67,7 +65,7 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
         if isinstance(alpha, int) and alpha > MAX_ALPHA:
             raise ValueError(f"alpha is {alpha}; unlike TorchRL's, this sampler takes no capacity")
         self.alpha, self.beta = alpha, beta
-        self._eps = real_number("eps", eps, 0, _MAX_FLOAT)
+        self._eps = real_number("eps", eps, 0, MAX_PRIORITY)
         self.dtype = dtype
         self.reduction = reduction
         self._max_priority_within_buffer = bool(max_priority_within_buffer)
@@ -87,7 +85,7 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._beta = real_number("beta", value, 0, _MAX_FLOAT)
+        self._beta = real_number("beta", value, 0, MAX_PRIORITY)
 
     @property
     def max_size(self) -> int:
