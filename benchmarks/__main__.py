@@ -7,16 +7,26 @@ import torch
 from torchrl.data import LazyTensorStorage
 
 from benchmarks import loading, long_runs, measure, network, on_address, on_ray, sampling, weights
+from benchmarks import scaling as growth
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
 from trl_shared import SharedStorage
 
 UNIFORM_TARGETS = [
-    ("SharedReplayBuffer", 4.0, "TorchRL shared", ("small", "wide", "pixels")),
-    ("SharedReplayBuffer", 1.5, "cpprb MP", ("small", "wide")),
-    ("drop-in", 1.0, "TorchRL private", ("small", "wide", "pixels")),
+    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("small", "wide", "pixels")),
+    ("SharedReplayBuffer", 2.5, "cpprb MP", ("small", "wide")),
+    ("SharedReplayBuffer", 1 / 1.25, "plain copy", ("sample pixels",)),
+    ("SharedReplayBuffer", 1 / 1.6, "plain copy", ("extend pixels",)),
+    ("drop-in", 1 / 1.2, "SharedReplayBuffer", ("small", "wide", "pixels")),
+    ("drop-in", 3.0, "TorchRL private", ("small", "wide", "pixels")),
 ]
+NEAR_A_COPY = 1.5  # a wide sample this close to a plain copy is as fast as memory allows
+CONTENDED = "SharedReplayBuffer", "TorchRL shared", "cpprb MP"
+CONTENDED_TARGET = 5.0
+MIN_SHARE_OF_LINEAR = 0.75
+# Ten times the capacity or the writers is no more work for a call; ten times the keys is.
+MAX_GROWTH = {"capacity": (1.5, 10.5), "keys": (12.0, 10.5), "writers": (1.5, 1.5)}  # time, memory
 PRIORITY_TARGETS = [
     ("drop-in", 4.0, "TorchRL private", ("small", "wide", "pixels")),
     ("drop-in", 2.0, "cpprb MP", ("small", "wide")),
@@ -49,15 +59,41 @@ def uniform(workloads: list[Workload], seconds: float) -> list[str]:
         extends = {who: contender.extend(EXTEND_ROWS) for who, contender in contenders.items()}
         times[f"sample {name}"] = measure.medians(samples, seconds)
         times[f"extend {name}"] = measure.medians(extends, seconds)
+        adds = {who: contender.add() for who, contender in contenders.items()}
+        times[f"add {name}"] = measure.medians(adds, seconds)
         memory[name] = measure.memory(contenders["SharedReplayBuffer"], workload)
-        for who in ("SharedReplayBuffer", "TorchRL shared", "cpprb MP"):
+        for who in CONTENDED:
             contended[f"{name}, {who}"] = measure.beside_writers(contenders[who], seconds)
-        del contenders, samples, extends
+        del contenders, samples, extends, adds
 
     missed = too_slow(times, UNIFORM_TARGETS)
+    wide = times.get("sample wide")
+    if wide and wide["SharedReplayBuffer"] <= NEAR_A_COPY * wide["plain copy"]:
+        missed = [miss for miss in missed if not miss.startswith("sample wide: SharedReplayBuffer")]
+    for name in memory:
+        ours, theirs = (contended[f"{name}, {who}"]["samples/s"] for who in CONTENDED[:2])
+        if ours < CONTENDED_TARGET * theirs:
+            missed.append(f"{name} beside writers: {ours / theirs:.1f} times TorchRL shared")
     show(f"A learner beside {measure.WRITERS} busy writers", contended)
     show("Memory", memory)
     return missed + too_large(memory, "more bytes per row", MAX_MORE_BYTES_PER_ROW)
+
+
+def scaling(_: list[Workload], seconds: float) -> list[str]:
+    table: Table = {}
+    missed = []
+    for name, (time, memory) in MAX_GROWTH.items():
+        for figure, row in getattr(growth, name)(seconds).items():
+            table[case := f"{name}, {figure}"] = row
+            missed += too_large({case: row}, "growth", memory if figure == "MiB" else time)
+    show("At ten times the size", table)
+    show("Rows written a second", rates := growth.cores(seconds))
+    show(f"Median µs to sample {growth.LARGE_BATCH} rows of pixels", growth.threads(seconds))
+    return missed + [
+        f"{name}: writers reach {row['share of linear']:.2f} of linear"
+        for name, row in rates.items()
+        if row["share of linear"] < MIN_SHARE_OF_LINEAR
+    ]
 
 
 def recovery(_: list[Workload], seconds: float) -> list[str]:
@@ -81,10 +117,10 @@ def slices(_: list[Workload], seconds: float) -> list[str]:
     calls = {f"{rows:,} rows": sampling.slices(SharedStorage(rows), small) for rows in SLICE_ROWS}
     calls["TorchRL private"] = sampling.slices(LazyTensorStorage(small.capacity), small)
     times = measure.medians(calls, 2 * seconds)
-    growth = times[f"{SLICE_ROWS[-1]:,} rows"] / times[f"{SLICE_ROWS[0]:,} rows"]
+    factor = times[f"{SLICE_ROWS[-1]:,} rows"] / times[f"{SLICE_ROWS[0]:,} rows"]
     target = f"{small.capacity:,} rows", SLICE_TARGET, "TorchRL private", ("slices",)
     missed = too_slow({"write and sample slices": times}, [target])
-    return missed + [f"slices: the cost grows {growth:.2f} times"] * (growth >= MAX_SLICE_GROWTH)
+    return missed + [f"slices: the cost grows {factor:.2f} times"] * (factor >= MAX_SLICE_GROWTH)
 
 
 def waiting(_: list[Workload], seconds: float) -> list[str]:
@@ -155,7 +191,7 @@ def compression(_: list[Workload], seconds: float) -> list[str]:
 PARTS = {
     part.__name__: part
     for part in (
-        *(uniform, recovery, priorities, slices, waiting),
+        *(uniform, scaling, recovery, priorities, slices, waiting),
         *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression),
     )
 }

@@ -28,6 +28,9 @@ class TorchRL:
     def extend(self, rows: int) -> Call:
         return partial(self.buffer.extend, TensorDict(self.workload.rows(rows), [rows]))
 
+    def add(self) -> Call:
+        return partial(self.buffer.add, TensorDict(self.workload.rows(1), [1])[0])
+
 
 def ours(workload: Workload) -> TorchRL:
     return TorchRL(SharedReplayBuffer(workload.capacity, batch_size=workload.batch_size), workload)
@@ -66,6 +69,10 @@ class Cpprb:
         arrays = {"_".join(key): array for key, array in self.workload.rows(rows).items()}
         return partial(self.buffer.add, **arrays)
 
+    def add(self) -> Call:
+        arrays = {"_".join(key): array[0] for key, array in self.workload.rows(1).items()}
+        return partial(self.buffer.add, **arrays)
+
 
 class PlainCopy:
     """The limit: one contiguous copy of as many bytes, to or from a moving place in a ring."""
@@ -87,6 +94,9 @@ class PlainCopy:
     def extend(self, rows: int) -> Call:
         batch = np.ones((rows, self.ring.shape[1]), np.uint8)
         return lambda: np.copyto(self._next(rows), batch)
+
+    def add(self) -> Call:
+        return self.extend(1)
 
 
 CONTENDERS: dict[str, Callable[[Workload], Any]] = {

@@ -1,5 +1,6 @@
 """The measurements: calls alone, a learner beside writers, recovery, and memory."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import random
 import signal
 import statistics
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from benchmarks.workloads import EXTEND_ROWS, Workload
 
 CALLS_PER_TURN = 20
 WRITERS = 5
+_WORDS_APART = 16  # so that no two writers' counts share a cache line
 
 
 def microseconds(call: Call, count: int) -> list[float]:
@@ -42,29 +45,40 @@ def _write(extend: Call, stop: Any, batches: Any, number: int) -> None:
         batches[number] += 1
 
 
-def beside_writers(contender: Any, seconds: float) -> dict[str, float]:
-    """One learner samples while five processes extend without a pause."""
+@contextlib.contextmanager
+def busy_writers(contender: Any, count: int, warm_up: float) -> Iterator[Callable[[], float]]:
+    """Processes that extend without a pause. Gives a function for their rows a second so far."""
     context = multiprocessing.get_context("fork")
-    stop, batches = context.RawValue("b"), context.RawArray("q", WRITERS)
+    stop, batches = context.RawValue("b"), context.RawArray("q", count * _WORDS_APART)
     arguments = contender.extend(EXTEND_ROWS), stop, batches
-    writers = [context.Process(target=_write, args=(*arguments, n)) for n in range(WRITERS)]
+    writers = [
+        context.Process(target=_write, args=(*arguments, number * _WORDS_APART))
+        for number in range(count)
+    ]
     for writer in writers:
         writer.start()
-    time.sleep(seconds / 2)  # each child faults its pages in anew
+    time.sleep(warm_up)  # each child faults its pages in anew
+    start, before = time.monotonic(), sum(batches)
+    try:
+        yield lambda: (sum(batches) - before) * EXTEND_ROWS / (time.monotonic() - start)
+    finally:
+        stop.value = True
+        for writer in writers:
+            writer.join()
 
+
+def beside_writers(contender: Any, seconds: float) -> dict[str, float]:
     times: list[float] = []
-    start, batches_before = time.monotonic(), sum(batches)
-    while (elapsed := time.monotonic() - start) < seconds:
-        times += microseconds(contender.sample, CALLS_PER_TURN)
-    rows = (sum(batches) - batches_before) * EXTEND_ROWS
-    stop.value = True
-    for writer in writers:
-        writer.join()
+    with busy_writers(contender, WRITERS, seconds / 2) as rate:
+        start = time.monotonic()
+        while (elapsed := time.monotonic() - start) < seconds:
+            times += microseconds(contender.sample, CALLS_PER_TURN)
+        rows = rate()
     return {
         "samples/s": len(times) / elapsed,
         "median µs": statistics.median(times),
         "p99 µs": statistics.quantiles(times, n=100)[-1],
-        "rows written/s": rows / elapsed,
+        "rows written/s": rows,
     }
 
 
@@ -97,10 +111,14 @@ def recovery(workload: Workload, kills: int) -> dict[str, float]:
     return {"kills": kills, "median ms": statistics.median(times), "longest ms": max(times)}
 
 
-def memory(contender: Any, workload: Workload) -> dict[str, float]:
+def file_sizes(buffer: Any) -> dict[Path, int]:
     """What the buffer's files really take."""
-    folder: Path = contender.buffer.storage._rows.ring.segment.path
-    sizes = {path: path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file()}
+    folder: Path = buffer.storage._rows.ring.segment.path
+    return {path: path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file()}
+
+
+def memory(contender: Any, workload: Workload) -> dict[str, float]:
+    sizes = file_sizes(contender.buffer)
     journals = sum(size for path, size in sizes.items() if path.name.startswith("journal"))
     per_row = (sum(sizes.values()) - journals) / workload.capacity
     return {

@@ -22,7 +22,7 @@ def too_slow(times: Table, targets: Targets) -> list[str]:
     show("Median µs per call", times)
     show("Times as fast", ratios)
     return [
-        f"{case}: {ours} is {row[peer] / row[ours]:.2f} times {peer}, not {ratio}"
+        f"{case}: {ours} is {row[peer] / row[ours]:.2f} times {peer}, not {ratio:.3g}"
         for case, row in times.items()
         for ours, ratio, peer, workloads in targets
         if case.endswith(workloads) and row[peer] < ratio * row[ours]

@@ -7,10 +7,15 @@ from typing import TypeVar
 
 import torch
 
+from trl_shared._native import core
+
 _T = TypeVar("_T")
 
 # Unlike torch.set_num_threads, this touches only the calling thread and builds no new pool.
 _set_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
+
+# Large reads use as many threads as torch may, but start their own.
+core.count_threads_with(torch.get_num_threads)
 
 _is_forked = False
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, Final
 
 # Outcomes. A failed system call raises OSError instead.
@@ -46,6 +47,9 @@ def file_system(path: bytes, /) -> int:
 def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
     """Tries to back a part of a file in memory with huge pages; `offset` is aligned to them."""
 
+def count_threads_with(function: Callable[[], int], /) -> None:
+    """Each large read then asks it how many threads to use."""
+
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
 
@@ -78,7 +82,8 @@ def match_batch(
 
     Args:
         kinds: DLPack's exchange capsule; the tensor type; a type that wraps a dict, and the
-            attribute that holds it; a function that may turn another value into a tensor.
+            attribute that holds it; a function that may turn another value into a tensor of
+            the dtype that it is given.
         plan: nested dicts whose leaves are (column, dtype, shape of a row, *vetoes). A veto
             takes the tensor, and must return False. Each column appears once.
         ignored: a key that the outermost dict may have besides the plan's.
@@ -145,6 +150,18 @@ class Core:
         /,
     ) -> tuple[int, int]:
         """Reads from index number `done` on, and returns (outcome, the new `done`)."""
+
+    def draw(self, tools: tuple[Any, ...], model: Any, count: int, generator: Any, /) -> Any:
+        """`count` uniform rows in a new batch like `model`, counted as a sample; or None if there
+        are no rows, the live slots do not start at 0, or anything else gets in the way.
+
+        Args:
+            tools: functions that make a tensor, give its address, fill it with integers below a
+                bound, and make an object of a type; the attribute in which those hold a dict.
+            model: nested dicts and such objects, whose leaves are (column, arguments to make its
+                tensor). After the ring's columns come the stream ids, which may be left out, then
+                the slots and the generations, which may not.
+        """
 
     def state(self) -> tuple[int, int, int, int, int, int, int, int]:
         """The fields of `ring.state.State`, all of one moment."""

@@ -55,6 +55,7 @@ typedef struct {
     void *weights; /* per step, if prioritized: floats, or with `doubles` doubles */
     int doubles;
     int64_t *lengths; /* per slice; NULL if none can be short */
+    unsigned threads; /* as in Gather */
 } Draw;
 
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */

@@ -6,13 +6,8 @@
  */
 #include <string.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
+#include "copy.h"
 #include "priority.h"
-
-#define STREAMING_BYTES 4096
 
 static size_t aligned(size_t bytes) { return (bytes + CACHE_LINE - 1) & ~(size_t)(CACHE_LINE - 1); }
 
@@ -95,23 +90,6 @@ uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {
     return header_word(journal, table->count + row) % table->capacity;
 }
 
-/* The ring is too large to stay in the cache, so a long copy goes round it: the processor then
- * need not fetch each line before it overwrites it. */
-static void copy_past_cache(char *to, const char *from, size_t bytes) {
-#ifdef __SSE2__
-    if (bytes >= STREAMING_BYTES) {
-        size_t done = -(uintptr_t)to % CACHE_LINE, end = bytes - (bytes - done) % CACHE_LINE;
-        memcpy(to, from, done);
-        for (; done < end; done += sizeof(__m128i))
-            _mm_stream_si128((__m128i *)(to + done),
-                             _mm_loadu_si128((const __m128i *)(from + done)));
-        memcpy(to + end, from + end, bytes - end);
-        return;
-    }
-#endif
-    memcpy(to, from, bytes);
-}
-
 static void append_column(const Table *table, const Column *column, const Change *change,
                           const char *rows) {
     uint64_t slot = change->first % table->capacity;
@@ -149,8 +127,6 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
             edit_column(table, &table->columns[c], change, journal, rows);
         STEP("copying");
     }
-#ifdef __SSE2__
-    _mm_sfence(); /* Release [finished]: C's fences do not order streaming stores. */
-#endif
+    fence_copies(); /* Release [finished]. */
     return change->priority ? give_priorities(table, change, journal) : DONE;
 }

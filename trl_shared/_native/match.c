@@ -59,13 +59,14 @@ static bool has_layout(Match *match, const TensorView *view, PyObject *shape) {
 
 static bool match_tensor(Match *match, PyObject *leaf, PyObject *value) {
     Py_ssize_t column = PyLong_AsSsize_t(PyTuple_GetItem(leaf, 0));
+    PyObject *dtype = PyTuple_GetItem(leaf, 1);
     PyObject *tensor = (PyObject *)Py_TYPE(value) == match->tensor_type
                            ? Py_NewRef(value)
-                           : PyObject_CallFunctionObjArgs(match->convert, value, NULL);
+                           : PyObject_CallFunctionObjArgs(match->convert, value, dtype, NULL);
     /* The list keeps it alive, even if another thread changes the batch during the copy. */
     if (!tensor || PyList_SetItem(match->tensors, column, tensor) < 0) return false;
     if ((PyObject *)Py_TYPE(tensor) != match->tensor_type ||
-        !is_just(PyObject_GetAttr(tensor, dtype_name), PyTuple_GetItem(leaf, 1)))
+        !is_just(PyObject_GetAttr(tensor, dtype_name), dtype))
         return false;
     for (Py_ssize_t i = 3; i < PyTuple_Size(leaf); i++)
         if (!is_just(PyObject_CallFunctionObjArgs(PyTuple_GetItem(leaf, i), tensor, NULL),

@@ -52,6 +52,23 @@ PyThreadState *unlock_for(size_t bytes) {
     return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
 }
 
+static PyObject *thread_count; /* a function, or NULL for one thread */
+
+static PyObject *count_threads_with(PyObject *Py_UNUSED(module), PyObject *function) {
+    PyObject *before = thread_count;
+    thread_count = Py_NewRef(function);
+    Py_XDECREF(before);
+    return Py_BuildValue("");
+}
+
+unsigned threads_for(size_t bytes) {
+    if (bytes < 2 * BYTES_WORTH_A_THREAD || !thread_count) return 1;
+    PyObject *answer = PyObject_CallNoArgs(thread_count);
+    long count = answer ? PyLong_AsLong(answer) : 0;
+    Py_XDECREF(answer);
+    return PyErr_Occurred() ? 0 : count > 1 ? (unsigned)count : 1;
+}
+
 void relock(PyThreadState *thread) {
     if (thread) PyEval_RestoreThread(thread); /* which keeps errno */
 }
@@ -181,9 +198,14 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
     gather.indices = (const int64_t *)indices;
     gather.generations = (int64_t *)generations;
     gather.targets = addresses;
+    size_t bytes = width / gather.parts * gather.count;
+    if (!(gather.threads = threads_for(bytes))) {
+        PyMem_Free(addresses);
+        return NULL;
+    }
 
-    PyThreadState *thread = unlock_for(width / gather.parts * gather.count);
-    Outcome outcome = ring_read(ring, &gather, &done);
+    PyThreadState *thread = unlock_for(bytes);
+    Outcome outcome = ring_read_together(ring, &gather, &done);
     relock(thread);
     PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
                                          : Py_BuildValue("ik", outcome, done);
@@ -218,8 +240,7 @@ static PyObject *core_count(PyObject *self, PyObject *args) {
 static PyObject *core_count_sample(PyObject *self, PyObject *args) {
     uint64_t count, calls = 1;
     if (!PyArg_ParseTuple(args, "k|k", &count, &calls)) return NULL;
-    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLE_CALLS], calls);
-    atomic_fetch_add(&ring_of(self)->control->counters[SAMPLED_ROWS], count);
+    count_sample(ring_of(self)->control, count, calls);
     return Py_BuildValue("");
 }
 
@@ -354,6 +375,7 @@ static PyMethodDef core_methods[] = {
     {"seal", core_seal, METH_VARARGS, NULL},
     {"revive", core_revive, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
+    {"draw", core_draw, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
@@ -382,6 +404,7 @@ static PyMethodDef functions[] = {
     {"file_system", file_system, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
+    {"count_threads_with", count_threads_with, METH_O, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {"add_to", add_to, METH_VARARGS, NULL},
     {"raise_to", raise_word, METH_VARARGS, NULL},

@@ -18,6 +18,7 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
 uint64_t *words_from(PyObject *list, size_t count);
 PyThreadState *unlock_for(size_t bytes);
+unsigned threads_for(size_t bytes); /* 0 with an error */
 void relock(PyThreadState *thread);
 char **addresses_from(Ring *ring, PyObject *list, size_t *width);
 
@@ -28,6 +29,9 @@ PyObject *core_update_priorities(PyObject *self, PyObject *args);
 PyObject *core_read_priorities(PyObject *self, PyObject *args);
 PyObject *core_running_maximum(PyObject *self, PyObject *args);
 PyObject *find_bad_priority(PyObject *module, PyObject *args);
+
+/* module_drawing.c */
+PyObject *core_draw(PyObject *self, PyObject *args);
 
 /* module_packing.c */
 PyObject *packed_size(PyObject *module, PyObject *args);

@@ -68,6 +68,11 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     char **targets = draw.count ? addresses_from(ring, list, &width) : NULL;
     if (draw.count && !targets) return NULL;
     draw.targets = targets;
+    draw.threads = threads_for(width / mapped_table(ring)->lanes * draw.count * rule.length);
+    if (!draw.threads) {
+        PyMem_Free(targets);
+        return NULL;
+    }
     draw.cells = (int64_t *)cells;
     draw.generations = (int64_t *)generations;
     draw.weights = (void *)weights;

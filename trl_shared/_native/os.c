@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -81,6 +82,12 @@ void *os_allocate(size_t length) {
     return address;
 }
 
+void os_expect_writes(void *address, size_t length) {
+    size_t skip = -(uintptr_t)address % HUGE_PAGE;
+    if (length >= skip + HUGE_PAGE)
+        madvise((char *)address + skip, (length - skip) & ~(HUGE_PAGE - 1), MADV_HUGEPAGE);
+}
+
 bool os_sync_page(void *address) { return msync(address, 1, MS_SYNC) == 0; }
 
 void os_unmap(void *address, size_t length) {
@@ -138,6 +145,15 @@ void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds) {
 
 void os_wake_all(_Atomic uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    errno = pthread_create(thread, NULL, work, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return errno == 0;
 }
 
 static void remember_pid(void) { pid = (uint64_t)getpid(); }

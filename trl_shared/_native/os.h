@@ -15,6 +15,8 @@ bool os_sync_page(void *address);
 void os_unmap(void *address, size_t length);
 /* Private memory that is zero and costs nothing until it is used. os_unmap frees it. */
 void *os_allocate(size_t length);
+/* Asks for huge pages, where fresh memory is about to be filled. */
+void os_expect_writes(void *address, size_t length);
 /* The kernel's number for the kind of file system, or 0. */
 uint32_t os_file_system(const char *path);
 /* Only tries. `offset` is a multiple of 2 MiB. */
@@ -30,6 +32,9 @@ uint64_t os_fingerprint(void);
 
 void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
+
+/* The thread takes no signals. */
+bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument);
 
 bool os_init(void);
 uint64_t os_pid(void);

@@ -3,15 +3,13 @@
  */
 #include <string.h>
 
+#include "copy.h"
 #include "ring.h"
 
 /* Rows are checked a chunk at a time, so that a long read gets through beside fast writers. */
 #define CHUNK_ROWS 256
 #define CHUNK_BYTES (1 << 20)
 #define ROUNDS 64 /* then the caller looks at its clock and its signals */
-
-#define PREFETCH_BYTES 256  /* of each row: the hardware follows a longer one by itself */
-#define PREFETCH_AHEAD 4096 /* about this many bytes of rows are asked for in advance */
 
 typedef struct {
     uint64_t position; /* in the caller's indices */
@@ -55,40 +53,16 @@ static Outcome find_in_journals(Ring *ring, const View *view, Row *rows, size_t 
     return DONE;
 }
 
-/* Unless it is inlined first, GCC finds that this has no effect and drops it. */
-__attribute__((always_inline)) static inline void prefetch(const char *part, size_t width) {
-    size_t bytes = width < PREFETCH_BYTES ? width : PREFETCH_BYTES;
-    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(part + offset);
-    if (bytes > sizeof(uint64_t)) __builtin_prefetch(part + bytes - 1);
-}
-
-static inline void copy_parts(char *to, const char *from, size_t width, const int64_t *indices,
-                              const Row *rows, size_t count) {
-    size_t ahead = 2 + PREFETCH_AHEAD / (width + 2 * CACHE_LINE);
-    for (size_t r = 0; r < count && r < ahead; r++)
-        prefetch(from + (size_t)indices[rows[r].position] * width, width);
-    for (size_t r = 0; r < count; r++) {
-        if (r + ahead < count)
-            prefetch(from + (size_t)indices[rows[r + ahead].position] * width, width);
-        memcpy(to + rows[r].position * width, from + (size_t)indices[rows[r].position] * width,
-               width);
-    }
-}
-
 static void copy_from_ring(const Table *table, const Gather *gather, const Row *rows,
                            size_t count) {
+    Move moves[CHUNK_ROWS];
+    for (size_t r = 0; r < count; r++)
+        moves[r] = (Move){rows[r].position, (uint64_t)gather->indices[rows[r].position]};
     for (size_t c = 0; c < table->count; c++) {
-        char *to = gather->targets[c];
-        const char *from = table->columns[c].data;
-        size_t width = table->columns[c].width / gather->parts;
-        if (!to) continue;
-        switch (width) { /* a constant width turns memcpy into one move */
-        case 1: copy_parts(to, from, 1, gather->indices, rows, count); break;
-        case 4: copy_parts(to, from, 4, gather->indices, rows, count); break;
-        case 8: copy_parts(to, from, 8, gather->indices, rows, count); break;
-        default: copy_parts(to, from, width, gather->indices, rows, count);
-        }
+        if (!gather->targets[c]) continue;
+        const Column *column = &table->columns[c];
+        copy_scattered(gather->targets[c], column->data, column->width / gather->parts, moves,
+                       count);
         STEP("reading");
     }
 }
@@ -138,11 +112,16 @@ static Outcome read_once(Ring *ring, const Gather *gather, Row *rows, size_t *co
     return DONE;
 }
 
-static size_t rows_per_chunk(const Table *table, const Gather *gather) {
-    size_t bytes = 1;
+size_t bytes_per_part(const Table *table, const Gather *gather) {
+    size_t bytes = 0;
     for (size_t c = 0; c < table->count; c++)
         if (gather->targets[c]) bytes += table->columns[c].width / gather->parts;
-    return CHUNK_BYTES / bytes < CHUNK_ROWS ? CHUNK_BYTES / bytes + 1 : CHUNK_ROWS;
+    return bytes;
+}
+
+static size_t rows_per_chunk(const Table *table, const Gather *gather) {
+    size_t rows = CHUNK_BYTES / (bytes_per_part(table, gather) + 1) + 1;
+    return rows > CHUNK_ROWS ? CHUNK_ROWS : rows > ABREAST ? rows - rows % ABREAST : rows;
 }
 
 Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done) {

@@ -129,6 +129,7 @@ typedef struct {
     uint64_t parts;         /* each row is read as this many equal parts */
     char *const *targets;   /* per column, room for `count` parts; NULL to leave it out */
     int64_t *generations;   /* optional */
+    unsigned threads;       /* the most that ring_read_together may use */
 } Gather;
 
 static inline uint64_t cells_of(const Table *table) { return table->capacity * table->lanes; }
@@ -142,6 +143,11 @@ static inline void raise_to(Word *word, uint64_t value) {
     uint64_t seen = atomic_load(word);
     while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
     }
+}
+
+static inline void count_sample(Control *control, uint64_t transitions, uint64_t calls) {
+    atomic_fetch_add(&control->counters[SAMPLE_CALLS], calls);
+    atomic_fetch_add(&control->counters[SAMPLED_ROWS], transitions);
 }
 
 /* mapping.c */
@@ -177,6 +183,11 @@ void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
 
 /* read.c: `*done` counts the indices served so far, and the caller repeats until all are. */
 Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
+size_t bytes_per_part(const Table *table, const Gather *gather);
+
+/* together.c: as ring_read. */
+#define BYTES_WORTH_A_THREAD (4 << 20)
+Outcome ring_read_together(Ring *ring, const Gather *gather, uint64_t *done);
 
 /* event.c */
 void announce(Control *control);

@@ -90,9 +90,13 @@ static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uin
         for (end = first + 1; end < count && slices[end] == slices[end - 1] + 1;)
             end++;
         uint64_t done = slices[first] * length;
-        Gather gather = {(slices[end - 1] + 1) * length, draw->cells, table->lanes, draw->targets,
-                         draw->generations};
-        Outcome outcome = ring_read(ring, &gather, &done);
+        Gather gather = {(slices[end - 1] + 1) * length,
+                         draw->cells,
+                         table->lanes,
+                         draw->targets,
+                         draw->generations,
+                         draw->threads};
+        Outcome outcome = ring_read_together(ring, &gather, &done);
         if (outcome != DONE && outcome != DEAD_SLOT) return outcome;
         while (done < gather.count)
             draw->generations[done++] = -1;

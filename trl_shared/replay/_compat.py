@@ -28,6 +28,7 @@ __all__ = [
     "accept_remote_rref_invocation",
     "collate_nothing",
     "dispatch_to_tensordict",
+    "empty_strided",
     "entries",
     "file_name_of",
     "has_steps",
@@ -44,6 +45,8 @@ __all__ = [
 MEMMAP_TYPE = {"_type": str(TensorDict)}
 CPU = torch.device("cpu")
 DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+# What compiled models allocate with: an ordinary CPU tensor, in half the time of torch.empty.
+empty_strided: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 
 
 def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = None) -> Any:

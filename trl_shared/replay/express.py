@@ -19,13 +19,27 @@ Match = tuple[list[Any], list[int], int]  # tensors, their addresses, and rows
 # Takes the data, whether it is batched, and a key that it may have besides the columns'.
 Express = Callable[[Any, bool, str | None], Match | None]
 
+# By a Python scalar's type and its column's dtype: NumPy's dtype, and the largest that is safe.
+_SCALARS: dict[tuple[type, torch.dtype], tuple[type, float]] = {
+    (bool, torch.bool): (np.bool_, 1),
+    (int, torch.int64): (np.int64, 2**63 - 1),
+    (int, torch.float32): (np.float32, 2**24),
+    (float, torch.float32): (np.float32, torch.finfo(torch.float32).max),
+    (float, torch.float64): (np.float64, torch.finfo(torch.float64).max),
+}
 
-def _from_array(value: Any) -> Tensor | None:
-    # torch warns of a read-only array.
-    return torch.from_numpy(value) if type(value) is np.ndarray and value.flags.writeable else None
+
+def _from_plain(value: Any, dtype: torch.dtype) -> Tensor | None:
+    """An array, or a scalar that `dtype` surely holds."""
+    if (kind := type(value)) is np.ndarray:
+        return torch.from_numpy(value) if value.flags.writeable else None  # torch would warn
+    if scalar := _SCALARS.get((kind, dtype)):
+        stored, largest = scalar
+        return torch.from_numpy(np.array(value, stored)) if abs(value) <= largest else None
+    return torch.from_numpy(np.array(value)) if isinstance(value, np.number | np.bool_) else None
 
 
-_KINDS = _compat.DLPACK_EXCHANGE, Tensor, TensorDict, _compat.ENTRIES, _from_array
+_KINDS = _compat.DLPACK_EXCHANGE, Tensor, TensorDict, _compat.ENTRIES, _from_plain
 
 
 def express(root: tree.Node, dtypes: list[torch.dtype], shapes: list[tuple[int, ...]]) -> Express:

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from trl_shared.replay import tree
-from trl_shared.replay._compat import CPU
+from trl_shared.replay._compat import empty_strided
+from trl_shared.replay.allocation import Recipe, Shape, keep, recipe
 from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
@@ -58,11 +60,8 @@ class Layout:
         self._columns: dict[Any, int] = {key: column for column, key in enumerate(keys)}
         self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
-        self._row_makers = [
-            (torch.empty(0, dtype=dtype, device=CPU).new_empty, shape)
-            for dtype, shape in map(self._in_ring, schema.columns, self.dtypes)
-        ]
-        self._lane_makers = [(new, shape[len(self.lanes) :]) for new, shape in self._row_makers]
+        self._in_rings = list(map(self._in_ring, schema.columns, self.dtypes))
+        self._recipes: dict[tuple[Shape, bool], list[Recipe]] = {}
 
     def _in_ring(self, column: Column, dtype: torch.dtype) -> tuple[torch.dtype, tuple[int, ...]]:
         if not column.codec:
@@ -153,21 +152,25 @@ class Layout:
         dtype, row, key = self._specs[column]
         return conform(value, dtype, shape, key, max(0, len(shape) - len(row)))
 
+    def recipes(self, lead: Shape, by_lane: bool = False) -> list[Recipe]:
+        if (recipes := self._recipes.get((lead, by_lane))) is None:
+            skip = len(self.lanes) * by_lane
+            recipes = [recipe(lead + shape[skip:], dtype) for dtype, shape in self._in_rings]
+            keep(self._recipes, (lead, by_lane), recipes)
+        return recipes
+
     def allocate(
         self, lead: tuple[int, ...], columns: Sequence[int] | None = None, by_lane: bool = False
     ) -> list[Tensor]:
         """Room for rows, or with `by_lane` for single transitions, as the ring holds them."""
-        makers = self._lane_makers if by_lane else self._row_makers
-        if columns is None and (block := current_block.get()) and not self.schema.coded:
-            pairs = zip(self.dtypes, makers, strict=True)
-            cut = [block.new(dtype, lead + shape) for dtype, (_, shape) in pairs]
+        recipes = self.recipes(lead, by_lane)
+        if columns is not None:
+            recipes = [recipes[column] for column in columns]
+        elif (block := current_block.get()) and not self.schema.coded:
+            cut = [block.new(dtype, shape) for shape, _, dtype in recipes]
             if all(tensor is not None for tensor in cut):
                 return cast(list[Tensor], cut)
-        if columns is not None:
-            makers = [makers[column] for column in columns]
-        if not lead:
-            return [new(shape) for new, shape in makers]
-        return [new(*(lead + shape)) for new, shape in makers]  # torch parses a tuple more slowly
+        return list(starmap(empty_strided, recipes))
 
 
 def clean(data: Any, ndim: int, batched: bool, stored: Layout | None) -> Any:

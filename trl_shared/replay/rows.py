@@ -3,31 +3,34 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from trl_shared._native import core
 from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat, codecs, priority_writes, views
-from trl_shared.replay._compat import CPU
+from trl_shared.replay._compat import empty_strided
+from trl_shared.replay.allocation import keep, new_integers, new_tensor
+from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express_update
 from trl_shared.replay.layout import Form, Layout
+from trl_shared.replay.models import TOOLS, model_of
 from trl_shared.replay.priority_values import Source
 from trl_shared.ring import blobs
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
 from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms
 from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
+from trl_shared.ring.ring import Ring
 from trl_shared.ring.streams import Streams
 
 _T = TypeVar("_T")
 
 _MOST_EVICTIONS = 64
-_INTEGERS = torch.empty(0, dtype=torch.int64, device=CPU)
-_REALS = {dtype: _INTEGERS.to(dtype) for dtype in (torch.float32, torch.float64)}
 
 
 class Drawn(NamedTuple):
@@ -48,9 +51,10 @@ class Rows:
         self.ring = ring
         self.labelled = False  # whether a TensorDict buffer uses this handle
         self._layout: Layout | None = None
+        self._models: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_layout": None}
+        return {**self.__dict__, "_layout": None, "_models": {}}
 
     @property
     def known_layout(self) -> Layout | None:
@@ -83,7 +87,7 @@ class Rows:
         source: Source | None = None,
         at: int = -1,
     ) -> Tensor:
-        """Returns the slots of the new rows."""
+        """Returns the slots of the new rows, or the one row's with no dimension."""
         if timeout is not None:
             check_timeout(timeout)
         layout = None if time_dim else self._layout
@@ -96,7 +100,7 @@ class Rows:
             with contextlib.nullcontext() if timeout is None else within(Deadline(timeout)):
                 tensors, count, sent = self._columns_of(data, form, source)
             addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
-        slots = _INTEGERS.new_empty(count)
+        slots = new_integers(count) if batched else empty_strided((), (), torch.int64)
         given = 0 if sent is None else sent.data_ptr()
         if count and (self._layout or self.layout).schema.coded:
             with blobs.scope():
@@ -210,21 +214,30 @@ class Rows:
             _compat.entries(data).setdefault("index", label)
         return data
 
+    def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
+        """As `draw`, with its labels set and the sample counted. None unless all is as usual."""
+        if is_dynamo_compiling():
+            return None
+        try:
+            model = self._models[count]
+        except KeyError:
+            if not (self.ring.is_local and (layout := self.known_layout)):
+                return None
+            keep(self._models, count, model := model_of(layout, count))
+        if model is None or not self.ring.is_unlimited or current_block.get():
+            return None
+        return cast(Ring, self.ring).native.draw(TOOLS, model, count, generator)
+
     @torch.compiler.disable
     def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows, their slots and generations. The draws are those of `RandomSampler`."""
         while size := (state := self.ring.state()).cursor - state.floor:
             layout = self._layout or self.layout
-            slots = _INTEGERS.new_empty(count).random_(size, generator=generator)
+            slots = new_integers(count).random_(size, generator=generator)
             if size < (capacity := layout.schema.capacity) and state.floor % capacity:
                 slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
             try:
-                if layout.schema.coded:
-                    tensors, generations = self.read(slots)
-                else:  # the same, in fewer calls
-                    generations, tensors = _INTEGERS.new_empty(count), layout.allocate((count,))
-                    targets = list(map(Tensor.data_ptr, tensors))
-                    self.ring.read(slots.data_ptr(), count, targets, generations.data_ptr())
+                tensors, generations = self.read(slots)
             except DeadSlot:  # emptied or evicted meanwhile
                 continue
             return self.build(tensors, slots), slots, generations
@@ -242,7 +255,7 @@ class Rows:
     ) -> Drawn | None:
         """`shape` holds whole slices of the rule's length. `dtype` is that of the weights."""
         count = math.prod(shape) // rule.length
-        seed = _INTEGERS.new_empty(1).random_(generator=generator).tolist()[0]
+        seed = new_integers(1).random_(generator=generator).tolist()[0]
         are_whole = rule.strict and not (rule.left or rule.right)
         layout = self._layout or self.layout
         if not self.ring.is_local and isinstance(index, PackedIndex) and not layout.schema.coded:
@@ -256,9 +269,9 @@ class Rows:
             )
             return Drawn(tensors, cells, generations, weights, lengths)
         tensors = layout.allocate(shape, None, True)
-        cells, generations = _INTEGERS.new_empty(*shape), _INTEGERS.new_empty(*shape)
-        weights = None if dtype is None else _REALS[dtype].new_empty(*shape)
-        lengths = None if are_whole else _INTEGERS.new_empty(count)
+        cells, generations = new_tensor(shape), new_tensor(shape)
+        weights = None if dtype is None else new_tensor(shape, dtype)
+        lengths = None if are_whole else new_integers(count)
         outputs = (
             list(map(Tensor.data_ptr, tensors)),
             cells.data_ptr(),

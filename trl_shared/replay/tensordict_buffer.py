@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
-from torchrl.data import SliceSampler, TensorDictReplayBuffer
+from torchrl.data import RandomSampler, SliceSampler, TensorDictReplayBuffer
 
 from trl_shared._threads import on_one_thread
 from trl_shared.replay import priority_updates
@@ -20,11 +20,13 @@ from trl_shared.replay._compat import (
     try_set_per_row,
 )
 from trl_shared.replay.buffer import SharedBuffer
-from trl_shared.replay.layout import clean
+from trl_shared.replay.layout import LABELS, clean
 from trl_shared.replay.priority_values import Source
 from trl_shared.replay.rows import spread
 from trl_shared.replay.tails import multi_steps
 from trl_shared.replay.values import Key, as_key
+from trl_shared.replay.writer import SharedWriter
+from trl_shared.ring.deadline import check_timeout
 
 
 class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
@@ -66,17 +68,30 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         return index
 
     def _add_row(self, data: Any, timeout: float | None) -> Any:
+        if type(self)._add is SharedBuffer._add and self._has_usual_writer():
+            return self._append(data, False, timeout, True).tolist()
         index = super()._add_row(data, timeout)
-        if type(data) is not dict:
-            self._label(data, torch.as_tensor(index, device=CPU), batched=False)
+        self._label(data, torch.as_tensor(index, device=CPU), batched=False)
         return index
 
     def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Tensor:
-        if timeout is None and update_priority:  # the usual call, spared one more
-            index: Tensor = self._extend(data)
-        else:
-            index = super()._add_batch(data, timeout, update_priority)
+        if type(self)._extend is SharedBuffer._extend and self._has_usual_writer():
+            return self._append(data, True, timeout, update_priority)
+        index: Tensor = super()._add_batch(data, timeout, update_priority)
         self._label(data, index, batched=True)
+        return index
+
+    def _has_usual_writer(self) -> bool:
+        return (
+            type(self._writer) is SharedWriter and self._storage.ndim == 1 and not self._dim_extend
+        )
+
+    def _append(self, data: Any, batched: bool, timeout: float | None, is_used: bool) -> Tensor:
+        """What the usual writer would do, in fewer calls."""
+        streams, source = self._writer._streams, self._source(is_used)
+        index: Tensor = self._storage._rows.append(data, batched, 0, timeout, streams, source)
+        if not _try_label(data, index):
+            self._label(data, index, batched)
         return index
 
     def _as_tensordict(self, data: Any, batched: bool) -> Any:
@@ -138,11 +153,9 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def _label(self, data: Any, index: Tensor, batched: bool) -> None:
         """As TorchRL does, tells the caller's TensorDict where it went. The write is committed,
         so one that cannot take the label goes without."""
-        is_plain = self._storage.ndim == 1 and not self._dim_extend
-        if is_plain and try_set_per_row(data, "index", index):
-            entries(data).pop("index_generation", None)  # that of the place it was sampled from
+        if self._storage.ndim == 1 and not self._dim_extend and _try_label(data, index):
             return
-        if not isinstance(data, TensorDictBase):
+        if type(data) is dict or not isinstance(data, TensorDictBase):
             return
         shape, time_dim = data.batch_size, self._dim_extend * batched
         if self._storage.ndim > 1 and index.numel():
@@ -170,6 +183,11 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         """
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
+        elif cancel_event is None and (size := self._usual_size(batch_size)):
+            if wait:
+                check_timeout(timeout)
+            if (data := self._storage._rows.try_draw(size, self._sampler._rng)) is not None:
+                return (data, {key: entries(data)[key] for key in LABELS}) if return_info else data
         data, info = self._next_sample(batch_size, wait, timeout, cancel_event)
         if include_info is not False:
             is_new = self._returns_rows_as_built()
@@ -182,17 +200,37 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
                     _set_info(data, key, value)
         return (data, info) if return_info else data
 
+    def _usual_size(self, batch_size: int | None) -> int:
+        """The batch's size, if drawing uniform rows is all that there is to do; or 0."""
+        size = self._batch_size if batch_size is None else batch_size
+        is_usual = (
+            type(self._sampler) is RandomSampler
+            and type(size) is int
+            and size > 0
+            and self._batch_size in (size, None)
+            and not self._sample_dependency
+            and self._leaves_samples_alone()
+        )
+        return size if is_usual else 0
+
+    def _leaves_samples_alone(self) -> bool:
+        return (
+            self._collate_fn is collate_nothing
+            and type(self)._sample is SharedBuffer._sample
+            and not (self._pin_memory or self._prefetch or has_steps(self._transform))
+        )
+
     def _returns_rows_as_built(self) -> bool:
         """Then no user's code has touched the sample or its info, so they need no checks."""
         layout = self._storage._rows.layout
-        return (
-            self._has_own_sampler
-            and self._collate_fn is collate_nothing
-            and type(self)._sample is SharedBuffer._sample
-            and layout.is_tensordict
-            and not (layout.batch_shape or self._pin_memory or self._prefetch)
-            and not has_steps(self._transform)
-        )
+        is_flat = layout.is_tensordict and not layout.batch_shape
+        return self._has_own_sampler and is_flat and self._leaves_samples_alone()
+
+
+def _try_label(data: Any, index: Tensor) -> bool:
+    if is_set := try_set_per_row(data, "index", index):
+        entries(data).pop("index_generation", None)  # that of the place it was sampled from
+    return is_set
 
 
 def _stacked(coordinates: tuple[Tensor, ...]) -> Tensor:

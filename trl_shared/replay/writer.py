@@ -53,7 +53,7 @@ class SharedWriter(Writer):
     ) -> int | Tensor:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
         slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _source)
-        return int(slots) if self._storage.ndim == 1 else self._per_transition(slots)
+        return int(slots) if self._storage.ndim == 1 else self._per_transition(slots[None])
 
     def extend(
         self,

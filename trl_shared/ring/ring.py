@@ -57,6 +57,12 @@ class Ring(Attached):
         """
         stream = (streams or self._streams).current(self.new_stream)
         capacity, heap = self._capacity, self.heap
+        if self.is_unlimited and not heap and 0 < rows <= self._piece_rows:  # as below, but sooner
+            whole = sources, 0, priorities, 0, rows, 0, stream, at, _NO_BOUND, 0, *receipt
+            first = self._commit(self.native.append, whole, timeout)
+            if slots:
+                core.fill_slots(slots, first, rows, capacity)
+            return first
         limit = None if self.is_unlimited else self.limit
         limit = None if restored and limit and not limit.queue_size else limit
         if limit and rows > self._piece_rows:  # G5: refused before its first piece
