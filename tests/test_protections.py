@@ -58,6 +58,30 @@ REMOVALS = {
         "> request->since) return DONE;",
         STRESS + "no_conditional_edit_is_lost",
     ),
+    "G2 recycling: holders of a storage": (
+        "replay/recycling.py",
+        "self.users, holders,",
+        "self.users,",
+        "replay/test_samples.py::test_memory_that_is_held_in_any_way_is_left_alone[uniform-storage]",
+    ),
+    "G2 recycling: moved memory": (
+        "replay/recycling.py",
+        ", *map(partial, changes)",
+        "",
+        "replay/test_samples.py::test_memory_that_went_to_another_process_is_left_alone[uniform]",
+    ),
+    "G2 recycling: checking after taking": (
+        "replay/recycling.py",
+        "if memory.state() == memory.when_alone:",
+        "if True:",
+        "replay/test_samples.py::test_threads_never_get_the_same_memory[uniform]",
+    ),
+    "G2 every thread's outcome": (
+        "_native/together.c",
+        " && share->done == share->gather.count",
+        "",
+        "replay/test_samples.py::test_large_read_fails_whichever_thread_meets_a_dead_slot[200]",
+    ),
     "G3 the mark": (
         "_native/write.c",
         "if (atomic_load(status) == unmarked)",

@@ -28,7 +28,11 @@ def test_no_sanitizer_objects(tmp_path):
     left_out = "1024 or creator or small_ring or empty_is or (edit_is and finish)"
     left_out += " or recovered_by or paused_append or during_a_pause or killed_append_is_whole"
     selection = "tests/ring", "tests/native/test_steps.py", "-k", f"not ({left_out})"
-    inputs = "tests/replay/test_input.py", "tests/native/test_heap_steps.py"
+    inputs = (
+        "tests/replay/test_input.py",
+        "tests/replay/test_samples.py",
+        "tests/native/test_heap_steps.py",
+    )
     result = run_tests(project, "-s", *inputs, *selection, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr

@@ -156,9 +156,9 @@ class Core:
         are no rows, the live slots do not start at 0, or anything else gets in the way.
 
         Args:
-            tools: functions that make a tensor, give its address, fill it with integers below a
+            tools: functions that give a tensor's address, fill it with integers below a
                 bound, and make an object of a type; the attribute in which those hold a dict.
-            model: nested dicts and such objects, whose leaves are (column, arguments to make its
+            model: nested dicts and such objects, whose leaves are (column, what makes its
                 tensor). After the ring's columns come the stream ids, which may be left out, then
                 the slots and the generations, which may not.
         """

@@ -3,7 +3,7 @@
 #include "module.h" /* first, as it includes Python.h */
 
 typedef struct {
-    PyObject *allocate, *address_of, *randomize, *new_object, *wrapped;
+    PyObject *address_of, *randomize, *new_object, *wrapped;
     size_t columns; /* of the ring; the slots and the generations follow them */
     char **addresses;
     PyObject *slots; /* borrowed from the batch */
@@ -16,7 +16,7 @@ static PyObject *make_like(Maker *maker, PyObject *model);
 static PyObject *make_tensor(Maker *maker, PyObject *leaf) {
     size_t column = PyLong_AsSize_t(PyTuple_GetItem(leaf, 0));
     if (column >= maker->columns + 2) return PyErr_Format(PyExc_ValueError, "no such column");
-    PyObject *tensor = PyObject_Call(maker->allocate, PyTuple_GetItem(leaf, 1), NULL);
+    PyObject *tensor = PyObject_CallNoArgs(PyTuple_GetItem(leaf, 1));
     PyObject *address =
         tensor ? PyObject_CallFunctionObjArgs(maker->address_of, tensor, NULL) : NULL;
     if (address) maker->addresses[column] = PyLong_AsVoidPtr(address);
@@ -91,9 +91,8 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     Maker maker = {0};
     PyObject *model, *generator;
     uint64_t count;
-    if (!table ||
-        !PyArg_ParseTuple(args, "(OOOOO)OkO", &maker.allocate, &maker.address_of, &maker.randomize,
-                          &maker.new_object, &maker.wrapped, &model, &count, &generator))
+    if (!table || !PyArg_ParseTuple(args, "(OOOO)OkO", &maker.address_of, &maker.randomize,
+                                    &maker.new_object, &maker.wrapped, &model, &count, &generator))
         return NULL;
     if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
 

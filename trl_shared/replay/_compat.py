@@ -4,6 +4,7 @@ The private methods that it overrides are in the subclasses themselves.
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -36,17 +37,21 @@ __all__ = [
     "new_tensorclass",
     "new_tensordict",
     "pin_memory_output",
+    "reinterpret",
     "set_in_new",
     "tensorclass_parts",
     "tree_map",
     "try_set_per_row",
+    "use_counter",
 ]
 
 MEMMAP_TYPE = {"_type": str(TensorDict)}
 CPU = torch.device("cpu")
 DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-# What compiled models allocate with: an ordinary CPU tensor, in half the time of torch.empty.
+# What compiled models use, in half the time of the public calls: a new CPU tensor; and a tensor on
+# another's storage that is no view of it.
 empty_strided: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
+reinterpret: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 
 
 def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = None) -> Any:
@@ -103,6 +108,11 @@ def new_tensorclass(cls: Any, tensordict: Any) -> Any:
 def tensorclass_parts(data: Any) -> tuple[Any, dict[str, Any]]:
     """Its TensorDict, and the fields that it keeps outside of that."""
     return data._tensordict, data._non_tensordict
+
+
+def use_counter(storage: Any) -> Callable[[], int]:
+    """Counts the tensors on a storage, which the caller keeps alive."""
+    return partial(torch._C._storage_Use_Count, storage._cdata)
 
 
 def has_steps(compose: Any) -> bool:

@@ -1,7 +1,7 @@
 """A schema as torch sees it: turns users' data into a ring's columns, and columns into data."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple, cast
@@ -15,6 +15,7 @@ from trl_shared.replay.allocation import Recipe, Shape, keep, recipe
 from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express
 from trl_shared.replay.inference import Inference
+from trl_shared.replay.recycling import Recycler
 from trl_shared.replay.texts import Texts
 from trl_shared.replay.values import (
     Key,
@@ -61,7 +62,12 @@ class Layout:
         self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
         self._in_rings = list(map(self._in_ring, schema.columns, self.dtypes))
-        self._recipes: dict[tuple[Shape, bool], list[Recipe]] = {}
+        self.drop_spares()
+
+    def drop_spares(self) -> None:
+        """Frees the memory that is kept for samples."""
+        self._recyclers = [Recycler() for _ in self.schema.columns]
+        self._makers: dict[tuple[Shape, bool], list[Callable[[], Tensor]]] = {}
 
     def _in_ring(self, column: Column, dtype: torch.dtype) -> tuple[torch.dtype, tuple[int, ...]]:
         if not column.codec:
@@ -152,18 +158,27 @@ class Layout:
         dtype, row, key = self._specs[column]
         return conform(value, dtype, shape, key, max(0, len(shape) - len(row)))
 
-    def recipes(self, lead: Shape, by_lane: bool = False) -> list[Recipe]:
-        if (recipes := self._recipes.get((lead, by_lane))) is None:
-            skip = len(self.lanes) * by_lane
-            recipes = [recipe(lead + shape[skip:], dtype) for dtype, shape in self._in_rings]
-            keep(self._recipes, (lead, by_lane), recipes)
-        return recipes
+    def _recipes(self, lead: Shape, by_lane: bool) -> list[Recipe]:
+        skip = len(self.lanes) * by_lane
+        return [recipe(lead + shape[skip:], dtype) for dtype, shape in self._in_rings]
+
+    def makers(self, lead: Shape, by_lane: bool = False) -> list[Callable[[], Tensor]]:
+        """For samples, which come again and again in one shape."""
+        if (makers := self._makers.get((lead, by_lane))) is None:
+            makers = list(map(Recycler.maker, self._recyclers, self._recipes(lead, by_lane)))
+            keep(self._makers, (lead, by_lane), makers)
+        return makers
+
+    def allocate_sample(self, lead: Shape, by_lane: bool = False) -> list[Tensor]:
+        if current_block.get():
+            return self.allocate(lead, None, by_lane)
+        return [make() for make in self.makers(lead, by_lane)]
 
     def allocate(
         self, lead: tuple[int, ...], columns: Sequence[int] | None = None, by_lane: bool = False
     ) -> list[Tensor]:
         """Room for rows, or with `by_lane` for single transitions, as the ring holds them."""
-        recipes = self.recipes(lead, by_lane)
+        recipes = self._recipes(lead, by_lane)
         if columns is not None:
             recipes = [recipes[column] for column in columns]
         elif (block := current_block.get()) and not self.schema.coded:

@@ -1,5 +1,6 @@
 """The usual sample, plain TensorDicts of uniform rows, as a model that one native call fills."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from trl_shared.replay import _compat, tree
 from trl_shared.replay.allocation import recipe
 from trl_shared.replay.layout import LABELS, Layout
 
-TOOLS = _compat.empty_strided, Tensor.data_ptr, Tensor.random_, object.__new__, _compat.ENTRIES
+TOOLS = Tensor.data_ptr, Tensor.random_, object.__new__, _compat.ENTRIES
 
 
 def model_of(layout: Layout, count: int) -> Any:
@@ -18,10 +19,13 @@ def model_of(layout: Layout, count: int) -> Any:
         return None
     if not all(map(_is_plain, tree.nodes(layout.root))):
         return None
-    leaves: Any = list(enumerate(layout.recipes((count,))))
+    leaves: Any = list(enumerate(layout.makers((count,))))
     model = layout.root.build(leaves, torch.Size([count]))
     for column, label in enumerate(LABELS, len(leaves) + 1):
-        _compat.entries(model)[label] = column, recipe((count,), torch.int64)
+        _compat.entries(model)[label] = (
+            column,
+            partial(_compat.empty_strided, *recipe((count,), torch.int64)),
+        )
     return model
 
 

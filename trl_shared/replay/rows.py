@@ -56,6 +56,12 @@ class Rows:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layout": None, "_models": {}}
 
+    def close(self) -> None:
+        self.ring.close()
+        self._models.clear()
+        if self._layout:
+            self._layout.drop_spares()
+
     @property
     def known_layout(self) -> Layout | None:
         """None until some process has written."""
@@ -127,7 +133,11 @@ class Rows:
 
     @torch.compiler.disable
     def read(
-        self, indices: Tensor, columns: Sequence[int] | None = None, by_lane: bool = False
+        self,
+        indices: Tensor,
+        columns: Sequence[int] | None = None,
+        by_lane: bool = False,
+        is_sample: bool = False,
     ) -> tuple[list[Tensor], Tensor]:
         """The columns and generations of rows, or with `by_lane` of single transitions.
 
@@ -135,7 +145,10 @@ class Rows:
         """
         _check_integers(indices)
         layout = self._layout or self.layout
-        tensors = layout.allocate((*indices.shape,), columns, by_lane)
+        lead = (*indices.shape,)
+        tensors = (
+            layout.allocate_sample(lead) if is_sample else layout.allocate(lead, columns, by_lane)
+        )
         generations = torch.empty_like(indices)
         arguments = (
             indices.data_ptr(),
@@ -237,7 +250,7 @@ class Rows:
             if size < (capacity := layout.schema.capacity) and state.floor % capacity:
                 slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
             try:
-                tensors, generations = self.read(slots)
+                tensors, generations = self.read(slots, is_sample=True)
             except DeadSlot:  # emptied or evicted meanwhile
                 continue
             return self.build(tensors, slots), slots, generations
@@ -268,7 +281,7 @@ class Rows:
                 data, self.layout, shape, dtype, drawn * (not are_whole)
             )
             return Drawn(tensors, cells, generations, weights, lengths)
-        tensors = layout.allocate(shape, None, True)
+        tensors = layout.allocate_sample(shape, True)
         cells, generations = new_tensor(shape), new_tensor(shape)
         weights = None if dtype is None else new_tensor(shape, dtype)
         lengths = None if are_whole else new_integers(count)

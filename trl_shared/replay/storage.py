@@ -124,13 +124,13 @@ class SharedStorage(Checkpointed, TensorStorage):
 
     def close(self) -> None:
         """Detaches this handle. Other handles, here and elsewhere, go on."""
-        self._rows.ring.close()
+        self._rows.close()
 
     def cleanup(self) -> bool:
         """`LazyMemmapStorage`'s name for `close`. Returns whether that freed any rows' memory."""
         ring = self._rows.ring
         columns = ring.columns if ring.columns and ring.columns.exists() else None
-        ring.close()
+        self.close()
         return columns is not None and not columns.exists()
 
     # Reads and writes

@@ -1,0 +1,66 @@
+"""Gives a large sample the memory of an earlier one that nobody holds any more.
+
+malloc would hand out other memory each time, which is cold in the cache, or has no pages yet.
+"""
+
+import math
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_shared.replay._compat import empty_strided, reinterpret, use_counter
+from trl_shared.replay.allocation import Recipe
+
+_LEAST_BYTES, _MOST_BYTES = 128 << 10, 256 << 20
+_KEPT = 3  # a loop holds one batch while it draws the next, and its autograd graph may hold another
+
+
+class _Memory:
+    def __init__(self, recipe: Recipe) -> None:
+        self.base = empty_strided(*recipe)
+        storage = self.base.untyped_storage()
+        self.users = use_counter(storage)
+        # Whoever holds the storage's Python object shows only in that object's own count.
+        holders = partial(sys.getrefcount, storage)
+        changes = storage.data_ptr, storage.nbytes, storage.is_shared
+        self._probes: list[Any] = [self.users, holders, *map(partial, changes)]
+        self.kind = recipe, torch.is_inference_mode_enabled()
+        self.idle = self.users()
+        self.when_alone: list[Any] = []
+
+    def state(self) -> list[Any]:
+        """No bytecode runs between the probes, so no other thread does."""
+        return list(map(partial.__call__, self._probes))
+
+
+class Recycler:
+    """For one column. Its tensors are ordinary ones, each the only one on its storage."""
+
+    def __init__(self) -> None:
+        self._kept: deque[_Memory] = deque(maxlen=_KEPT)
+
+    def maker(self, recipe: Recipe) -> Callable[[], Tensor]:
+        shape, _, dtype = recipe
+        if _LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _MOST_BYTES:
+            return partial(self._new, recipe)
+        return partial(empty_strided, *recipe)
+
+    def _new(self, recipe: Recipe) -> Tensor:
+        shape, strides, _ = recipe
+        kind = recipe, torch.is_inference_mode_enabled()
+        for memory in tuple(self._kept):
+            if memory.users() == memory.idle and memory.kind == kind:
+                # G2: taken first and checked after, so two threads cannot both have it.
+                tensor = reinterpret(memory.base, shape, strides, 0)
+                if memory.state() == memory.when_alone:
+                    return tensor
+        memory = _Memory(recipe)
+        tensor = reinterpret(memory.base, shape, strides, 0)
+        memory.when_alone = memory.state()
+        self._kept.append(memory)
+        return tensor
