@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -105,3 +106,27 @@ def test_stats_feed_torchrls_loggers(tmp_path):
     rb.add({"text": "a"})
     CSVLogger("run", str(tmp_path)).log_metrics(rb.stats(), step=3)
     assert (tmp_path / "run/scalars/heap_bytes.csv").read_text().strip() == "3,2.0"
+
+
+@pytest.mark.parametrize("damage", ["lost", "garbled"])
+def test_rm_frees_the_name_of_a_damaged_buffer(damage, shared_dir):
+    with SharedReplayBuffer(8, name="run") as rb:
+        record = rb._rows.ring.segment.path / "meta.json"
+    record.unlink() if damage == "lost" else record.write_text("{")
+    if damage == "lost":
+        assert "trl-shared rm" in run("info", "run", status=1)
+    else:
+        assert "--force" in run("rm", "run", status=1)
+    run("rm", "--force", "run")
+    run("clean")
+    assert not os.listdir(shared_dir)
+
+
+def test_refused_serve_leaves_no_new_buffer(shared_dir, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for target in ("run", str(tmp_path / "run")):
+            port = str(taken.getsockname()[1])
+            assert "cannot listen" in run("serve", target, port, "--max-size=8", status=1)
+    assert not os.listdir(shared_dir)
+    with pytest.raises(FileNotFoundError):
+        attach(path=tmp_path / "run")

@@ -1,5 +1,6 @@
 """The demo, the docstrings' examples and the Python blocks of the docs all run."""
 
+import ast
 import doctest
 import os
 import re
@@ -42,6 +43,24 @@ def test_blocks_of_a_page_run_in_order(page, processes, tmp_path, shared_dir):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_links_to_headings_lead_to_headings():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (target or page)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("trl_shared/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    texts = "\n".join(str(node.value) for node in nodes)
+    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## With no message")[0]
+    quotes = re.findall(r"`(.*?)`", "".join(re.findall(r"^\|(.*?)\|", tables, re.M)))
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in texts] == []
 
 
 def run_example(function):

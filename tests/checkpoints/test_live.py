@@ -284,3 +284,14 @@ def test_transforms_get_their_state(tmp_path, way):
     else:
         rb.loads(tmp_path) if way == "loads" else rb.load_state_dict(stock.state_dict())
     assert rb.sample(1)["observation"].tolist() == [[5, 6, 7]]
+
+
+def test_whoever_attaches_to_a_loaded_buffer_reduces_errors_as_the_saved_one_did(tmp_path):
+    sampler = trl_shared.SharedPrioritizedSampler(reduction="mean")
+    rb = SharedReplayBuffer(4, sampler=sampler)
+    rb.add({"td_error": torch.tensor([1.0, 3.0])})
+    rb.dumps(tmp_path)
+    with trl_shared.load(tmp_path, "again"), trl_shared.attach("again") as actor:
+        actor.add({"td_error": torch.tensor([0.0, 4.0])})
+        actor.set_sampler(trl_shared.SharedPrioritizedSampler())
+        assert actor.sample(64)["priority_weight"].unique().tolist() == [1.0]

@@ -82,3 +82,19 @@ def test_its_pickles_never_run_and_damage_is_an_error(tmp_path):
     with pytest.raises(OSError, match=r"cannot be opened|damaged"):
         rb.loads(tmp_path)
     assert (ids_in(rb[:]), (tmp_path / "ran").exists()) == ([0, 1, 2], False)
+
+
+def test_state_dict_with_a_part_missing_is_explained():
+    stock = TensorDictReplayBuffer(storage=LazyTensorStorage(4))
+    stock.extend(batch(range(2)))
+    state = stock.state_dict()
+    del state["_storage"]["_len"]
+    with pytest.raises(KeyError, match="pass all of that"):
+        SharedReplayBuffer(4).load_state_dict(state)
+
+
+def test_load_takes_the_storages_keywords_for_plain_data_too(tmp_path):
+    stock = ReplayBuffer(storage=LazyTensorStorage(4))
+    stock.extend(torch.arange(3))
+    stock.dumps(tmp_path)
+    assert load(tmp_path, device="cpu", existsok=True)[:].tolist() == [0, 1, 2]

@@ -222,3 +222,11 @@ def test_damaged_memmap_folder_is_an_error_and_its_pickles_never_run(damage, tmp
     with pytest.raises(OSError, match="cannot be opened"):
         SharedDataset.open(path=tmp_path / "saved")
     assert not (tmp_path / "ran").exists()
+
+
+def test_two_handles_may_both_unlink(place):
+    handles = SharedDataset.create(batch(range(3)), **place), SharedDataset.open(**place)
+    for handle in handles:
+        handle.unlink()
+    with pytest.raises(FileNotFoundError):
+        SharedDataset.open(**place)

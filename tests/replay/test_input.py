@@ -350,3 +350,21 @@ def test_float_rounds_but_never_overflows(dtype, value):
         assert stored is None
     else:
         assert stored == pytest.approx(value, rel=limits.eps, abs=limits.tiny)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_integer_among_rows_of_narrow_floats_stays_whole(dtype):
+    rb = SharedReplayBuffer(2)
+    rb.add({"x": np.float64(0)})
+    rb.extend([{"x": torch.tensor(2**24 + 1)}, {"x": torch.tensor(0.5, dtype=dtype)}])
+    assert rb["x"].tolist() == [0.5, 2**24 + 1]
+
+
+def test_keys_and_indices_in_their_rarer_forms():
+    rb = SharedReplayBuffer(4, ndim=2)
+    rb.extend(batch([[0, 1], [2, 3]]))
+    assert torch.equal(rb[("id",)], rb["id"])
+    index, patch = (np.array([0]), np.array([1])), {"id": torch.tensor([9])}
+    assert rb.update_if_present(index=index, generation=[0], patch=patch).updated_count == 1
+    with pytest.raises(KeyError, match="keys_to_update has 'next'"):
+        rb.update_({"id": rb["id"]}, keys_to_update=["next"])

@@ -119,6 +119,27 @@ def test_sample_can_be_resized(rb, size):
     ids_in(sample)
 
 
+def test_sample_owes_nothing_to_what_was_done_with_the_last(rb):
+    rb.sample()["observation"].numpy()  # which makes that storage's size final
+    assert rb.sample()["observation"].resize_(9, WIDE).shape == (9, WIDE)
+
+
+@pytest.mark.parametrize("size", [1, 9])
+def test_spare_memory_goes_when_the_batch_size_changes(size):
+    rb = SharedReplayBuffer(4)
+    rb.extend(batch(range(4), WIDE))
+    storage = weakref.ref(rb.sample(8)["observation"].untyped_storage())
+    rb.sample(size)
+    assert storage() is None
+
+
+def test_torch_compile_traces_none_of_it(rb, recwarn):
+    step = torch.compile(lambda: rb.sample(), backend="eager")
+    for _ in range(3):
+        ids_in(step())
+    assert not [found for found in recwarn if "_empty_strided" in str(found.message)]
+
+
 def test_sample_follows_the_mode_that_it_is_drawn_in(rb):
     for is_inference in (True, False, True, False):
         with torch.inference_mode(is_inference):

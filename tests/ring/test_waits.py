@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.processes import is_asleep_on_a_futex, wait_for
 from tests.ring.rows import append, make_ring
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.gate import wait_for_rows
+from trl_shared.ring.notices import waits_of
 
 
 def wait_for_a_row(ring, timeout=None):
@@ -41,3 +43,12 @@ def test_waiter_answers_ctrl_c(processes, monkeypatch):
     os.kill(child.pid, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         child.result()
+
+
+def test_killed_waiters_leave_no_growing_trace(processes):
+    ring = make_ring(4)
+    for _ in range(3):
+        waiter = processes.start(wait_for_a_row, ring)
+        wait_for(partial(waits_of, ring.segment.path, waiter.pid))
+        waiter.kill()
+    assert len(list(ring.segment.path.glob("waiting-*"))) == 1

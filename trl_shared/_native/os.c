@@ -150,6 +150,8 @@ void os_wake_all(_Atomic uint32_t *word) {
 bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS);
+    sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     errno = pthread_create(thread, NULL, work, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

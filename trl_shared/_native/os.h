@@ -33,7 +33,7 @@ uint64_t os_fingerprint(void);
 void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
 
-/* The thread takes no signals. */
+/* The thread takes no signals but those of its own faults. */
 bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument);
 
 bool os_init(void);

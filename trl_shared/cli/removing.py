@@ -1,5 +1,8 @@
 """`trl-shared rm` and `clean`."""
 
+import contextlib
+import errno
+
 from trl_shared.cli import survey
 from trl_shared.cli.showing import in_units
 from trl_shared.shm import segment
@@ -8,16 +11,32 @@ from trl_shared.shm.records import read_record
 
 
 def rm(targets: list[str], force: bool) -> None:
-    folders = {survey.find(target): target for target in targets}
+    folders, unreadable = {}, []
+    for target in targets:
+        try:
+            folders[survey.find(target)] = target
+        except OSError as error:
+            if error.errno != errno.EBADMSG or "/" in target:
+                raise
+            if not force:
+                raise RuntimeError(
+                    f"{target!r} is damaged, and may be in use; pass --force"
+                ) from None
+            unreadable.append(target)
     for folder, target in folders.items():  # G5: all are checked before any goes
         if not force and folder.exists() and is_held(folder):
             pids = [process["pid"] for process in survey.processes(folder)]
             raise RuntimeError(f"{target!r} is in use by {pids}; end those, or pass --force")
+    for name in unreadable:
+        segment.unlink(name)
+        print(f"Removed the name {name!r}; trl-shared clean frees what is left")
     for folder, target in folders.items():
         if is_kept(folder):
             segment.remove_kept(folder)
-        elif not folder.exists():
-            segment.unlink(target)
+        elif not (folder / RECORD).exists():
+            with contextlib.suppress(FileNotFoundError):  # the target is an id
+                segment.unlink(target)
+            remove_if_unneeded(folder)
         elif is_published(folder):
             segment.unlink(read_record(folder / RECORD)["name"])
         else:

@@ -8,16 +8,23 @@ from trl_shared.ring.base import BUFFER, PARAMETERS
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
 from trl_shared.rpc.server import on_address
-from trl_shared.shm.segment import Segment
+from trl_shared.shm.segment import Segment, remove_kept, unlink
 
 
 def serve(targets: list[str], address: str, max_size: int | None, encrypt: bool) -> None:
-    rings = [_open(target, max_size) for target in targets]
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as servers:
-        for target, ring in zip(targets, rings, strict=True):
-            defaults = {"dim_extend": None, "is_plain": False} | ring.defaults
-            server = servers.enter_context(on_address(ring, defaults, address, None, encrypt))
-            address = str(server.address)  # with the port that was chosen for 0
+        with contextlib.ExitStack() as on_error:  # G5: a refusal leaves no new buffer
+            for target in targets:
+                ring = _open(target, max_size)
+                if ring.is_creator and ring.name is None:
+                    on_error.callback(remove_kept, ring.segment.path)
+                elif ring.is_creator:
+                    on_error.callback(unlink, target)
+                defaults = {"dim_extend": None, "is_plain": False} | ring.defaults
+                server = servers.enter_context(on_address(ring, defaults, address, None, encrypt))
+                address = str(server.address)  # with the port that was chosen for 0
+            on_error.pop_all()
+        for target in targets:
             print(f"Serving {target!r} on {address}", flush=True)
         while True:  # after a shutdown too, as the rows stay readable
             time.sleep(0.2)  # a signal that goes to another thread does not end a longer sleep

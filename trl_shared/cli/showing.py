@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared.cli import survey
+from trl_shared.shm.folder import RECORD
 from trl_shared.shm.segment import all_segments
 
 _CLEAR = "\x1b[H\x1b[J"
@@ -25,6 +26,8 @@ def ls(json: bool) -> None:
 
 def info(target: str, json: bool) -> None:
     folder = survey.find(target)
+    if not (folder / RECORD).exists():
+        raise FileNotFoundError(f"{target!r} has lost its files; remove it with trl-shared rm")
     found = survey.summary(folder)
     found.update(folder=str(folder), processes=survey.processes(folder))
     if json:

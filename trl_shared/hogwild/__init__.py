@@ -5,3 +5,7 @@ from trl_shared.hogwild.optimizers import SharedAdam, SharedRMSprop
 from trl_shared.hogwild.parameters import SharedParameters
 
 __all__ = ["SharedAdam", "SharedCounter", "SharedParameters", "SharedRMSprop"]
+
+
+def __dir__() -> list[str]:
+    return __all__

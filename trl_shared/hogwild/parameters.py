@@ -90,7 +90,9 @@ class SharedParameters:
     def _publish(self, tensors: dict[str, Tensor], timeout: float | None) -> int:
         with within(Deadline(timeout)):
             ordered = self._ordered(tensors)
-        sources = [t if _is_plain(t) else on_one_thread(partial(_plain_copy, t)) for t in ordered]
+        sources = [
+            t if _is_contiguous(t) else on_one_thread(partial(_plain_copy, t)) for t in ordered
+        ]
         return self._ring.append(list(map(Tensor.data_ptr, sources)), 1, timeout=timeout)
 
     def pull(self, module: nn.Module, *, force: bool = False, timeout: float | None = None) -> int:
@@ -114,7 +116,7 @@ class SharedParameters:
 
     def _read(self, version: int, tensors: list[Tensor]) -> int:
         """That version, or one that has replaced it."""
-        targets = [t if _is_plain(t) else _new(_column_of(t)) for t in tensors]
+        targets = [t if _is_contiguous(t) else _new(_column_of(t)) for t in tensors]
         places = np.array([version % _SETTINGS.max_size, 0])
         slot, addresses = places.ctypes.data, list(map(Tensor.data_ptr, targets))
         self._ring.read(slot, 1, addresses, slot + places.itemsize)
@@ -188,7 +190,7 @@ def _new(column: Column) -> Tensor:
     return torch.empty(column.shape, dtype=getattr(torch, column.dtype), device="cpu")
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_contiguous(tensor: Tensor) -> bool:
     """Whether its memory is just its values, in order."""
     is_view = tensor.is_conj() or tensor.is_neg()
     return tensor.is_cpu and tensor.is_contiguous() and not is_view and tensor.data_ptr() != 0

@@ -1,6 +1,7 @@
-"""The private names of torch, tensordict and TorchRL that this package imports or reaches into.
+"""The private names of torch, tensordict and TorchRL that this package imports.
 
-The private methods that it overrides are in the subclasses themselves.
+Private members that it overrides or takes over are in the code for their class: the subclasses,
+adoption.py, samplers/stock.py and tails.py. Layers that import no TorchRL keep their own few.
 """
 
 from collections.abc import Callable

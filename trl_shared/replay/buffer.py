@@ -11,7 +11,7 @@ from trl_shared._native import core
 from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay import _compat, conditional, edits, indexing, priority_updates, support
 from trl_shared.replay._compat import has_steps
-from trl_shared.replay.priority_values import Source
+from trl_shared.replay.priority_values import PriorityKey
 from trl_shared.replay.sampling import Sampling
 from trl_shared.replay.tails import Tails
 from trl_shared.replay.values import as_key, as_tensor
@@ -27,7 +27,7 @@ class SharedBuffer(Sampling):
     def __len__(self) -> int:
         """Of a queue, the rows that nobody has taken yet."""
         ring = self._rows.ring
-        if ring.is_unlimited or not (ring.limit or NO_LIMIT).queue_size:
+        if not ring.is_queue:
             return len(self._storage)
         state = ring.state()
         return max(0, state.inserted - state.taken)  # a load sets `taken` first
@@ -43,7 +43,7 @@ class SharedBuffer(Sampling):
         state, limit = ring.state(), ring.limit or NO_LIMIT
         size, capacity = ring.transitions(state.cursor - state.floor), self._storage.max_size
         calls, returned = ring.count(core.SAMPLE_CALLS), ring.count(core.SAMPLED_ROWS)
-        sampleable = state.inserted - state.taken if limit.queue_size else size
+        sampleable = max(0, state.inserted - state.taken) if limit.queue_size else size
         stats = {
             "size": sampleable,
             "storage_size": size,
@@ -88,6 +88,7 @@ class SharedBuffer(Sampling):
         """Writes a batch, whole or not at all, and returns its indices.
 
         Args:
+            update_priority: has no effect here, as plain data carries no priorities.
             timeout: seconds to wait for room under a rate limit or in a queue, for ever if not
                 given; and for a paused writer of the same slots, 20 if not given.
         """
@@ -128,7 +129,7 @@ class SharedBuffer(Sampling):
             return self._extend(data, update_priority=update_priority, timeout=timeout)
         return self._extend(data) if update_priority else self._extend(data, update_priority=False)
 
-    def _source(self, is_used: bool = True) -> Source | None:
+    def _source(self, is_used: bool = True) -> PriorityKey | None:
         return None
 
     def _add(self, data: Any, timeout: float | None = None) -> Any:
@@ -176,7 +177,7 @@ class SharedBuffer(Sampling):
     @_compat.pin_memory_output
     def __getitem__(self, index: Any) -> Any:
         """A copy of the rows; changing it does not change the buffer."""
-        is_partial = isinstance(index, str) or (isinstance(index, tuple) and len(index) != 1)
+        is_partial = bool(as_key(index)) or (isinstance(index, tuple) and len(index) != 1)
         if is_partial and has_steps(self._transform):
             return self[:][index]  # a transform may add the key, or need the other dimensions
         is_time_last = self._dim_extend == self._storage.ndim - 1

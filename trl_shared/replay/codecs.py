@@ -1,5 +1,6 @@
-"""Turns text and compressed columns into a heap's cells, and back. Each call needs a blob scope."""
+"""Turns text and compressed columns into a heap's extents, and back. Calls need a blob scope."""
 
+import errno
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from trl_shared._native import core
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Layout
 from trl_shared.replay.texts import Texts
+from trl_shared.replay.values import describe
 from trl_shared.ring import blobs, packed
 from trl_shared.ring.schema import LZ4, TEXT
 
@@ -38,11 +40,11 @@ def decoded(layout: Layout, columns: Iterable[int] | None, tensors: list[Any]) -
     return [_decoded(layout, c, tensor) for c, tensor in zip(numbers, tensors, strict=True)]
 
 
-def _decoded(layout: Layout, number: int, cells: Tensor) -> Any:
+def _decoded(layout: Layout, number: int, extents: Tensor) -> Any:
     column = layout.schema.columns[number]
     if not column.codec:
-        return cells
-    values, lead = blobs.values_of(cells.numpy().reshape(-1, 2)), cells.shape[:-1]
+        return extents
+    values, lead = blobs.values_of(extents.numpy().reshape(-1, 2)), extents.shape[:-1]
     if column.codec == TEXT:
         return Texts.of(values, lead)
     shape, width = column.shape[len(layout.lanes) :], column.width // layout.lane_count
@@ -52,5 +54,7 @@ def _decoded(layout: Layout, number: int, cells: Tensor) -> Any:
         try:
             memory[step * width : (step + 1) * width] = block.decompress(value, width)
         except (block.LZ4BlockError, ValueError):
-            raise OSError(f"a compressed value of {layout.leaves[number].key} is damaged") from None
+            what = describe(layout.leaves[number].key)
+            message = f"a compressed value of {what} is damaged; load a checkpoint, or empty()"
+            raise OSError(errno.EBADMSG, message) from None
     return tensor

@@ -50,19 +50,19 @@ def update_if_present(
         present = indexing.are_live(coordinates[:, 0], rows.ring.live_by_shard()[shard])
         records = present.nonzero()[:, 0]
         slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)
-        cells = torch.cat([row_of[:, None], coordinates[records, 1:]], 1)
+        targets = torch.cat([row_of[:, None], coordinates[records, 1:]], 1)
         accepted, rejected = torch.zeros_like(present), torch.zeros_like(present)
 
         def change(tensors: dict[int, Tensor], current: Tensor) -> Tensor:
             live = wins = current[row_of] == generations[records]
             if version_column is not None:
-                stored = tensors[version_column][cells.unbind(1)].reshape(-1)
+                stored = tensors[version_column][targets.unbind(1)].reshape(-1)
                 incoming = values[version_column][records].reshape(-1)
                 wins = live & (incoming > stored if require_newer else incoming >= stored)
-                wins = _newest_per_cell(cells, incoming, wins)
+                wins = _newest_per_cell(targets, incoming, wins)
             accepted[records], rejected[records] = wins, live & ~wins
             for column, value in values.items():
-                as_bits(tensors[column])[cells[wins].unbind(1)] = as_bits(value)[records[wins]]
+                as_bits(tensors[column])[targets[wins].unbind(1)] = as_bits(value)[records[wins]]
             return torch.zeros_like(slots, dtype=torch.bool).index_fill_(0, row_of[wins], True)
 
         written = modify(rows, slots, list(values), change)
@@ -78,7 +78,9 @@ def update_if_present(
 def _records(layout: Layout, index: Any, generation: Any) -> tuple[Tensor, Tensor]:
     """Each record's coordinates, as (records, dimensions), and its generation."""
     if isinstance(index, tuple):
-        index = torch.stack(index, -1)
+        index = torch.stack(
+            [torch.as_tensor(part, device=CPU) for part in indexing.as_index(index)], -1
+        )
     coordinates, generations = (
         torch.as_tensor(part, device=CPU) for part in indexing.as_index((index, generation))
     )
@@ -122,9 +124,9 @@ def _per_record(layout: Layout, column: int, value: Any, coordinates: Tensor) ->
     return layout.conform(column, tensor, shape)
 
 
-def _newest_per_cell(cells: Tensor, versions: Tensor, candidates: Tensor) -> Tensor:
+def _newest_per_cell(targets: Tensor, versions: Tensor, candidates: Tensor) -> Tensor:
     """Of the candidates for one cell, keeps the highest version, and of equals the last."""
     records = candidates.nonzero()[:, 0]
     records = records[torch.argsort(versions[records], stable=True)].flip(0)
-    _, first = np.unique(cells[records].numpy(), axis=0, return_index=True)
+    _, first = np.unique(targets[records].numpy(), axis=0, return_index=True)
     return torch.zeros_like(candidates).index_fill_(0, records[torch.from_numpy(first)], True)

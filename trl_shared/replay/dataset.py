@@ -1,5 +1,6 @@
 """`SharedDataset`: rows that never change, held once for every process."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch.utils.data import Dataset
 
 from trl_shared.replay import indexing, tree
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.layout import Form, Layout
+from trl_shared.replay.layout import FLAWS, Form, Layout
 from trl_shared.replay.memmaps import load_memmap
 from trl_shared.replay.values import as_key, describe
 from trl_shared.ring import packed, table
@@ -59,7 +60,7 @@ class SharedDataset(Dataset[Any]):
         self._maker: int | None = None
         try:
             self._layout = Layout(rows.schema)
-        except (KeyError, TypeError, ValueError, SyntaxError, RecursionError) as error:
+        except FLAWS as error:
             raise table.damaged(folder, error) from None
 
     @classmethod
@@ -120,7 +121,7 @@ class SharedDataset(Dataset[Any]):
             raise TypeError("open() needs the name or the path of a dataset, and not both")
 
         def attempt() -> "SharedDataset":
-            return cls(Path(path).resolve() if path else _find(name))
+            return cls(Path(path).resolve() if path is not None else _find(name))
 
         return Deadline(timeout or 0).retry(attempt, FileNotFoundError)
 
@@ -177,8 +178,9 @@ class SharedDataset(Dataset[Any]):
         """Removes its name or its folder, and closes this handle. Other open handles go on."""
         home = self._home
         if isinstance(home, Segment):
-            if home.name is not None and _find(home.name).path == home.path:
-                segments.unlink(home.name)
+            with contextlib.suppress(FileNotFoundError):  # another handle was first
+                if home.name is not None and _find(home.name).path == home.path:
+                    segments.unlink(home.name)
         elif self._id is None:
             raise ValueError(f"trl_shared did not make {str(home)!r}; remove it yourself")
         elif (_own_record(home) or {}).get("id") == self._id:

@@ -42,7 +42,11 @@ def update(rows: Rows, data: Any, keys: Sequence[Key] | None) -> None:
 
 
 def _entry(data: Any, name: str) -> Any:
-    return tree.entries_of(tree.unwrapped(data, ()), ())[name]
+    if name not in (entries := tree.entries_of(tree.unwrapped(data, ()), ())):
+        raise KeyError(
+            f"keys_to_update has {name!r}, which the data lacks; add it, or leave it out"
+        )
+    return entries[name]
 
 
 def _values_of(rows: Rows, data: Any) -> dict[int, Any]:

@@ -99,7 +99,7 @@ class Handle(Checkpointed, ReplayBuffer):
         if isinstance(self._sampler, ConsumingSampler):
             self._sampler = RandomSampler()  # the ring's limit makes the queue
 
-    def _is_queue(self) -> bool:
+    def _wants_queue(self) -> bool:
         if self._consume_after_n_samples not in (None, 1):
             raise ValueError(
                 f"consume_after_n_samples is {self._consume_after_n_samples}, but a shared queue "
@@ -109,7 +109,7 @@ class Handle(Checkpointed, ReplayBuffer):
 
     def _wanted_limit(self, settings: Settings) -> Limit | None:
         """None to go by whichever limit the storage has."""
-        return Limit.checked(settings, queue_size=1) if self._is_queue() else None
+        return Limit.checked(settings, queue_size=1) if self._wants_queue() else None
 
     def _initialize_prioritized_sampler(self) -> None:
         # The constructor's last step. TorchRL's would reset every process's priorities.

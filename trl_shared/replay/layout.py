@@ -28,6 +28,8 @@ from trl_shared.ring.schema import LZ4, TEXT, Column, Schema, Settings
 
 # What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
 LABELS = ("index", "index_generation")
+# What a damaged record of a schema can raise.
+FLAWS = AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError
 
 
 class Form(NamedTuple):
@@ -41,7 +43,7 @@ class Form(NamedTuple):
 
 class Layout:
     def __init__(self, schema: Schema) -> None:
-        """Raises KeyError, TypeError or ValueError if the schema contradicts itself."""
+        """Raises one of `FLAWS` if the schema contradicts itself."""
         self.schema = schema
         self.lanes = schema.lanes
         self.lane_count = math.prod(schema.lanes)

@@ -17,7 +17,7 @@ def model_of(layout: Layout, count: int) -> Any:
     """For `Core.draw`. None if the rows need more work than copying."""
     if layout.lanes or layout.batch_shape or layout.schema.coded or not layout.is_tensordict:
         return None
-    if not all(map(_is_plain, tree.nodes(layout.root))):
+    if not all(map(_needs_only_copying, tree.nodes(layout.root))):
         return None
     leaves: Any = list(enumerate(layout.makers((count,))))
     model = layout.root.build(leaves, torch.Size([count]))
@@ -29,7 +29,7 @@ def model_of(layout: Layout, count: int) -> Any:
     return model
 
 
-def _is_plain(node: tree.Node) -> bool:
+def _needs_only_copying(node: tree.Node) -> bool:
     if isinstance(node, tree.Keyed):
         return node.kind in ("tensordict", "dict") and not (node.class_name or node.names)
     return type(node) is tree.Leaf

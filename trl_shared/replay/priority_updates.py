@@ -8,7 +8,7 @@ from torch import Tensor
 from trl_shared._threads import on_one_thread
 from trl_shared.replay import indexing
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.priority_values import Source, checked
+from trl_shared.replay.priority_values import PriorityKey, checked
 from trl_shared.replay.rows import Rows, are_slots
 from trl_shared.replay.values import as_tensor
 
@@ -38,7 +38,9 @@ def update(rows: Rows, index: Any, priority: Any) -> None:
     rows.update_priorities(cells, generations, checked(errors, cells.numel(), "priority"))
 
 
-def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple[Tensor, Tensor]:
+def from_batch(
+    rows: Rows, data: Any, source: PriorityKey, has_slices: bool
+) -> tuple[Tensor, Tensor]:
     """The indices and priorities in a TensorDict that a buffer returned."""
     real = data.get(("collector", "mask"), None) if has_slices else None
     if real is not None and real.shape == data.batch_size and not real.all():
@@ -70,7 +72,9 @@ def from_batch(rows: Rows, data: Any, source: Source, has_slices: bool) -> tuple
     return index, errors.view(-1)
 
 
-def _without_padding(rows: Rows, data: Any, real: Tensor, source: Source) -> tuple[Tensor, Tensor]:
+def _without_padding(
+    rows: Rows, data: Any, real: Tensor, source: PriorityKey
+) -> tuple[Tensor, Tensor]:
     """Padding repeats a slice's last step, with errors that mean nothing."""
     data = data.select("index", "index_generation", source[0], strict=False)
     if data.ndim == 1:

@@ -20,7 +20,7 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 # Where a TensorDict buffer finds priorities in its data: their key, their reduction, and False to
 # write that key as if it were any other. A plain tuple, as every write makes one.
-Source = tuple[Any, str, bool]
+PriorityKey = tuple[Any, str, bool]
 
 
 def checked(errors: Tensor, count: int, name: Any, reduction: str | None = None) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from trl_shared._threads import on_one_thread
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import Form, Layout, clean
-from trl_shared.replay.priority_values import Source, checked
+from trl_shared.replay.priority_values import PriorityKey, checked
 from trl_shared.replay.values import as_tensor
 from trl_shared.ring.base import AnyRing
 
@@ -15,7 +15,7 @@ _LARGEST = 1e30  # leaves room for a sum
 
 
 def among(
-    ring: AnyRing, layout: Layout, tensors: list[Tensor], count: int, source: Source
+    ring: AnyRing, layout: Layout, tensors: list[Tensor], count: int, source: PriorityKey
 ) -> Tensor | None:
     """The priorities in a batch's columns."""
     key, _, is_used = source
@@ -41,7 +41,7 @@ def among(
 
 
 def columns_of(
-    ring: AnyRing, layout: Layout, data: object, form: Form, source: Source | None
+    ring: AnyRing, layout: Layout, data: object, form: Form, source: PriorityKey | None
 ) -> tuple[list[Tensor], int, Tensor | None]:
     """`Layout.columns_of`, and the priorities. Where those are used, their key is optional."""
     try:
@@ -70,6 +70,6 @@ def columns_of(
     return tensors, count, _checked(layout, errors, count, source)
 
 
-def _checked(layout: Layout, errors: Tensor, count: int, source: Source) -> Tensor:
+def _checked(layout: Layout, errors: Tensor, count: int, source: PriorityKey) -> Tensor:
     key, reduction, _ = source
     return checked(as_tensor(errors, (key,)), count * layout.lane_count, key, reduction)

@@ -5,7 +5,6 @@ malloc would hand out other memory each time, which is cold in the cache, or has
 
 import math
 import sys
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ class _Memory:
         self.users = use_counter(storage)
         # Whoever holds the storage's Python object shows only in that object's own count.
         holders = partial(sys.getrefcount, storage)
-        changes = storage.data_ptr, storage.nbytes, storage.is_shared
+        changes = storage.data_ptr, storage.nbytes, storage.is_shared, storage.resizable
         self._probes: list[Any] = [self.users, holders, *map(partial, changes)]
         self.kind = recipe, torch.is_inference_mode_enabled()
         self.idle = self.users()
@@ -42,25 +41,28 @@ class Recycler:
     """For one column. Its tensors are ordinary ones, each the only one on its storage."""
 
     def __init__(self) -> None:
-        self._kept: deque[_Memory] = deque(maxlen=_KEPT)
+        self._kept: list[_Memory] = []
 
     def maker(self, recipe: Recipe) -> Callable[[], Tensor]:
         shape, _, dtype = recipe
         if _LEAST_BYTES <= math.prod(shape) * dtype.itemsize <= _MOST_BYTES:
             return partial(self._new, recipe)
+        self._kept = []
         return partial(empty_strided, *recipe)
 
     def _new(self, recipe: Recipe) -> Tensor:
         shape, strides, _ = recipe
         kind = recipe, torch.is_inference_mode_enabled()
-        for memory in tuple(self._kept):
+        for memory in self._kept:
             if memory.users() == memory.idle and memory.kind == kind:
                 # G2: taken first and checked after, so two threads cannot both have it.
                 tensor = reinterpret(memory.base, shape, strides, 0)
                 if memory.state() == memory.when_alone:
                     return tensor
+        # What nobody uses and yet did not suit never will. Losing a race here only forgets one.
+        kept = [old for old in self._kept if old.kind == kind and old.users() > old.idle]
         memory = _Memory(recipe)
         tensor = reinterpret(memory.base, shape, strides, 0)
         memory.when_alone = memory.state()
-        self._kept.append(memory)
+        self._kept = [*kept, memory][-_KEPT:]
         return tensor

@@ -1,4 +1,4 @@
-"""A ring's rows as tensors. Every address that reaches the extension is taken here."""
+"""A ring's rows as tensors."""
 
 import contextlib
 import math
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from trl_shared._native import core
 from trl_shared._threads import on_one_thread
@@ -17,9 +16,9 @@ from trl_shared.replay._compat import empty_strided
 from trl_shared.replay.allocation import keep, new_integers, new_tensor
 from trl_shared.replay.blocks import current_block
 from trl_shared.replay.express import express_update
-from trl_shared.replay.layout import Form, Layout
+from trl_shared.replay.layout import FLAWS, Form, Layout
 from trl_shared.replay.models import TOOLS, model_of
-from trl_shared.replay.priority_values import Source
+from trl_shared.replay.priority_values import PriorityKey
 from trl_shared.ring import blobs
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
@@ -68,7 +67,7 @@ class Rows:
         if self._layout is None and (schema := self.ring.schema):
             try:
                 self._layout = Layout(schema)
-            except (KeyError, TypeError, ValueError, SyntaxError, RecursionError) as error:
+            except FLAWS as error:
                 raise self.ring.damaged(f"its schema: {error!r}") from None
         return self._layout
 
@@ -90,7 +89,7 @@ class Rows:
         time_dim: int,
         timeout: float | None = None,
         streams: Streams | None = None,
-        source: Source | None = None,
+        source: PriorityKey | None = None,
         at: int = -1,
     ) -> Tensor:
         """Returns the slots of the new rows, or the one row's with no dimension."""
@@ -118,7 +117,7 @@ class Rows:
         return slots
 
     def _columns_of(
-        self, data: Any, form: Form, source: Source | None
+        self, data: Any, form: Form, source: PriorityKey | None
     ) -> tuple[list[Tensor], int, Tensor | None]:
         """Defines the schema, if `data` is the first write and is good (G5)."""
         if form.batched and _has_no_rows(data, form.time_dim):
@@ -207,7 +206,7 @@ class Rows:
             tensors = codecs.encoded(self.layout, range(len(tensors)), tensors, count)
             addresses = [*map(Tensor.data_ptr, tensors), streams.ctypes.data]
             shard.restore(addresses, count, priorities.ctypes.data)
-            return blobs.size_of(blobs.cells_in(schema, addresses, count))
+            return blobs.size_of(blobs.extents_in(schema, addresses, count))
 
     def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
         if columns is None:
@@ -227,10 +226,9 @@ class Rows:
             _compat.entries(data).setdefault("index", label)
         return data
 
+    @torch.compiler.disable
     def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
         """As `draw`, with its labels set and the sample counted. None unless all is as usual."""
-        if is_dynamo_compiling():
-            return None
         try:
             model = self._models[count]
         except KeyError:

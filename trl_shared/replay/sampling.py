@@ -49,7 +49,7 @@ class Sampling(Handle):
         return (data, info) if return_info else data
 
     def __iter__(self) -> Iterator[Any]:
-        if not (self._rows.ring.limit or NO_LIMIT).queue_size:
+        if not self._rows.ring.is_queue:
             yield from super().__iter__()
             return
         while True:  # as in TorchRL, until the queue has no batch
@@ -87,7 +87,7 @@ class Sampling(Handle):
         """
         stream = BatchStream(self, batch_size, num_batches, timeout)
         if prefetch is None:
-            prefetch = 0 if (self._rows.ring.limit or NO_LIMIT).queue_size else 2
+            prefetch = 0 if self._rows.ring.is_queue else 2
         steps = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         upload = Upload(torch.device(device))
 
@@ -169,7 +169,9 @@ class Sampling(Handle):
         if cancel_event is not None and cancel_event.is_set():
             return RuntimeError("Replay-buffer sampling was cancelled.")
         limit = self._rows.ring.limit or NO_LIMIT
-        advice = f" ({limit}). If writers wait too, use {limit.remedy}" * (limit != NO_LIMIT)
+        advice = "; check that a writer is running, or pass a longer timeout"
+        if limit != NO_LIMIT:
+            advice = f" ({limit}). If writers wait too, use {limit.remedy}"
         return TimeoutError(f"no batch of {size} could be drawn within {timeout} s{advice}")
 
     def _drop_stale_prefetches(self) -> None:
@@ -190,19 +192,19 @@ class Sampling(Handle):
     def _sample(self, batch_size: int) -> _Result:
         ring = self._storage._rows.ring
         if not ring.is_local and self._has_own_sampler:
-            data, info, ends = self._take_from_afar(batch_size)
+            data, info, breaks = self._take_from_afar(batch_size)
         else:
-            data, info, ends = (self._draw if ring.is_unlimited else self._draw_and_claim)(
+            data, info, breaks = (self._draw if ring.is_unlimited else self._draw_and_claim)(
                 batch_size
             )
         try:
             data = self._sampler._set_sample_names(self._collate_fn(data))
             if not has_steps(self._transform):
                 return data, info
-            if ends is None and self._reads_neighbours():
+            if breaks is None and self._reads_neighbours():
                 places = indexing.places(self._rows, info["index"], info["index_generation"])
-                ends = self._breaks(places)
-            return self._forward(data, ends), info
+                breaks = self._breaks(places)
+            return self._forward(data, breaks), info
         except NoRows as error:  # of another buffer, so drawing again would only lose rows
             raise RuntimeError(*error.args) from error
 
@@ -222,7 +224,7 @@ class Sampling(Handle):
             raise gate.not_yet(rows.ring, batch_size)
         if type(sampler) is RandomSampler:
             return read_uniformly(rows, batch_size, sampler._rng)
-        if (rows.ring.limit or NO_LIMIT).queue_size:
+        if rows.ring.is_queue:
             support.check_queue_sampler(sampler)
         sample: Sample = sampler._read(rows, batch_size, takes=True)
         return sample

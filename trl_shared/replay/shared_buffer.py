@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 
 from trl_shared.replay.layout import LABELS
+from trl_shared.replay.opening import open_ring, settings_of
 from trl_shared.replay.priority_values import REDUCTIONS
-from trl_shared.replay.storage import SharedStorage, open_ring, settings_of
+from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.replay.values import Key, as_key
 from trl_shared.ring.base import AnyRing
@@ -21,7 +22,7 @@ from trl_shared.shm.segment import Segment
 
 _Fields = Sequence[str | Key]
 
-_WITHOUT_EFFECT = ("existsok", "shared_init", "auto_cleanup")
+WITHOUT_EFFECT = ("existsok", "shared_init", "auto_cleanup")
 _RATE_LIMIT = ("samples_per_insert", "min_size", "tolerance")
 
 
@@ -69,7 +70,8 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         **kwargs: Any,
     ) -> None:
         self._rate = samples_per_insert, min_size, tolerance
-        for keyword in _WITHOUT_EFFECT:
+        self._reduction = kwargs.pop("_reduction", self._reduction)  # a checkpoint's
+        for keyword in WITHOUT_EFFECT:
             kwargs.pop(keyword, None)
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
@@ -96,7 +98,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         if all(setting is None for setting in self._rate):
             return super()._wanted_limit(settings)
         ratio, min_size, tolerance = self._rate
-        return Limit.checked(settings, ratio, min_size, tolerance, self._is_queue())
+        return Limit.checked(settings, ratio, min_size, tolerance, self._wants_queue())
 
     def _build(
         self, storage: SharedStorage, fields: _Fields | None, kwargs: dict[str, Any]

@@ -53,4 +53,4 @@ class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
         super()._take_over()
 
     def _wanted_limit(self, settings: Any) -> Limit:
-        return Limit.checked(settings, self.samples_per_insert, queue_size=self._is_queue())
+        return Limit.checked(settings, self.samples_per_insert, queue_size=self._wants_queue())

@@ -19,14 +19,11 @@ from trl_shared.replay._compat import CPU
 from trl_shared.replay.adoption import adopt, adopt_at_construction
 from trl_shared.replay.checkpoints.methods import Checkpointed
 from trl_shared.replay.layout import Form
+from trl_shared.replay.opening import open_ring, settings_of
 from trl_shared.replay.rows import Rows
-from trl_shared.replay.values import as_key
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import Conflict
-from trl_shared.ring.limits import Limit
-from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import Settings
 
 
 class SharedStorage(Checkpointed, TensorStorage):
@@ -311,39 +308,3 @@ class SharedStorage(Checkpointed, TensorStorage):
 
 
 adopt_at_construction(SharedStorage)
-
-
-def settings_of(
-    max_size: int, ndim: int, compress: Any, heap_size: int | None, device: Any
-) -> Settings:
-    if device not in (None, "auto") and torch.device(device).type != "cpu":
-        raise ValueError(
-            f"Memory map device other than CPU isn't supported, and device is {device!r}; move "
-            "samples with rb.append_transform(lambda batch: batch.to(device))"
-        )
-    given = [compress] if isinstance(compress, str) else compress or []
-    keys = list(map(as_key, given)) if isinstance(given, list | tuple | set) else [None]
-    if not all(keys):
-        raise TypeError(
-            f"compress must list keys, as in ['pixels', ('next', 'pixels')], not {compress!r}"
-        )
-    return Settings.checked(max_size, ndim, keys, heap_size)
-
-
-def open_ring(
-    settings: Settings,
-    name: str | None,
-    path: str | os.PathLike[str] | None,
-    scratch_dir: str | os.PathLike[str] | None,
-    force: bool,
-    defaults: dict[str, Any] | None = None,
-    limit: Limit | None = None,
-) -> Ring:
-    if name is not None and scratch_dir is not None:
-        raise ValueError(
-            "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
-            "TRL_SHARED_DIR to move named ones"
-        )
-    if path is not None and (name is not None or scratch_dir is not None):
-        raise ValueError("a buffer with a path has no name and no scratch_dir; leave them out")
-    return Ring.open(settings, name, scratch_dir, defaults, limit, path, force)

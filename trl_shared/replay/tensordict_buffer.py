@@ -21,7 +21,7 @@ from trl_shared.replay._compat import (
 )
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.layout import LABELS, clean
-from trl_shared.replay.priority_values import Source
+from trl_shared.replay.priority_values import PriorityKey
 from trl_shared.replay.rows import spread
 from trl_shared.replay.tails import multi_steps
 from trl_shared.replay.values import Key, as_key
@@ -82,8 +82,12 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         return index
 
     def _has_usual_writer(self) -> bool:
+        writer, storage = self._writer, self._storage
         return (
-            type(self._writer) is SharedWriter and self._storage.ndim == 1 and not self._dim_extend
+            type(writer) is SharedWriter
+            and writer._storage is storage
+            and storage.ndim == 1
+            and not self._dim_extend
         )
 
     def _append(self, data: Any, batched: bool, timeout: float | None, is_used: bool) -> Tensor:
@@ -100,7 +104,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         ndim = max(self._storage.ndim, self._dim_extend * batched + 1)
         return clean(data, ndim, batched, self._rows.known_layout)
 
-    def _source(self, is_used: bool = True) -> Source:
+    def _source(self, is_used: bool = True) -> PriorityKey:
         reduction = self._sampler.reduction if self._is_prioritized else self._reduction
         return self.priority_key, reduction, is_used
 

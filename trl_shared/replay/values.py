@@ -1,5 +1,6 @@
 """Turns one value, as users pass it, into exactly the tensor that its column stores (G5)."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,8 +87,13 @@ def stack(values: Sequence[Any], key: Key, dim: int = 0) -> Tensor:
     tensors = [as_tensor(value, key) for value in values]
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
         raise _ragged(key, f"its shapes are {sorted(shapes)[:4]}")
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        return on_one_thread(lambda: torch.stack(tensors, dim))
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        common = functools.reduce(torch.promote_types, dtypes)
+        try:
+            tensors = [conform(t, common, (*t.shape,), key, 0) for t in tensors]
+        except ValueError:  # an integer that a narrow float would round, or make infinite
+            widest = torch.promote_types(common, torch.float64)
+            tensors = [conform(t, widest, (*t.shape,), key, 0) for t in tensors]
     return on_one_thread(lambda: torch.stack([*map(as_bits, tensors)], dim).view(tensors[0].dtype))
 
 

@@ -20,7 +20,10 @@ def on(
     """The outputs in the order of `draws.addresses_in`, each with a storage of its own."""
     pieces, size = _plan(layout, shape, dtype, lengths)
     if data.size != size:
-        raise ValueError(f"the server sent {data.size} bytes for a batch of {size}")
+        raise ValueError(
+            f"the server sent {data.size} bytes for a batch of {size}; "
+            "run the same trl_shared on both sides"
+        )
     # A transport aligns to 8 bytes, and one dtype needs 16.
     data = data if data.flags.writeable and torch.complex128 not in layout.dtypes else data.copy()
     return [piece and _view(data, *piece) for piece in pieces]

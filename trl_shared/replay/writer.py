@@ -9,7 +9,7 @@ from torchrl.data import Writer
 
 from trl_shared.replay import indexing
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.priority_values import Source
+from trl_shared.replay.priority_values import PriorityKey
 from trl_shared.replay.rows import Rows
 from trl_shared.replay.support import refuse_checkpoints
 from trl_shared.ring.streams import Streams
@@ -49,7 +49,7 @@ class SharedWriter(Writer):
         self._streams = Streams()
 
     def add(
-        self, data: Any, *, timeout: float | None = None, _source: Source | None = None
+        self, data: Any, *, timeout: float | None = None, _source: PriorityKey | None = None
     ) -> int | Tensor:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
         slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _source)
@@ -61,7 +61,7 @@ class SharedWriter(Writer):
         *,
         timeout: float | None = None,
         time_dim: int = 0,
-        _source: Source | None = None,
+        _source: PriorityKey | None = None,
     ) -> Tensor:
         """Writes the rows along `time_dim` side by side, and returns their indices."""
         slots = self._storage._rows.append(data, True, time_dim, timeout, self._streams, _source)

@@ -35,8 +35,8 @@ class Attached(AnyRing):
 
     transport = "shm"
     is_local = True
-    # By id, for rings that this process serves to other machines: how a handle on one is pickled.
-    routes: ClassVar[dict[str, Callable[[Any], tuple[Any, ...]]]] = {}
+    # For each server of this process on an address: its ring's id, and how a handle is pickled.
+    routes: ClassVar[list[tuple[str, Callable[[Any], tuple[Any, ...]]]]] = []
 
     def __init__(
         self, segment: Segment, readonly: bool = False, kind: str = BUFFER, force: bool = False
@@ -113,7 +113,7 @@ class Attached(AnyRing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.state()  # refuses a closed handle
-        if route := self.routes.get(self.id):
+        if route := dict(self.routes).get(self.id):
             return route(self)
         return type(self), (self.segment, self.readonly, self.kind)
 

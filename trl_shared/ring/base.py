@@ -15,7 +15,7 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.draws import AnyIndex, Marks
-from trl_shared.ring.limits import Limit
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
@@ -67,6 +67,10 @@ class AnyRing(ABC):
     @abstractmethod
     def limit(self) -> Limit | None:
         """None until some process has set one, or has written."""
+
+    @property
+    def is_queue(self) -> bool:
+        return not self.is_unlimited and bool((self.limit or NO_LIMIT).queue_size)
 
     @abstractmethod
     def offer_limit(self, limit: Limit) -> None:

@@ -1,8 +1,8 @@
 """The values of a heap's columns, on their way to or from a ring.
 
-Such a column's memory holds *cells* of two 64-bit integers: a number and a length. In the ring the
-number is an offset in the heap. Anywhere else it names bytes that the current `scope` keeps, so
-cells can be gathered and scattered like any other column.
+Such a column's memory holds *extents* of two 64-bit integers: a number and a length. In the ring
+the number is an offset in the heap. Anywhere else it names bytes that the current `scope` keeps, so
+extents can be gathered and scattered like any other column.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from trl_shared.ring import packed
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import WORD, Schema
 
-Cells = NDArray[np.int64]  # of the shape (count, 2)
+Extents = NDArray[np.int64]  # of the shape (count, 2)
 
 _kept: ContextVar[dict[int, bytes]] = ContextVar("blobs")
 _numbers = itertools.count()  # over all threads, as those of one call share its scope
@@ -32,9 +32,9 @@ def scope() -> Iterator[None]:
         _kept.reset(token)
 
 
-def cells_in(
+def extents_in(
     schema: Schema, addresses: Sequence[int], count: int, parts: int = 1, start: int = 0
-) -> list[Cells]:
+) -> list[Extents]:
     """For each coded column that has an address: `count` of its rows, or of their parts."""
     places = ((addresses[column], schema.widths[column] // parts) for column in schema.coded)
     return [
@@ -44,30 +44,30 @@ def cells_in(
     ]
 
 
-def keep(values: Iterable[bytes]) -> Cells:
+def keep(values: Iterable[bytes]) -> Extents:
     kept = _kept.get()
     pairs = list(zip(values, _numbers, strict=False))
     kept.update((number, value) for value, number in pairs)
     return np.array([(number, len(value)) for value, number in pairs], np.int64).reshape(-1, 2)
 
 
-def values_of(cells: Cells) -> list[bytes]:
-    return list(map(_kept.get().__getitem__, cells[:, 0].tolist()))
+def values_of(extents: Extents) -> list[bytes]:
+    return list(map(_kept.get().__getitem__, extents[:, 0].tolist()))
 
 
-def size_of(columns: list[Cells]) -> int:
-    return sum(sum(cells[:, 1].tolist()) for cells in columns)
+def size_of(columns: list[Extents]) -> int:
+    return sum(sum(extents[:, 1].tolist()) for extents in columns)
 
 
-def joined(columns: list[Cells]) -> Bytes:
-    return np.frombuffer(b"".join(v for cells in columns for v in values_of(cells)), np.uint8)
+def joined(columns: list[Extents]) -> Bytes:
+    return np.frombuffer(b"".join(v for extents in columns for v in values_of(extents)), np.uint8)
 
 
-def split(data: Bytes, columns: list[Cells]) -> None:
-    """Undoes `joined`: makes the cells name the parts of `data` that their lengths mark off."""
-    if size_of(columns) != data.size or any((cells[:, 1] < 0).any() for cells in columns):
+def split(data: Bytes, columns: list[Extents]) -> None:
+    """Undoes `joined`: makes the extents name the parts of `data` that their lengths mark off."""
+    if size_of(columns) != data.size or any((extents[:, 1] < 0).any() for extents in columns):
         raise ValueError(f"the values' lengths do not add up to their {data.size} bytes")
     whole, start = data.tobytes(), 0
-    for cells in columns:
-        ends = list(itertools.accumulate(cells[:, 1].tolist(), initial=start))
-        cells[:], start = keep(whole[a:b] for a, b in itertools.pairwise(ends)), ends[-1]
+    for extents in columns:
+        ends = list(itertools.accumulate(extents[:, 1].tolist(), initial=start))
+        extents[:], start = keep(whole[a:b] for a, b in itertools.pairwise(ends)), ends[-1]

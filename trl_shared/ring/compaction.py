@@ -11,12 +11,12 @@ import numpy as np
 
 from trl_shared.ring import blobs
 from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
-from trl_shared.ring.schema import CELL_BYTES
+from trl_shared.ring.schema import EXTENT_BYTES
 
 if TYPE_CHECKING:
     from trl_shared.ring.ring import Ring
 
-_SCANNED_BYTES = 1 << 20  # of cells, at a time
+_SCANNED_BYTES = 1 << 20  # of extents, at a time
 _MOVED_ROWS = 64
 
 
@@ -32,10 +32,10 @@ def vacate(ring: "Ring", offset: int, kept: int) -> bool:
     try:
         for end in range(state.cursor, state.floor, -step):
             tickets = np.arange(end - 1, max(state.floor, end - step) - 1, -1)
-            cells = np.concatenate(_cells(ring, tickets, ring.gather)[1], 1)
-            sizes = np.cumsum(cells[..., 1].sum(1))
+            extents = np.concatenate(_extents(ring, tickets, ring.gather)[1], 1)
+            sizes = np.cumsum(extents[..., 1].sum(1))
             count = max(int(np.searchsorted(sizes, kept, "right")), end == state.cursor)
-            _move(ring, tickets[:count][(cells[:count, :, 0] < offset).any(1)][::-1].copy())
+            _move(ring, tickets[:count][(extents[:count, :, 0] < offset).any(1)][::-1].copy())
             if count < tickets.size:
                 return ring.evict(end - count)
             kept -= int(sizes[-1])
@@ -44,11 +44,11 @@ def vacate(ring: "Ring", offset: int, kept: int) -> bool:
     return True
 
 
-def _cells(ring: "Ring", tickets: Any, read: Any) -> tuple[list[int], list[Any]]:
+def _extents(ring: "Ring", tickets: Any, read: Any) -> tuple[list[int], list[Any]]:
     schema, slots = ring.require_schema(), tickets % ring.require_schema().capacity
     addresses, columns = [0] * len(schema.columns), []
     for column in schema.coded:
-        columns.append(np.empty((slots.size, schema.widths[column] // CELL_BYTES, 2), np.int64))
+        columns.append(np.empty((slots.size, schema.widths[column] // EXTENT_BYTES, 2), np.int64))
         addresses[column] = columns[-1].ctypes.data
     read(slots.ctypes.data, slots.size, addresses)
     return addresses, columns
@@ -59,5 +59,5 @@ def _move(ring: "Ring", tickets: Any) -> None:
     for start in range(0, tickets.size, _MOVED_ROWS):
         some, since = tickets[start : start + _MOVED_ROWS], ring.moment()
         with blobs.scope():
-            addresses, _memory = _cells(ring, some, ring.read)
+            addresses, _memory = _extents(ring, some, ring.read)
             ring.overwrite(addresses, 0, some.size, some.ctypes.data, since, 0)

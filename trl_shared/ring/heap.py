@@ -15,7 +15,7 @@ import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring import blobs, gate
-from trl_shared.ring.blobs import Cells
+from trl_shared.ring.blobs import Extents
 from trl_shared.ring.compaction import vacate
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.errors import NoRoom
@@ -105,8 +105,8 @@ class Heap:
                 f"{self.budget:,}; write smaller batches, or give the buffer a larger heap_size"
             )
 
-    def store(self, columns: list[Cells], cursor: int) -> Cells | None:
-        """Writes the values, and makes their cells point to them. Returns the rows' lease."""
+    def store(self, columns: list[Extents], cursor: int) -> Extents | None:
+        """Writes the values, and makes their extents point to them. Returns the rows' lease."""
         if not (data := blobs.joined(columns)).size:
             return None
         start = offset = core.add_to(self._address, data.size) - data.size
@@ -124,9 +124,9 @@ class Heap:
             if chunk < self._word(_FREED):  # while this process was paused
                 self._remove(chunk)
             data = data[size:]
-        for cells in columns:
-            cells[:, 0] = offset + np.cumsum(cells[:, 1]) - cells[:, 1]
-            offset += int(cells[:, 1].sum())
+        for extents in columns:
+            extents[:, 0] = offset + np.cumsum(extents[:, 1]) - extents[:, 1]
+            offset += int(extents[:, 1].sum())
         return np.array([self._address, self._ends, pieces[0][0], pieces[-1][0]], np.int64)
 
     def trim(self, ring: "Ring", coming: int = 0) -> None:
@@ -184,25 +184,25 @@ class Heap:
 
     # Reading
 
-    def fetch(self, columns: list[Cells]) -> bool:
-        """Makes cells from the ring name their values. False if any of those rows has gone."""
-        if not columns or not (cells := np.concatenate(columns)).size:
+    def fetch(self, columns: list[Extents]) -> bool:
+        """Makes extents from the ring name their values. False if any of those rows has gone."""
+        if not columns or not (extents := np.concatenate(columns)).size:
             return True
-        if cells.min() < 0 or (cells[:, 0] > self._word(_HEAD) - cells[:, 1]).any():
+        if extents.min() < 0 or (extents[:, 0] > self._word(_HEAD) - extents[:, 1]).any():
             raise damaged(self._folder, "a row points outside the heap")
-        order = np.argsort(cells[:, 0])  # the oldest are in most danger
-        if (values := self._read(cells[order].tolist())) is None:
+        order = np.argsort(extents[:, 0])  # the oldest are in most danger
+        if (values := self._read(extents[order].tolist())) is None:
             return False
-        cells[order] = blobs.keep(values)
+        extents[order] = blobs.keep(values)
         for column in columns:
-            column[:], cells = cells[: len(column)], cells[len(column) :]
+            column[:], extents = extents[: len(column)], extents[len(column) :]
         return True
 
-    def _read(self, cells: list[list[int]]) -> list[bytes] | None:
+    def _read(self, extents: list[list[int]]) -> list[bytes] | None:
         values: list[bytes] = []
         current, fd = -1, -1
         try:
-            for offset, length in cells:
+            for offset, length in extents:
                 value, chunk = b"", offset // self._chunk
                 for chunk, place, size in self._pieces(offset, length):
                     if chunk != current:

@@ -79,7 +79,7 @@ class Index(AnyIndex):
                     self._native = index
             if outcome == core.DONE and count and (heap := self.ring.heap):
                 steps, lanes = count * rule.length, heap.schema.lane_count
-                if not heap.fetch(blobs.cells_in(heap.schema, outputs[0], steps, lanes)):
+                if not heap.fetch(blobs.extents_in(heap.schema, outputs[0], steps, lanes)):
                     outcome = core.OUTRUN
             if outcome in (core.DONE, core.NOTHING):
                 return mass, least

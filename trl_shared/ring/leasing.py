@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring import blobs
-from trl_shared.ring.blobs import Cells
+from trl_shared.ring.blobs import Extents
 
 if TYPE_CHECKING:
     from trl_shared.ring.heap import Heap
@@ -25,10 +25,10 @@ class Leasing:
     ) -> None:
         self._ring, self._heap, self._write = ring, heap, write
         self._start, self._count = start, count
-        self._stored: tuple[list[int], Cells | None, Any] | None = None
+        self._stored: tuple[list[int], Extents | None, Any] | None = None
 
-    def _cells(self, sources: list[int]) -> list[Cells]:
-        return blobs.cells_in(self._heap.schema, sources, self._count, start=self._start)
+    def _extents(self, sources: list[int]) -> list[Extents]:
+        return blobs.extents_in(self._heap.schema, sources, self._count, start=self._start)
 
     def __call__(self, sources: list[int], _: int, *rest: int) -> Any:
         # A write that must wait would otherwise use up the heap, each time that it is sent again.
@@ -42,8 +42,8 @@ class Leasing:
             self._stored = None
         return core.OUTRUN, 0, 0
 
-    def _store(self, sources: list[int]) -> tuple[list[int], Cells | None, Any]:
-        """The caller's cells stay as they are, for another attempt."""
+    def _store(self, sources: list[int]) -> tuple[list[int], Extents | None, Any]:
+        """The caller's extents stay as they are, for another attempt."""
         schema, addresses, memory = self._heap.schema, list(sources), []
         for column in schema.coded:
             if sources[column]:
@@ -51,6 +51,8 @@ class Leasing:
                     np.empty((self._start + self._count, schema.widths[column]), np.uint8)
                 )
                 addresses[column] = memory[-1].ctypes.data
-        for own, given in zip(copies := self._cells(addresses), self._cells(sources), strict=True):
+        for own, given in zip(
+            copies := self._extents(addresses), self._extents(sources), strict=True
+        ):
             own[:] = given
         return addresses, self._heap.store(copies, self._ring.state().cursor), memory

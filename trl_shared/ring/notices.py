@@ -22,6 +22,7 @@ class Notice:
         if self._file is None and time.monotonic() >= self._due:
             self._file = self._folder / f"{_PREFIX}-{os.getpid()}-{threading.get_ident()}-{what}"
             with contextlib.suppress(OSError):  # a full disk must not end the wait
+                _remove_stale(self._folder)
                 self._file.touch(0o600)
 
     def __enter__(self) -> "Notice":
@@ -30,6 +31,13 @@ class Notice:
     def __exit__(self, *_: object) -> None:
         if self._file is not None:
             self._file.unlink(missing_ok=True)
+
+
+def _remove_stale(folder: Path) -> None:
+    """Those of killed waiters. One of another PID namespace goes too, and `top` cannot see it."""
+    for file in folder.glob(f"{_PREFIX}-*-*"):
+        if not Path("/proc", file.name.split("-")[1]).exists():
+            file.unlink(missing_ok=True)
 
 
 def waits_of(folder: Path, pid: int) -> list[str]:

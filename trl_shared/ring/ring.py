@@ -26,8 +26,8 @@ from trl_shared.ring.index import Index
 from trl_shared.ring.leasing import Leasing
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.notices import Notice
+from trl_shared.ring.schema import WORD
 from trl_shared.ring.streams import Streams
-from trl_shared.shm.records import damaged
 from trl_shared.shm.segment import Segment
 
 _ANY_EDIT = _NO_BOUND = (1 << 64) - 1
@@ -71,7 +71,7 @@ class Ring(Attached):
         start = rows - capacity if rows > capacity == self._piece_rows else 0
         done = first = size = 0
         if heap and not restored:
-            size = blobs.size_of(blobs.cells_in(heap.schema, sources, rows - start, start=start))
+            size = blobs.size_of(blobs.extents_in(heap.schema, sources, rows - start, start=start))
             heap.check_fits(size)
         while done < rows:
             count = min(rows - start, self._piece_rows)
@@ -91,7 +91,7 @@ class Ring(Attached):
             first = first if done else ticket
             start += count
             if slots:
-                core.fill_slots(slots + 8 * done, ticket, start - done, capacity)
+                core.fill_slots(slots + WORD * done, ticket, start - done, capacity)
             done, at = start, ANY_SLOT
             if heap:
                 heap.trim(self)
@@ -155,7 +155,7 @@ class Ring(Attached):
     def evict(self, floor: int) -> bool:
         """Drops the rows below that ticket. False if a queue still needs them, or if other writers
         hold every journal: the write that asks has committed, and so must not fail (G5)."""
-        is_queue = bool(self.limit and self.limit.queue_size)
+        is_queue = self.is_queue
         outcome, rows, _ = self.native.evict(floor, is_queue)
         if outcome == core.DONE and not is_queue:
             self.count(core.EVICTED, rows)
@@ -175,7 +175,7 @@ class Ring(Attached):
         gone, schema = 0, self.require_schema()
         piece = schema.piece_rows(c for c, address in enumerate(sources) if address)
         if self.heap:
-            self.heap.check_fits(blobs.size_of(blobs.cells_in(schema, sources, rows)))
+            self.heap.check_fits(blobs.size_of(blobs.extents_in(schema, sources, rows)))
         for start in range(0, rows, piece):
             count = min(rows - start, piece)
             if skipped := self.overwrite(sources, start, count, tickets, since, timeout):
@@ -243,7 +243,7 @@ class Ring(Attached):
         if not (nap := deadline.nap()):
             cause = "is copying to the same slots" if operation else "and others hold every journal"
             raise TimeoutError(
-                f"could not write within {deadline.timeout} s: process "
+                f"could not write within {deadline.timeout:g} s: process "
                 f"{self.native.holder(journal)} {cause}. If it is paused, resume it or kill it"
             )
         with Notice(self.segment.path, deadline.waited()) as notice:
@@ -266,7 +266,7 @@ class Ring(Attached):
         parts: int = 1,
         heap: Heap | None = None,
     ) -> None:
-        """With no `heap`, cells come as the ring has them."""
+        """With no `heap`, extents come as the ring has them."""
         done, deadline = 0, None
         while True:
             before = done
@@ -274,7 +274,7 @@ class Ring(Attached):
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:
-                if not heap or heap.fetch(blobs.cells_in(heap.schema, targets, count, parts)):
+                if not heap or heap.fetch(blobs.extents_in(heap.schema, targets, count, parts)):
                     return
                 done = 0
             if deadline is None or done > before:
@@ -327,4 +327,4 @@ class Ring(Attached):
             return Limited()
         if outcome == core.DEAD_SLOT:
             return DeadSlot(f"an index names no row; the buffer holds {self.size()} rows")
-        return damaged(self.segment.path, "the control file or a journal")
+        return self.damaged("the control file or a journal")

@@ -18,8 +18,8 @@ PIECE_BYTES = 256 << 20
 WORD = 8
 PRIORITY_BYTES = 4
 MAX_PRIORITY = float.fromhex("0x1.fffffep127")  # the largest float32
-CELL_BYTES = 16
-TEXT, LZ4 = "text", "lz4"  # with a cell for each element, and for each transition
+EXTENT_BYTES = 16
+TEXT, LZ4 = "text", "lz4"  # with an extent for each element, and for each transition
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -70,7 +70,7 @@ class Column:
     dtype: str
     itemsize: int
     shape: tuple[int, ...]  # of one row, lanes included
-    codec: str = ""  # if it has one, the ring holds cells that point to bytes in the heap
+    codec: str = ""  # if it has one, the ring holds extents of the heap
 
     @property
     def width(self) -> int:
@@ -128,8 +128,8 @@ class Schema:
     @cached_property
     def widths(self) -> list[int]:
         """What each column takes of a row in the ring."""
-        cells = {TEXT: lambda column: math.prod(column.shape), LZ4: lambda _: self.lane_count}
-        return [CELL_BYTES * cells[c.codec](c) if c.codec else c.width for c in self.columns]
+        extents = {TEXT: lambda column: math.prod(column.shape), LZ4: lambda _: self.lane_count}
+        return [EXTENT_BYTES * extents[c.codec](c) if c.codec else c.width for c in self.columns]
 
     @cached_property
     def coded(self) -> list[int]:

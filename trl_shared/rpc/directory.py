@@ -1,6 +1,7 @@
 """The buffers that one endpoint serves. It turns each request's frame into its reply's."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,14 @@ from trl_shared.rpc.frames import Frame
 from trl_shared.rpc.parking import Later
 from trl_shared.rpc.service import Service
 
+_REMEMBERED = 1024
+
 
 class Directory:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._services: dict[str, Service] = {}  # by their ids, the latest last
-        self._ended: set[str] = set()  # those that were shut down when they left
+        self._ended: deque[str] = deque(maxlen=_REMEMBERED)  # those that left shut down
 
     def add(self, service: Service) -> None:
         with self._lock:
@@ -29,7 +32,7 @@ class Directory:
         with self._lock:
             service.has_ended = bool(service.ring.state().shut_down)
             if service.has_ended:
-                self._ended.add(service.id)
+                self._ended.append(service.id)
             self._services = {key: s for key, s in self._services.items() if s is not service}
 
     def farewell(self) -> Frame:
@@ -66,7 +69,7 @@ class Directory:
             greeting = frames.encode([frames.OK, None, self._greet(*arguments)])
             return None, seconds, lambda: ((greeting, None), None)
         if (service := self._services.get(key)) is None:
-            raise _gone(key in self._ended)
+            raise _gone(key in list(self._ended))
         return service, seconds, lambda: _attempt(service, request, arguments, payload)
 
     def _greet(self, name: str | None, kinds: list[str]) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ class MappedRing(Ring):
         self.defaults, self._remote = remote.defaults, remote
 
     def __reduce__(self) -> tuple[Any, ...]:
-        super().__reduce__()
+        self.state()  # refuses a closed handle
         self.segment.pin()
         return _reopened, (self._remote,)
 

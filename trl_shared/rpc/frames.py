@@ -96,3 +96,11 @@ def describe(error: Exception) -> list[Any]:
 def error_from(description: list[Any]) -> Exception:
     name, *arguments = description
     return _ERRORS[name](*arguments)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_PAYLOAD:
+        raise ValueError(
+            f"this batch takes {size:,} bytes, but at most {MAX_PAYLOAD:,} cross the network at "
+            "once; use smaller batches"
+        )

@@ -16,15 +16,15 @@ class IndexPool:
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._lock = threading.Lock()
-        # By its settings, each index and the last client to use it. The least recent come first.
+        # By its settings, each index and its client if it has had only one. The oldest come first.
         self._indexes: dict[Any, tuple[Index, str]] = {}
 
     def get(self, who: str, prioritized: bool, marks: Marks | None, rule: Rule) -> Index:
         key = prioritized, marks, rule.length, rule.right, rule.strict, rule.alpha, rule.eps
         with self._lock:
             found = self._indexes.pop(key, None)
-            index, _ = found or self._spare(who, prioritized, marks)
-            self._indexes[key] = index, who
+            index, user = found or self._spare(who, prioritized, marks)
+            self._indexes[key] = index, who if user == who else ""
         return index
 
     def _spare(self, who: str, prioritized: bool, marks: Marks | None) -> tuple[Index, str]:

@@ -46,7 +46,7 @@ class Pipeline:
         with self._changed:
             if self._ring.closed:
                 raise closed_handle()
-            if not self._changed.wait_for(has_room, deadline.left()):
+            if not self._changed.wait_for(has_room, deadline.within(threading.TIMEOUT_MAX)):
                 raise writes.NotWritten(
                     f"earlier writes to {self._ring.session.link} were still on their way after "
                     f"{deadline.timeout} s, so this one was not made"
@@ -71,7 +71,9 @@ class Pipeline:
         with self._changed:
             goal = self._put  # not the end of the line, which other threads keep moving
             self._keep_sending()
-            if not self._changed.wait_for(lambda: self._settled >= goal, deadline.left()):
+            if not self._changed.wait_for(
+                lambda: self._settled >= goal, deadline.within(threading.TIMEOUT_MAX)
+            ):
                 raise TimeoutError(
                     f"writes to {self._ring.session.link} were still on their way after "
                     f"{deadline.timeout} s, so their outcome is unknown; flush() again to wait on"

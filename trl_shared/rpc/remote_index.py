@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from trl_shared.ring import blobs, draws, packed
 from trl_shared.ring.draws import FREE, Marks, Outputs, PackedIndex, Rule, Survey, Terms
-from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.rpc import tails
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ class RemoteIndex(PackedIndex):
         self, rule: Rule, count: int, seed: int, output: tuple[int, bool], terms: Terms
     ) -> tuple[int, packed.Bytes]:
         ring, self.last_rule = self.ring, rule
-        is_queue = terms.takes and not ring.is_unlimited and (ring.limit or NO_LIMIT).queue_size
+        is_queue = terms.takes and not ring.is_unlimited and ring.is_queue
         if is_queue:
             ring.check_writable()
         order = _order(self._kind, rule, terms, count, output)
@@ -46,6 +45,6 @@ class RemoteIndex(PackedIndex):
     def draw(self, rule: Rule, count: int, seed: int, outputs: Outputs, terms: Terms = FREE) -> int:
         drawn, data = self.fetch(rule, count, seed, output := draws.kind_of(outputs), terms)
         widths = draws.bytes_per_slice(schema := self.ring.require_schema(), rule.length, *output)
-        cells = blobs.cells_in(schema, outputs[0], drawn * rule.length, schema.lane_count)
+        cells = blobs.extents_in(schema, outputs[0], drawn * rule.length, schema.lane_count)
         tails.unpack(data, draws.addresses_in(outputs), [width * drawn for width in widths], cells)
         return drawn

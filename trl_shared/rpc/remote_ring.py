@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import blobs, gate, packed
-from trl_shared.ring import schema as limits
+from trl_shared.ring import schema as schemas
 from trl_shared.ring.base import ANY_SLOT, AnyRing
 from trl_shared.ring.deadline import PATIENCE, Deadline, within
 from trl_shared.ring.draws import Marks
@@ -62,7 +62,8 @@ class RemoteRing(AnyRing):
         return self.session.closed
 
     def damaged(self, what: str) -> OSError:
-        return OSError(errno.EBADMSG, f"the buffer of {self.session.link} is damaged ({what})")
+        message = f"the buffer of {self.session.link} is damaged ({what}); make a new one there"
+        return OSError(errno.EBADMSG, message)
 
     # The limit and the schema
 
@@ -148,7 +149,9 @@ class RemoteRing(AnyRing):
         schema, firsts = self.require_schema(), []
         for start in range(0, whole.rows, step := sizes.most_rows(schema)):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
-            tail = blobs.joined(blobs.cells_in(schema, addresses, count)) if schema.coded else None
+            tail = (
+                blobs.joined(blobs.extents_in(schema, addresses, count)) if schema.coded else None
+            )
             address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)
             batch = Batch(count, whole.stream, at, whole.has_priorities, size)
             parts = sizes.of_append(schema, batch)
@@ -199,7 +202,9 @@ class RemoteRing(AnyRing):
             answer = self.session.ask("persist", [None], None)
             while not answer.is_met:
                 if not (wait := deadline.within(frames.LONGEST_WAIT)):
-                    raise TimeoutError(f"the disk of {self.session.link} is still being synced")
+                    raise TimeoutError(
+                        f"the disk of {self.session.link} is still being synced; flush() again"
+                    )
                 answer = self.session.ask("persist", [answer.result], None, wait)
 
     def _change(self, request: str, *arguments: Any, payload: packed.Bytes | None = None) -> None:
@@ -225,7 +230,7 @@ class RemoteRing(AnyRing):
             count, offsets = min(step, rows - start), sizes.of_rows(schema, columns, start)
             addresses = _shifted([*filter(None, sources), tickets], offsets)
             payload = packed.pack(addresses, sizes.of_rows(schema, columns, count))
-            payload = tails.attach(payload, blobs.cells_in(schema, sources, count, start=start))
+            payload = tails.attach(payload, blobs.extents_in(schema, sources, count, start=start))
             if skipped := writes.edit(self, (columns, count, since), payload, Deadline(timeout)):
                 gone = start + skipped
         return gone
@@ -250,14 +255,14 @@ class RemoteRing(AnyRing):
     ) -> None:
         schema = self.require_schema()
         columns = [column for column, address in enumerate(targets) if address]
-        step = max(1, limits.PIECE_BYTES // sum(sizes.of_rows(schema, columns, 1, parts)))
+        step = max(1, schemas.PIECE_BYTES // sum(sizes.of_rows(schema, columns, 1, parts)))
         step = min(step, sizes.most_rows(schema)) if schema.coded else step
         for start in range(0, count, step):
             rows, offsets = min(step, count - start), sizes.of_rows(schema, columns, start, parts)
             payload = packed.pack([indices + WORD * start], [WORD * rows])
             data = self.session.call("read", columns, rows, parts, payload=payload)[1]
             addresses = _shifted([*filter(None, targets), generations], offsets)
-            cells = blobs.cells_in(schema, targets, rows, parts, start)
+            cells = blobs.extents_in(schema, targets, rows, parts, start)
             tails.unpack(
                 packed.given(data), addresses, sizes.of_rows(schema, columns, rows, parts), cells
             )

@@ -88,9 +88,10 @@ def on_address(
         raise
     server.address = str(listener.address)
     link = AddressLink(addresses.ways_to(listener.address), secret, bool(encrypt))
-    route = Ring.routes[ring.id] = partial(fallback.reduce, link, server._service.greeting())
+    route = ring.id, partial(fallback.reduce, link, server._service.greeting())
+    Ring.routes.append(route)
     server._then.callback(listener.release)
-    server._then.callback(lambda: Ring.routes.get(ring.id) is route and Ring.routes.pop(ring.id))
+    server._then.callback(Ring.routes.remove, route)
     return server
 
 

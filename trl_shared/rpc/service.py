@@ -32,10 +32,10 @@ from trl_shared.ring.schema import (
 )
 from trl_shared.ring.streams import GivenStream
 from trl_shared.rpc import sizes, tails
-from trl_shared.rpc.flushes import Flushes
-from trl_shared.rpc.frames import MAX_PAYLOAD
+from trl_shared.rpc.frames import MAX_PAYLOAD, check_size
 from trl_shared.rpc.index_pool import IndexPool
 from trl_shared.rpc.parking import Later, Parking
+from trl_shared.rpc.persisting import Persisting
 
 _Reply = tuple[Any, Bytes | None]
 _LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
@@ -48,7 +48,7 @@ class Service:
         self.has_ended = False  # whether it was shut down when its server closed
         self.parking = Parking(ring)
         self._defaults = defaults
-        self._flushes = Flushes(ring)
+        self._persisting = Persisting(ring)
         self._writers = 0  # at least so many have enrolled
         self._indexes = IndexPool(ring)
         self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
@@ -129,7 +129,7 @@ class Service:
                 _check_priorities(priorities, rows * schema.lane_count)
             if schema.coded:
                 values = packed.rows_at(tail, 1, batch.blob_bytes)[0]
-                blobs.split(values, blobs.cells_in(schema, sources, rows))
+                blobs.split(values, blobs.extents_in(schema, sources, rows))
             sources.append(streams * is_restored)
             writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
             own = receipt and self._receipt(receipt[0], receipt[1] + number)
@@ -156,7 +156,7 @@ class Service:
         size = packed.packed_size(parts := sizes.of_rows(schema, columns, rows))
         *addresses, tickets = packed.pieces(payload[:size], parts)
         sources = _placed(schema, columns, addresses)
-        blobs.split(payload[size:], blobs.cells_in(schema, sources, rows))
+        blobs.split(payload[size:], blobs.extents_in(schema, sources, rows))
         if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
             raise ValueError("an edit's tickets must ascend")
         try:
@@ -175,7 +175,7 @@ class Service:
         return None, None
 
     def _on_persist(self, _: Bytes, number: int | None) -> _Reply:
-        if (number := self._flushes.wait_for(number)) is None:
+        if (number := self._persisting.poll(number)) is None:
             return None, None
         raise Later(number, (True, UNBOUNDED), object())
 
@@ -195,7 +195,7 @@ class Service:
         self.ring.read(
             indices, count, targets := _placed(schema, columns, targets), generations, parts
         )
-        return None, tails.attach(data, blobs.cells_in(schema, targets, count, parts))
+        return None, tails.attach(data, blobs.extents_in(schema, targets, count, parts))
 
     def _on_survey(self, _: Bytes, who: str, kind: Any, rule: list[Any], count: int) -> _Reply:
         checked = self._rule(rule)
@@ -210,7 +210,7 @@ class Service:
             data = packed.pack(addresses, [width * drawn for width in widths])
         if heap := self.ring.heap:
             steps, lanes = drawn * rule.length, heap.schema.lane_count
-            data = tails.attach(data, blobs.cells_in(heap.schema, addresses, steps, lanes))
+            data = tails.attach(data, blobs.extents_in(heap.schema, addresses, steps, lanes))
         return drawn, data
 
     def _parse_order(self, order: str) -> tuple[Any, ...]:
@@ -288,7 +288,7 @@ def _placed(schema: Schema, columns: list[int], addresses: list[int]) -> list[in
 
 
 def _blank(parts: list[int]) -> tuple[Bytes, list[int]]:
-    tails.check_size(sum(parts))
+    check_size(sum(parts))
     return packed.blank(parts)
 
 

@@ -17,7 +17,7 @@ from trl_shared.ring.base import ANY_SLOT, AnyRing
 from trl_shared.ring.deadline import Deadline, within
 from trl_shared.ring.draws import Marks
 from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
-from trl_shared.ring.limits import Limit
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
@@ -98,7 +98,7 @@ class ShardedRing(AnyRing):
                 found = sorted(map(str, limits))
                 raise ValueError(f"the shards have different limits, {found}; give all the same")
             self._limit = min(filter(None, limits), key=lambda limit: limit.queue_size)
-            self.is_unlimited = self._limit == Limit()
+            self.is_unlimited = self._limit == NO_LIMIT
         return self._limit
 
     def require_limit(self, limit: Limit) -> None:
@@ -189,7 +189,7 @@ class ShardedRing(AnyRing):
                 turn = self._shards[near[0]].count(core.SHARD_WRITERS, 1) - 1
                 shard = self._shards[home := near[turn % len(near)]]
                 if shard.schema is None:
-                    shard.require_limit(_for_shard(self.limit or Limit(), shard))
+                    shard.require_limit(_for_shard(self.limit or NO_LIMIT, shard))
                     shard.define(self.require_schema().refitted(shard.settings))
                 self._home = home
             return self._home
@@ -300,7 +300,10 @@ class ShardedRing(AnyRing):
         return max(self._all(lambda shard: shard.allowance(count)))
 
     def claim(self, count: int, bound: int, restarts: int) -> None:
-        raise ValueError("shards with a limit need RandomSampler or one of the shared samplers")
+        raise ValueError(
+            "shards with a limit cannot count what this sampler reads; use RandomSampler or one of "
+            "the shared samplers"
+        )
 
     def wait_for_rows(
         self,
@@ -309,6 +312,7 @@ class ShardedRing(AnyRing):
         deadline: Deadline,
         cancelled: Callable[[], bool] | None,
     ) -> bool:
+        has_waited = False
         with within(deadline):
             while not (cancelled and cancelled()):
                 has_ended = all(self._all(lambda shard: shard.last_state().shut_down))
@@ -318,6 +322,9 @@ class ShardedRing(AnyRing):
                     raise ShutDown()
                 if not (nap := deadline.nap(gate.NAPS)):
                     break
+                if not has_waited:
+                    self.count(core.SAMPLE_WAITS, 1)
+                has_waited = True
                 time.sleep(nap)
         return False
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trl_shared.ring import schema as limits
+from trl_shared.ring import schema as schemas
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
 
 RESTORED = 0  # in place of a batch's stream: each row has its own, and no rate limit holds them
@@ -18,7 +18,7 @@ class Batch(NamedTuple):
 
 def most_rows(schema: Schema) -> int:
     """In one batch of an append. So many are one operation, even if the ring is shorter."""
-    return -(-limits.PIECE_BYTES // schema.raw_width)
+    return -(-schemas.PIECE_BYTES // schema.raw_width)
 
 
 def of_append(schema: Schema, batch: Batch) -> list[int]:

@@ -85,9 +85,12 @@ class _Patience:
             self._for_writer = None
             self._stalemate.check(self._ring.last_state().operation)
             cause = str(gate.no_room(self._ring.limit or NO_LIMIT, count, deadline))
+            if self._ring.is_queue and self._ring.require_schema().coded:
+                cause += "; or if its heap is full, a larger heap_size"
         else:
             if deadline.timeout is None:
                 deadline = self._for_writer = self._for_writer or Deadline(clock.PATIENCE)
+            # The server made one attempt, and its words say so.
             cause = cause.replace("within 0 s", f"to {self._ring.session.link} in time")
         if wait := deadline.within(LONGEST_WAIT):
             return wait

@@ -154,3 +154,29 @@ def test_silent_server_does_not_pass_for_the_end_of_a_queue(command):
     wait_for(lambda: is_stopped(served.process.pid))
     with pytest.raises(ConnectionError, match="may have been lost"):
         next(batches)
+
+
+def test_pickle_keeps_its_way_while_any_server_is_open(serve):
+    rb = trl_shared.SharedReplayBuffer(4)
+    alone = rb._rows.ring.__reduce__()[0]
+    first, second = serve(rb), serve(rb)
+    second.close()
+    assert rb._rows.ring.__reduce__()[0] is not alone
+    first.close()
+    assert rb._rows.ring.__reduce__()[0] is alone
+
+
+def test_pipelined_flush_takes_an_endless_timeout(serve):
+    with connect(serve().address, pipeline=True) as rb:
+        for row in range(50):
+            rb.extend(batch([row]), timeout=float("inf"))
+        rb.flush(float("inf"))
+        assert len(rb) == 50
+
+
+def test_wait_on_shards_is_counted(serve):
+    shards = [serve(trl_shared.SharedReplayBuffer(8, samples_per_insert=1)) for _ in range(2)]
+    with connect([shard.address for shard in shards]) as rb:
+        with pytest.raises(TimeoutError):
+            rb.sample(2, wait=True, timeout=1)
+        assert rb.stats()["sample_wait_count"] == 1

@@ -1,4 +1,4 @@
-"""`load`."""
+"""Makes a new buffer from a checkpoint."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from trl_shared.replay.checkpoints.methods import PathLike, opened
 from trl_shared.replay.checkpoints.restoring import restore
 from trl_shared.replay.checkpoints.source import Progress, Source, quietly
 from trl_shared.replay.priority_values import REDUCTIONS
-from trl_shared.replay.shared_buffer import SharedReplayBuffer
+from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
@@ -23,6 +23,10 @@ _LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_sample
 _OF_STORAGE = {
     *_LIMITS,
     *asdict(Settings(1)),
+    *WITHOUT_EFFECT,
+    "_reduction",
+    "device",
+    "force",
     "name",
     "path",
     "scratch_dir",
@@ -81,8 +85,6 @@ def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dic
         if is_plain:
             buffer._rows.labelled = False
             buffer = ReplayBuffer(storage=buffer.storage, **own)
-        elif source.defaults.get("reduction") in list(REDUCTIONS):
-            buffer._reduction = source.defaults["reduction"]
         chosen = "batch_size", "exponents", "rng" * ("generator" in given)
         handles.apply(buffer, {key: v for key, v in source.handle.items() if key not in chosen})
         on_error.pop_all()
@@ -96,6 +98,8 @@ def _options(source: Source, given: dict[str, Any]) -> dict[str, Any]:
     options |= {key: source.defaults.get(key) for key in ("fields", "dim_extend")}
     if key := source.defaults.get("priority_key"):
         options["priority_key"] = key if isinstance(key, str) else tuple(key)
+    if source.defaults.get("reduction") in list(REDUCTIONS):
+        options["_reduction"] = source.defaults["reduction"]
     if not given.keys() & set(_LIMITS):
         limit = source.limit
         values = limit.samples_per_insert, limit.min_size or None, limit.tolerance

@@ -68,11 +68,15 @@ class Checkpointed:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `loads`."""
         if _KEY in state_dict:
-            self._restore(reading.open_own(stores.InMemory(state_dict[_KEY])))
-        elif "_writer" in state_dict:
-            self._restore(stock.open_state_dict(state_dict, self._rows.labelled))
-        else:
-            raise KeyError("this is not what a buffer's state_dict() returned; pass all of that")
+            return self._restore(reading.open_own(stores.InMemory(state_dict[_KEY])))
+        problem = "this is not what a buffer's state_dict() returned; pass all of that"
+        if "_writer" not in state_dict:
+            raise KeyError(problem)
+        try:
+            source = stock.open_state_dict(state_dict, self._rows.labelled)
+        except KeyError as error:
+            raise KeyError(f"{problem} ({error})") from None
+        self._restore(source)
 
 
 @contextlib.contextmanager

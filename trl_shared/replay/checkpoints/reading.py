@@ -14,11 +14,11 @@ from trl_shared.replay.checkpoints import handles, saving
 from trl_shared.replay.checkpoints.saving import ENDS, PRIORITIES, STREAMS
 from trl_shared.replay.checkpoints.source import COUNTERS, STEP_BYTES, Part, Source
 from trl_shared.replay.checkpoints.stores import MANIFEST, InMemory, Store
-from trl_shared.replay.layout import Layout
+from trl_shared.replay.layout import FLAWS, Layout
 from trl_shared.ring import blobs, packed
 from trl_shared.ring.limits import UNBOUNDED, Limit
 from trl_shared.ring.schema import (
-    CELL_BYTES,
+    EXTENT_BYTES,
     MAX_PRIORITY,
     PRIORITY_BYTES,
     WORD,
@@ -28,8 +28,6 @@ from trl_shared.ring.schema import (
     whole_number,
 )
 from trl_shared.shm.records import MAX_RECORD_BYTES
-
-_FLAWS = AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError
 
 
 @dataclass
@@ -47,8 +45,8 @@ class _Own(Source):
             ):
                 memory = packed.rows_at(tensor.data_ptr(), 1, count * width)[0]
                 if column.codec:
-                    cells = memory.view(np.int64).reshape(-1, 2)
-                    cells[:] = self._values(name, start * width // CELL_BYTES, len(cells))
+                    extents = memory.view(np.int64).reshape(-1, 2)
+                    extents[:] = self._values(name, start * width // EXTENT_BYTES, len(extents))
                 else:
                     _fill(self.store, name, start * width, memory)
             tensors = codecs.decoded(self.layout, None, tensors)
@@ -56,7 +54,7 @@ class _Own(Source):
         priorities = _array(self.store, PRIORITIES, start * lanes, count * lanes, np.float32)
         return tensors, _array(self.store, STREAMS, start, count, np.int64), priorities
 
-    def _values(self, name: str, first: int, count: int) -> blobs.Cells:
+    def _values(self, name: str, first: int, count: int) -> blobs.Extents:
         before = min(first, 1)
         ends = _array(self.store, name + ENDS, first - before, count + before, np.int64).tolist()
         ends = ends if before else [0, *ends]
@@ -80,7 +78,7 @@ def open_own(store: Store) -> Source:
         for name, (size, checksum) in body["files"].items():
             _verify(store, name, size, checksum)
         return _source(store, body)
-    except _FLAWS as error:
+    except FLAWS as error:
         raise store.damaged(f"{MANIFEST}: {error!r}") from None
 
 
@@ -98,7 +96,7 @@ def _source(store: Store, body: dict[str, Any]) -> Source:
         layout = Layout(schema := Schema.from_record(record, whole))
         widths = {STREAMS: WORD, PRIORITIES: PRIORITY_BYTES * schema.lane_count}
         for name, column, width in zip(body["columns"], schema.columns, schema.widths, strict=True):
-            widths |= {name + ENDS: width // CELL_BYTES * WORD} if column.codec else {name: width}
+            widths |= {name + ENDS: width // EXTENT_BYTES * WORD} if column.codec else {name: width}
         if any(sizes.get(name, 0) != rows * width for name, width in widths.items()):
             raise ValueError("its files do not hold its rows")
     handle = _array(store, saving.HANDLE, 0, sizes.get(saving.HANDLE, 0), np.uint8)

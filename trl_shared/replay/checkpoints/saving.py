@@ -125,7 +125,7 @@ def _copy(
                 return False
             if generations.max() > tickets[done] // schema.capacity:
                 return False
-            coded = dict(zip(schema.coded, blobs.cells_in(schema, addresses, count), strict=True))
+            coded = dict(zip(schema.coded, blobs.extents_in(schema, addresses, count), strict=True))
             for number, name in enumerate([*names, STREAMS]):
                 if (found := coded.get(number)) is None:
                     files.append(name, columns[number][: count * widths[number]])

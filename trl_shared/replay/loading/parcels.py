@@ -32,7 +32,7 @@ class Parcel(TensorDict):
         return _itself, (mapped(self, _itself),)
 
 
-class _Place(NamedTuple):
+class _Stub(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -50,7 +50,7 @@ def _send(parcel: Parcel) -> tuple[Any, ...]:
         if not is_plain(value):
             return value
         tensors.append(value if value.is_contiguous() else on_one_thread(value.contiguous))
-        return _Place(value.dtype, (*value.shape,))
+        return _Stub(value.dtype, (*value.shape,))
 
     outline, block, number = mapped(parcel, take), _free_block(), next(_numbers).to_bytes(8, "big")
     block.seek(0)
@@ -65,7 +65,7 @@ def _receive(path: str, number: bytes, outline: Any) -> Any:
             raise FileNotFoundError("this batch's worker has ended, or it was received before")
 
         def fill(place: Any) -> Any:
-            if type(place) is not _Place:
+            if type(place) is not _Stub:
                 return place
             tensor = torch.empty(place.shape, dtype=place.dtype, device=CPU)
             block.readinto(_memory_of(tensor))

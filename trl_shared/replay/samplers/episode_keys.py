@@ -72,7 +72,10 @@ def _is_one_number(layout: Layout, key: Any) -> bool:
 
 def _column(layout: Layout, key: Any) -> int:
     if (column := layout.column_of(key)) is None:
-        raise KeyError(f"the sampler needs the key {key!r}, which the rows do not have")
+        raise KeyError(
+            f"the sampler needs the key {key!r}, which the rows do not have; "
+            "store it, or pass another"
+        )
     if column in layout.schema.coded:
         raise TypeError(f"slices need plain numbers under {key!r}, not text or compressed ones")
     if not _is_one_number(layout, key) or layout.dtypes[column].is_complex:

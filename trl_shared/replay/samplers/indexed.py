@@ -14,7 +14,7 @@ from trl_shared.ring.errors import no_rows_to_sample
 class Sample(NamedTuple):
     data: Any
     info: dict[Any, Any]
-    ends: Tensor | None = None  # of slices: where the batch does not go on with the next step
+    breaks: Tensor | None = None  # of slices: where the batch does not go on with the next step
 
 
 def read_uniformly(rows: Rows, count: int, generator: Generator | None) -> Sample:

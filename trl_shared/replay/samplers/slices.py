@@ -153,6 +153,7 @@ class SharedPrioritizedSliceSampler(
         *,
         max_priority_within_buffer: bool = False,
         max_capacity: int | None = None,
+        device: Any = None,
         **options: Any,
     ) -> None:
         SharedSliceSampler.__init__(self, **options)

@@ -59,9 +59,11 @@ def stored_token() -> Token:
     path = _file()
     try:
         with path.open() as file:
-            if not os.fstat(file.fileno()).st_mode & 0o077:
-                return Token(file.read().strip())
-        problem = "others can read the token's file; remove it, and serve again"
+            is_private, text = not os.fstat(file.fileno()).st_mode & 0o077, file.read().strip()
+        if is_private and text:
+            return Token(text)
+        flaw = "the token's file is empty" if is_private else "others can read the token's file"
+        problem = f"{flaw}; remove it, and serve again"
     except FileNotFoundError:
         problem = f"there is no token here; pass token=, set {VARIABLE}, or copy the server's file"
     raise PermissionError(errno.EACCES, problem, str(path))

@@ -13,8 +13,7 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from trl_shared.rpc import tails
-from trl_shared.rpc.frames import Frame, NoAnswer, Unreachable
+from trl_shared.rpc.frames import Frame, NoAnswer, Unreachable, check_size
 from trl_shared.rpc.zeromq import access, wire
 from trl_shared.rpc.zeromq.access import Token
 from trl_shared.rpc.zeromq.addresses import Address
@@ -106,7 +105,7 @@ class AddressLink:
         return f"the server at {' or '.join(map(str, self._ways))}"
 
     def call(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
-        tails.check_size(0 if frame[1] is None else frame[1].size)
+        check_size(0 if frame[1] is None else frame[1].size)
         end = time.monotonic() + timeout
         try:
             connection = self._idle.pop()

@@ -72,8 +72,9 @@ class Listener:
                 self._reply(peer, wire.receive(router))
             else:
                 break
+        farewell = self.directory.farewell()
         for peer in recent:
-            self._reply(peer, self.directory.farewell())
+            self._reply(peer, farewell)
         router.close(_LINGER_MS)
 
     def _reply(self, peer: bytes, frame: Frame) -> None:

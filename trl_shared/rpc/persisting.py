@@ -5,15 +5,15 @@ import threading
 from trl_shared.ring.ring import Ring
 
 
-class Flushes:
+class Persisting:
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._lock = threading.Lock()
         self._begun = self._ended = 0
         self._error: Exception | None = None
 
-    def wait_for(self, number: int | None) -> int | None:
-        """Returns the number to ask with next, or None once a flush that began after the first
+    def poll(self, number: int | None) -> int | None:
+        """Returns the number to ask with next, or None once a sync that began after the first
         call has ended."""
         with self._lock:
             number = self._begun + 1 if number is None else min(number, self._begun + 1)
@@ -22,11 +22,11 @@ class Flushes:
                     raise self._error
                 return None
             if self._begun == self._ended:
-                threading.Thread(target=self._flush, daemon=True).start()
+                threading.Thread(target=self._persist, daemon=True).start()
                 self._begun += 1
             return number
 
-    def _flush(self) -> None:
+    def _persist(self) -> None:
         failure = None
         try:
             self._ring.persist()
