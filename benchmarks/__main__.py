@@ -24,7 +24,7 @@ UNIFORM_TARGETS = [
 NEAR_A_COPY = 1.5  # a wide sample this close to a plain copy is as fast as memory allows
 CONTENDED = "SharedReplayBuffer", "TorchRL shared", "cpprb MP"
 CONTENDED_TARGET = 5.0
-MIN_SHARE_OF_LINEAR = 0.75
+SLACK = 1.25  # on how NumPy's gather grows with size, and a plain copy with cores
 # Ten times the capacity or the writers is no more work for a call; ten times the keys is.
 MAX_GROWTH = {"capacity": (1.5, 10.5), "keys": (12.0, 10.5), "writers": (1.5, 1.5)}  # time, memory
 PRIORITY_TARGETS = [
@@ -83,16 +83,19 @@ def scaling(_: list[Workload], seconds: float) -> list[str]:
     table: Table = {}
     missed = []
     for name, (time, memory) in MAX_GROWTH.items():
-        for figure, row in getattr(growth, name)(seconds).items():
-            table[case := f"{name}, {figure}"] = row
-            missed += too_large({case: row}, "growth", memory if figure == "MiB" else time)
+        rows = getattr(growth, name)(seconds)
+        table |= {f"{name}, {figure}": row for figure, row in rows.items()}
+        needed = rows.pop("NumPy's gather µs", {"growth": 0})["growth"]
+        limits = {"MiB": memory, "sample µs": max(time, SLACK * needed)}
+        for figure, row in rows.items():
+            missed += too_large({f"{name}, {figure}": row}, "growth", limits.get(figure, time))
     show("At ten times the size", table)
     show("Rows written a second", rates := growth.cores(seconds))
     show(f"Median µs to sample {growth.LARGE_BATCH} rows of pixels", growth.threads(seconds))
     return missed + [
         f"{name}: writers reach {row['share of linear']:.2f} of linear"
         for name, row in rates.items()
-        if row["share of linear"] < MIN_SHARE_OF_LINEAR
+        if SLACK * row["share of linear"] < min(1, row["a plain copy's share"])
     ]
 
 

@@ -6,11 +6,12 @@ import time
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from benchmarks import measure
-from benchmarks.contenders import fill, ours, torchrl_private
+from benchmarks.contenders import Call, PlainCopy, fill, ours, torchrl_private
 from benchmarks.report import Table
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS
 from trl_shared import SharedReplayBuffer
@@ -21,14 +22,35 @@ LARGE_BATCH = 1024
 
 def _compared(buffers: list[Any], batches: list[Any], seconds: float) -> Table:
     """The first buffer, the second, and their ratio."""
-    samples = measure.medians({str(n): rb.sample for n, rb in enumerate(buffers)}, seconds)
+    calls = [rb.sample for rb in buffers] + list(map(_gather_like, buffers))
+    samples = list(
+        measure.medians({str(n): call for n, call in enumerate(calls)}, seconds).values()
+    )
     extends = {str(n): partial(rb.extend, batches[n]) for n, rb in enumerate(buffers)}
     figures = {
-        "sample µs": samples.values(),
+        "sample µs": samples[:2],
+        "NumPy's gather µs": samples[2:],
         "extend µs": measure.medians(extends, seconds).values(),
         "MiB": [sum(measure.file_sizes(rb).values()) / 2**20 for rb in buffers],
     }
     return {name: _growth(*pair) for name, pair in figures.items()}
+
+
+def _gather_like(rb: Any) -> Call:
+    """What the job needs: scattered reads grow slower as arrays outgrow the caches and the TLB."""
+    rows, random = len(rb), np.random.default_rng(0)
+    arrays = [np.ones((rows, *row.shape), row.numpy().dtype) for row in _columns_of(rb[0])]
+
+    def gather() -> None:
+        slots = random.integers(rows, size=rb.batch_size)
+        for array in arrays:
+            array.take(slots, 0)
+
+    return gather
+
+
+def _columns_of(row: Any) -> list[torch.Tensor]:
+    return list(row.exclude("index").values(True, True))
 
 
 def _growth(before: float, after: float) -> dict[str, float]:
@@ -73,12 +95,16 @@ def cores(seconds: float) -> Table:
     """Rows a second from one writer, and from one for each core."""
     count, table = len(os.sched_getaffinity(0)), {}
     for name, workload in WORKLOADS.items():
-        contender = fill(ours(workload))
-        alone, together = (_rate(contender, number, seconds) for number in (1, count))
+        alone, together, one_copy, copies = (
+            _rate(contender, number, seconds)
+            for contender in map(fill, (ours(workload), PlainCopy(workload)))
+            for number in (1, count)
+        )
         table[name] = {
             "one writer": alone,
             f"{count} writers": together,
             "share of linear": together / alone / count,
+            "a plain copy's share": copies / one_copy / count,
         }
     return table
 

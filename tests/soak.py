@@ -21,6 +21,7 @@ from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer, SharedSlice
 
 CAPACITY, EPISODE, SLICE = 20_000, 50, 8
 TOKEN = os.urandom(16).hex()
+KILLS_AN_HOUR = 10_000
 MOST_GROWTH = 1.1  # of memory, from the end of the first quarter to the end
 
 fork = multiprocessing.get_context("fork")
@@ -85,6 +86,11 @@ class Roles:
                 rb.update_if_present(**place, patch=patch)
             done.value += 1
 
+    def sampler(self, _, done):
+        while True:
+            checked(self.rb.sample(1024))  # large enough for its memory to be recycled
+            done.value += 1
+
     def remote_learner(self, number, done):
         self.learner(number, done, self._connect())
 
@@ -114,7 +120,7 @@ class Worker:
         self.role, self.number, self.done = role, next(self.numbers), fork.RawValue("q")
         self.process = fork.Process(target=role, args=(self.number, self.done), daemon=True)
         self.process.start()
-        os.setpriority(os.PRIO_PROCESS, self.process.pid, 5)  # or few kills would get their turn
+        os.setpriority(os.PRIO_PROCESS, self.process.pid, 10)  # or few kills would get their turn
 
     def kill(self):
         assert self.process.is_alive(), f"a {self.role.__name__} has failed"
@@ -158,7 +164,8 @@ def soak(seconds, seed, folder):
     victims = [Worker(roles.server)]
     while not roles.port.value:
         time.sleep(0.01)
-    usual = roles.writer, roles.remote_writer, roles.learner, roles.remote_learner, roles.slicer
+    usual = roles.writer, roles.remote_writer, roles.learner, roles.remote_learner
+    usual += roles.slicer, roles.sampler
     steady = list(map(Worker, usual))
     victims += map(Worker, (*usual, roles.writer, roles.saver))
     odds = [0.1, *[1] * len(usual), 1, 0.2]  # the slow ones must get somewhere
@@ -193,6 +200,8 @@ def soak(seconds, seed, folder):
         )
         if late > MOST_GROWTH * early:
             sys.exit(f"{name} grew from {early:,.0f} to {late:,.0f}")
+    if kills < KILLS_AN_HOUR * seconds / 3600:
+        sys.exit(f"that is fewer than {KILLS_AN_HOUR:,} kills an hour; is the machine busy?")
 
 
 if __name__ == "__main__":

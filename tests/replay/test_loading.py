@@ -223,3 +223,14 @@ def test_leaving_the_loop_stops_the_thread_and_a_queue_loses_nothing():
 def test_bad_argument_is_refused_before_the_loop(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         filled().batches(**bad)
+
+
+def test_loader_works_in_a_python_with_no_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's
+    rb = SharedReplayBuffer(4, batch_size=2)
+    rb.extend(batch([7] * 4))
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": DEADLINE}
+    loader = DataLoader(
+        rb.as_dataset(num_batches=1), None, collate_fn=tensordict_collate, **options
+    )
+    assert list(map(ids_in, loader)) == [[7, 7]]

@@ -44,6 +44,9 @@ def format(folder: bytes, /) -> int:
 def file_system(path: bytes, /) -> int:
     """The magic number that statfs gives for `path`, or 0."""
 
+def memory_file(name: str, /) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+
 def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
     """Tries to back a part of a file in memory with huge pages; `offset` is aligned to them."""
 

@@ -320,6 +320,13 @@ static PyObject *file_system(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLong(os_file_system(path));
 }
 
+static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    int fd = os_memory_file(name);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
     uint64_t offset, length;
@@ -402,6 +409,7 @@ static PyType_Spec core_spec = {
 static PyMethodDef functions[] = {
     {"format", format, METH_VARARGS, NULL},
     {"file_system", file_system, METH_VARARGS, NULL},
+    {"memory_file", memory_file, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"count_threads_with", count_threads_with, METH_O, NULL},

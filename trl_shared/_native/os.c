@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <linux/memfd.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -87,6 +88,8 @@ void os_expect_writes(void *address, size_t length) {
     if (length >= skip + HUGE_PAGE)
         madvise((char *)address + skip, (length - skip) & ~(HUGE_PAGE - 1), MADV_HUGEPAGE);
 }
+
+int os_memory_file(const char *name) { return (int)syscall(SYS_memfd_create, name, MFD_CLOEXEC); }
 
 bool os_sync_page(void *address) { return msync(address, 1, MS_SYNC) == 0; }
 

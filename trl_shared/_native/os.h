@@ -17,6 +17,8 @@ void os_unmap(void *address, size_t length);
 void *os_allocate(size_t length);
 /* Asks for huge pages, where fresh memory is about to be filled. */
 void os_expect_writes(void *address, size_t length);
+/* A descriptor, or -1. */
+int os_memory_file(const char *name);
 /* The kernel's number for the kind of file system, or 0. */
 uint32_t os_file_system(const char *path);
 /* Only tries. `offset` is a multiple of 2 MiB. */

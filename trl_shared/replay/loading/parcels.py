@@ -81,7 +81,7 @@ def _free_block() -> IO[bytes]:
     for block in _blocks:
         if os.pread(block.fileno(), len(_FREE), 0) == _FREE:
             return block
-    _blocks.append(open(os.memfd_create("trl_shared batch"), "wb"))  # noqa: SIM115
+    _blocks.append(open(core.memory_file("trl_shared batch"), "wb"))  # noqa: SIM115
     return _blocks[-1]
 
 
