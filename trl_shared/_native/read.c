@@ -87,6 +87,8 @@ static size_t keep_doubtful(const Control *control, const View *view, Row *rows,
     atomic_thread_fence(memory_order_acquire); /* Acquire [overwrite] [reuse]. */
     read_state(control, &now);
 
+    if (now.floor == view->state.floor && now.edits == view->state.edits && !view->count) return 0;
+
     size_t kept = 0;
     for (const Row *row = rows; row < rows + count; row++) {
         bool overwritten = row->ticket < now.floor;

@@ -67,6 +67,7 @@ typedef struct {
     _Atomic(Table *) table;      /* NULL until the columns are mapped */
     _Atomic(Receipt *) receipts; /* NULL until one is needed */
     Mapping journals[MAX_JOURNALS];
+    _Atomic unsigned last_journal;
 } Ring;
 
 /* An operation that is committed but perhaps not yet copied to the ring. */

@@ -90,11 +90,16 @@ static Outcome take_journal(Ring *ring, unsigned j) {
     return outcome;
 }
 
-/* The lowest free one, so that there are only as many files as writes have ever overlapped. */
+/* The one that this handle had last, which is still in its core's cache. Or else the lowest free
+ * one, so that there are only as many files as writes have ever overlapped. */
 static Outcome take_any_journal(Ring *ring, unsigned *taken) {
+    *taken = atomic_load_explicit(&ring->last_journal, memory_order_relaxed);
+    Outcome outcome = *taken ? take_journal(ring, *taken) : BLOCKED;
+    if (outcome != BLOCKED) return outcome;
+
     for (unsigned j = 0; j < MAX_JOURNALS; j++) {
-        Outcome outcome = take_journal(ring, j);
-        if (outcome == BLOCKED) continue;
+        if ((outcome = take_journal(ring, j)) == BLOCKED) continue;
+        atomic_store_explicit(&ring->last_journal, j, memory_order_relaxed);
         raise_to(&ring->control->journals_used, j + 1);
         *taken = j;
         return outcome;

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from trl_shared.ring.base import AnyRing
 from trl_shared.ring.deadline import Deadline, check_timeout, within
 from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms
 from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
-from trl_shared.ring.ring import Ring
 from trl_shared.ring.streams import Streams
 
 _T = TypeVar("_T")
@@ -99,13 +98,15 @@ class Rows:
         # A TensorDict that is written again still has the label from its last write.
         if layout and (found := layout.express(data, batched, "index" if self.labelled else None)):
             tensors, addresses, count = found
-            sent = source and priority_writes.among(self.ring, layout, tensors, count, source)
+            sent = None
+            if source and layout.column_of(source[0]) is not None:
+                sent = priority_writes.among(self.ring, layout, tensors, count, source)
         else:
             form = Form(batched, time_dim, self.labelled)
             with contextlib.nullcontext() if timeout is None else within(Deadline(timeout)):
                 tensors, count, sent = self._columns_of(data, form, source)
             addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
-        slots = new_integers(count) if batched else empty_strided((), (), torch.int64)
+        slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
         given = 0 if sent is None else sent.data_ptr()
         if count and (self._layout or self.layout).schema.coded:
             with blobs.scope():
@@ -235,9 +236,10 @@ class Rows:
             if not (self.ring.is_local and (layout := self.known_layout)):
                 return None
             keep(self._models, count, model := model_of(layout, count))
-        if model is None or not self.ring.is_unlimited or current_block.get():
+        ring: Any = self.ring  # a local one, if there is a model
+        if model is None or not ring.is_unlimited or current_block.get():
             return None
-        return cast(Ring, self.ring).native.draw(TOOLS, model, count, generator)
+        return ring.native.draw(TOOLS, model, count, generator)
 
     @torch.compiler.disable
     def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:

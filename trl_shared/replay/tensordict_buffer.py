@@ -68,32 +68,32 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         return index
 
     def _add_row(self, data: Any, timeout: float | None) -> Any:
-        if type(self)._add is SharedBuffer._add and self._has_usual_writer():
-            return self._append(data, False, timeout, True).tolist()
+        is_usual = type(self)._add is SharedBuffer._add
+        if is_usual and (slot := self._append(data, False, timeout, True)) is not None:
+            return slot.tolist()
         index = super()._add_row(data, timeout)
         self._label(data, torch.as_tensor(index, device=CPU), batched=False)
         return index
 
     def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Tensor:
-        if type(self)._extend is SharedBuffer._extend and self._has_usual_writer():
-            return self._append(data, True, timeout, update_priority)
+        is_usual = type(self)._extend is SharedBuffer._extend
+        if is_usual and (slots := self._append(data, True, timeout, update_priority)) is not None:
+            return slots
         index: Tensor = super()._add_batch(data, timeout, update_priority)
         self._label(data, index, batched=True)
         return index
 
-    def _has_usual_writer(self) -> bool:
+    def _append(
+        self, data: Any, batched: bool, timeout: float | None, is_used: bool
+    ) -> Tensor | None:
+        """What the usual writer would do with flat rows, in fewer calls. None for any other."""
         writer, storage = self._writer, self._storage
-        return (
-            type(writer) is SharedWriter
-            and writer._storage is storage
-            and storage.ndim == 1
-            and not self._dim_extend
-        )
-
-    def _append(self, data: Any, batched: bool, timeout: float | None, is_used: bool) -> Tensor:
-        """What the usual writer would do, in fewer calls."""
-        streams, source = self._writer._streams, self._source(is_used)
-        index: Tensor = self._storage._rows.append(data, batched, 0, timeout, streams, source)
+        if type(writer) is not SharedWriter or writer._storage is not storage:
+            return None
+        if storage.ndim > 1 or self._dim_extend:
+            return None
+        source = self._source(is_used)
+        index: Tensor = storage._rows.append(data, batched, 0, timeout, writer._streams, source)
         if not _try_label(data, index):
             self._label(data, index, batched)
         return index
