@@ -1,4 +1,6 @@
+import secrets
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +13,18 @@ ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """TorchRL's wheel is built for one torch. With others, its prioritized samplers are missing."""
+    try:
+        return (yield)
+    except (AssertionError, RuntimeError) as error:
+        is_stocks = "SumSegmentTreeFp32 is not available" in str(error)
+        if is_stocks and "torchrl._torchrl" not in sys.modules:
+            pytest.skip("needs TorchRL's C++ extension, which does not load with this torch")
+        raise
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +51,9 @@ def ray_settings(monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Left to itself, some releases of Ray give the head a token that the other nodes lack.
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
         yield

@@ -202,7 +202,10 @@ def test_nothing_grows_as_the_ring_goes_round(shared_dir):
         blocks = sum(path.stat().st_blocks for path in shared_dir.rglob("*"))
         return maps, len(os.listdir("/proc/self/fd")), blocks, sys.getallocatedblocks()
 
-    *before, objects_before = after_laps(10)
-    *after, objects_after = after_laps(100)
-    assert all(now <= then for now, then in zip(after, before, strict=True))
-    assert objects_after - objects_before < 500  # a leak of one per call would be 1,000
+    *before, objects = after_laps(10)
+    for _ in range(6):  # Python 3.10 fills its caches over some thousands of calls
+        objects_before, (*after, objects) = objects, after_laps(100)
+        assert all(now <= then for now, then in zip(after, before, strict=True))
+        if objects - objects_before < 500:
+            break
+    assert objects - objects_before < 500  # a leak of one per call would be 1,000

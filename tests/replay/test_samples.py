@@ -2,7 +2,7 @@
 
 import multiprocessing
 import pickle
-import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +16,7 @@ from tensordict import TensorDict
 from tests.processes import DEADLINE, wait_for
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer
+from trl_shared.replay import recycling
 
 WIDE = 4096  # floats in a row, so that a sample of 8 is recycled
 
@@ -149,18 +150,20 @@ def test_sample_follows_the_mode_that_it_is_drawn_in(rb):
         del sample
 
 
-def test_threads_never_get_the_same_memory(rb):
-    def draw(_):
-        for _ in range(150):
-            ids_in(rb.sample())
+def test_threads_never_get_the_same_memory(rb, monkeypatch):
+    rb.sample()
+    both, met, take = threading.Barrier(2), threading.local(), recycling.reinterpret
 
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(draw, range(4), timeout=DEADLINE))
-    finally:
-        sys.setswitchinterval(before)
+    def take_once_both_have_seen_it_idle(*arguments):
+        if not vars(met):
+            met.place = both.wait(DEADLINE)
+        return take(*arguments)
+
+    monkeypatch.setattr(recycling, "reinterpret", take_once_both_have_seen_it_idle)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(rb.sample, [8, 8], timeout=DEADLINE)
+    assert first["observation"].data_ptr() != second["observation"].data_ptr()
+    ids_in(first), ids_in(second)
 
 
 def overwrite(rb):
@@ -202,7 +205,7 @@ SCALARS = (
     | st.floats().map(np.float64)
     | st.integers(0, 255).map(np.uint8)
     | st.booleans().map(np.bool_)
-    | st.just(np.timedelta64(3))
+    | st.just(np.timedelta64(3, "s"))
 )
 DTYPES = torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64
 

@@ -232,7 +232,7 @@ static Outcome learn_episodes(Ring *ring, const View *view, Index *index) {
         for (uint64_t row = 0; row < rows; row++)
             slots[row] = (int64_t)(slot + row);
 
-        Gather gather = {rows, slots, 1, index->scratch, generations};
+        Gather gather = {rows, slots, 1, index->scratch, generations, 1};
         Outcome outcome = ring_read(ring, &gather, &done);
         if (outcome == DEAD_SLOT || (outcome == DONE && !done)) return OUTRUN;
         for (uint64_t row = 0; outcome == DONE && row < done; row++)
