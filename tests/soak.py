@@ -88,7 +88,7 @@ class Roles:
 
     def sampler(self, _, done):
         while True:
-            checked(self.rb.sample(1024))  # large enough for its memory to be recycled
+            checked(self.rb.sample(1024))
             done.value += 1
 
     def remote_learner(self, number, done):

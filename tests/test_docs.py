@@ -57,7 +57,7 @@ def test_troubleshooting_quotes_real_messages():
     trees = (ast.parse(path.read_text()) for path in ROOT.glob("trl_shared/**/*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     texts = "\n".join(str(node.value) for node in nodes)
-    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## With no message")[0]
+    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## Other symptoms")[0]
     quotes = re.findall(r"`(.*?)`", "".join(re.findall(r"^\|(.*?)\|", tables, re.M)))
     assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in texts] == []

@@ -7,10 +7,21 @@ import pytest
 from tests.builds import build, copy_project, run_tests
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+# Starting processes is slow under ASan, so tests that start many and add no C path are out.
+LEFT_OUT = (
+    "1024 or creator or small_ring or empty_is or (edit_is and finish) or recovered_by"
+    " or paused_append or during_a_pause or killed_append_is_whole"
+)
+STEPS = "tests/native/test_steps.py", "tests/native/test_heap_steps.py"
+SELECTIONS = {
+    "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
+    "calls": ("tests/replay/test_input.py", "tests/replay/test_samples.py", "-k", "not compile"),
+}
 
 
 @pytest.mark.slow
-def test_no_sanitizer_objects(tmp_path):
+@pytest.mark.parametrize("part", SELECTIONS)
+def test_no_sanitizer_objects(tmp_path, part):
     project = copy_project(tmp_path)
     build(project, *SANITIZERS.split(), "-O1", "-Wall", "-Wextra", "-Wconversion", "-Werror")
     # ASan must find the C++ runtime as it starts, or torch's first exception aborts.
@@ -24,15 +35,6 @@ def test_no_sanitizer_objects(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",  # CPython keeps memory until it exits
         "PYTHONMALLOC": "malloc",
     }
-    # Starting processes is slow under ASan, so tests that start many and add no C path are out.
-    left_out = "1024 or creator or small_ring or empty_is or (edit_is and finish)"
-    left_out += " or recovered_by or paused_append or during_a_pause or killed_append_is_whole"
-    selection = "tests/ring", "tests/native/test_steps.py", "-k", f"not ({left_out})"
-    inputs = (
-        "tests/replay/test_input.py",
-        "tests/replay/test_samples.py",
-        "tests/native/test_heap_steps.py",
-    )
-    result = run_tests(project, "-s", *inputs, *selection, env=environment)
+    result = run_tests(project, "-s", *SELECTIONS[part], env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr
