@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 if sys.platform != "linux":
     sys.exit(
-        f"trl_shared does not support {sys.platform}: it needs Linux's robust mutexes and futexes. "
+        f"trl_shared does not support {sys.platform}: it needs Linux's futexes and file locks. "
         "Use a Linux container, a virtual machine or WSL 2."
     )
 

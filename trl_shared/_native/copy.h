@@ -14,7 +14,7 @@ typedef struct {
 
 void copy_scattered(char *to, const char *from, size_t width, const Move *moves, size_t count);
 void copy_past_cache(char *to, const char *from, size_t bytes);
-/* Orders the copies past the cache before later stores, which C's fences do not. */
+/* Orders streaming stores with the stores before and after them, which C's fences do not. */
 void fence_copies(void);
 
 #endif

@@ -14,6 +14,7 @@ FORGOTTEN: Final[int]
 STALE: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
+OUTDATED: Final[int]
 DAMAGED: Final[int]
 
 # Counters.
@@ -39,10 +40,16 @@ FORMAT_VERSION: Final[int]
 CONTROL_BYTES: Final[int]
 
 def format(folder: bytes, /) -> int:
-    """Makes the zeroed control file in `folder` that of an empty ring."""
+    """Writes today's header to the control file in `folder`, which has zeros or format 2."""
 
 def file_system(path: bytes, /) -> int:
     """The magic number that statfs gives for `path`, or 0."""
+
+def lock_first_byte(fd: int, /) -> None:
+    """Takes a shared lock that is independent of `flock`, and lasts as long as the descriptor."""
+
+def is_first_byte_locked(fd: int, /) -> bool:
+    """Whether another descriptor has that lock."""
 
 def memory_file(name: str, /) -> int:
     """`os.memfd_create`, which conda's builds of Python lack."""
@@ -95,7 +102,7 @@ def match_batch(
 class Core:
     """One process's mappings of a ring, held until the object dies. Call `open` first.
 
-    Writes never wait; they return (outcome, value, journal), as `Reply` in ring.h explains.
+    Writes never wait; they return (outcome, value, detail), as `Reply` in ring.h explains.
     `sources` and `targets` hold an address per column, 0 for none, and may end with one more
     for the stream ids. A write takes `rows` rows of them, from row `start` on. `lease` is the
     address of a `Lease`, or 0.
@@ -136,12 +143,13 @@ class Core:
     ) -> tuple[int, int, int]: ...
     def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
     def shutdown(self) -> tuple[int, int, int]: ...
+    def reopen(self) -> tuple[int, int, int]: ...
     def evict(self, floor: int, is_queue: bool, /) -> tuple[int, int, int]: ...
     def settle(self) -> tuple[int, int, int]: ...
     def seal(self, at_least: int, /) -> int:
         """Raises the seal, and returns it."""
 
-    def revive(self) -> int: ...
+    def recover_from_reboot(self) -> None: ...
     def read(
         self,
         indices: int,
@@ -174,7 +182,6 @@ class Core:
         """Adds to a counter, and returns its new value."""
 
     def count_sample(self, rows: int, calls: int = 1, /) -> None: ...
-    def holder(self, journal: int, /) -> int: ...
     def journal_grew(self, journal: int, size: int, /) -> None: ...
     def await_finish(self, word: int, seconds: float, /) -> None: ...
     def await_goal(self, number: int, taken: bool, count: int, seconds: float, /) -> None:

@@ -106,13 +106,19 @@ static void edit_column(const Table *table, const Column *column, const Change *
                rows + row * column->width, column->width);
 }
 
+/* memcpy writes long rows with streaming stores, which could otherwise overtake the stamps. */
+static void stamp_slots(const Table *table, uint64_t word, const Change *change,
+                        const char *journal) {
+    for (uint64_t row = change->skip; row < change->rows; row++)
+        atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)], number_of(word),
+                              memory_order_relaxed);
+    fence_copies();
+}
+
 /* Safe to repeat, so a process that dies while it finishes for another loses nothing (G3).
  * The new floor tells readers of an append; only an edit needs stamps to do so (G2). */
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal) {
-    if (change->kind == EDIT)
-        for (uint64_t row = change->skip; row < change->rows; row++)
-            atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)], number_of(word),
-                                  memory_order_relaxed);
+    if (change->kind == EDIT) stamp_slots(table, word, change, journal);
     atomic_thread_fence(memory_order_release); /* Release [overwrite]. */
 
     for (size_t c = 0; c < table->count; c++) {

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 #define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
-#define FORMAT_VERSION 2
+#define FORMAT_VERSION 3
 #define MAX_JOURNALS 256
 #define CACHE_LINE 64
 
@@ -53,11 +53,13 @@ typedef struct {
     alignas(CACHE_LINE) Word change[WORDS_IN(Change)];
 } Descriptor;
 
+#define TOKEN_SHIFT 24 /* in an owner word. Format 2 had a pid there, which reads as free */
+
 typedef struct {
     alignas(CACHE_LINE) Word size; /* bytes reserved in its file */
-    Word holder;                   /* the pid that G4's error names */
-    pthread_mutex_t mutex;         /* robust: the kernel marks it when its holder dies */
-    Descriptor descriptors[2];     /* the commit word may name one, so the other is written */
+    Word owner;                    /* who holds it; owner.c explains this and the mutex */
+    pthread_mutex_t mutex;
+    Descriptor descriptors[2]; /* the commit word may name one, so the other is written */
 } Journal;
 
 typedef enum {
@@ -80,9 +82,11 @@ typedef enum { INSERTED, TAKEN, GOALS } Goal;
 
 typedef struct {
     alignas(CACHE_LINE) uint64_t magic;
-    uint64_t version, fingerprint;
+    Word version;
+    uint64_t size; /* of this struct */
     Word more_counters[ALL_COUNTERS - COUNTERS];
-    Word seal; /* 1 + the last operation, if the files on the disk are as that left them */
+    Word seal;   /* 1 + the last operation, if the files on the disk are as that left them */
+    Word tokens; /* how many have been issued */
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
@@ -116,12 +120,11 @@ typedef uint32_t Priority;
 
 /* A tagged priority holds only for one generation, or between two restarts. Otherwise the
  * default does, so a word of 0 needs no setting up and an old one no clearing. */
+static inline uint64_t stored_tag(uint64_t tag) { return tag % UINT32_MAX + 1; }
 static inline uint64_t tagged(uint64_t tag, Priority priority) {
-    return (tag + 1) << 32 | priority;
+    return stored_tag(tag) << 32 | priority;
 }
-static inline bool has_tag(uint64_t word, uint64_t tag) {
-    return word >> 32 == (uint32_t)(tag + 1);
-}
+static inline bool has_tag(uint64_t word, uint64_t tag) { return word >> 32 == stored_tag(tag); }
 
 /* A cell is one transition's place: slot * lanes + lane. */
 typedef struct {

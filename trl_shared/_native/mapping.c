@@ -8,38 +8,37 @@
 
 #define PATH_BYTES 4096
 
-static uint64_t fingerprint(void) { return sizeof(Control) << 16 | os_fingerprint(); }
-
 static Outcome failure(void) { return errno == EBADMSG || errno == ENOENT ? DAMAGED : FAILED; }
 
 /* `name` may hold one %zu, for `number`. */
+static bool join_path(char path[PATH_BYTES], const char *folder, const char *name, size_t number) {
+    char file[64];
+    snprintf(file, sizeof file, name, number);
+    if (snprintf(path, PATH_BYTES, "%s/%s", folder, file) < PATH_BYTES) return true;
+    errno = ENAMETOOLONG;
+    return false;
+}
+
 static void *map_file(const char *folder, const char *name, size_t number, size_t needed,
                       size_t length) {
-    char file[64], path[PATH_BYTES];
-    snprintf(file, sizeof file, name, number);
-    if (snprintf(path, sizeof path, "%s/%s", folder, file) < PATH_BYTES)
-        return os_map(path, needed, length);
-    errno = ENAMETOOLONG;
-    return NULL;
+    char path[PATH_BYTES];
+    return join_path(path, folder, name, number) ? os_map(path, needed, length) : NULL;
 }
 
 static Control *map_control(const char *folder) {
     return map_file(folder, "control", 0, sizeof(Control), sizeof(Control));
 }
 
-/* The file is all zeros, which is the commit word and the state of an empty ring. */
+/* Writes only the header. Zeros are the commit word and the state of an empty ring, and the other
+ * words of format 2 mean the same in format 3. The version comes last, as it completes both. */
 Outcome ring_format(const char *folder) {
     Control *control = map_control(folder);
     if (!control) return failure();
-
-    bool ready = true;
-    for (unsigned j = 0; ready && j < MAX_JOURNALS; j++)
-        ready = os_mutex_init(&control->journals[j].mutex);
     control->magic = MAGIC;
-    control->version = FORMAT_VERSION;
-    control->fingerprint = fingerprint();
+    control->size = sizeof(Control);
+    atomic_store(&control->version, FORMAT_VERSION);
     os_unmap(control, sizeof(Control));
-    return ready ? DONE : FAILED;
+    return DONE;
 }
 
 Outcome ring_open(Ring *ring, const char *folder) {
@@ -49,21 +48,27 @@ Outcome ring_open(Ring *ring, const char *folder) {
 
     const Control *control = ring->control = map_control(folder);
     if (!control) return failure();
-    if (control->magic != MAGIC || control->version > FORMAT_VERSION ||
-        control->fingerprint != fingerprint())
-        return DAMAGED;
-    for (unsigned j = 0; j < MAX_JOURNALS; j++)
-        if (!os_mutex_is_intact(&control->journals[j].mutex)) return DAMAGED;
-    return DONE;
+    uint64_t version = control->magic == MAGIC ? atomic_load(&control->version) : 0;
+    if (version == 2) return OUTDATED;
+    return version == FORMAT_VERSION && control->size == sizeof(Control) ? DONE : DAMAGED;
 }
 
-/* After a reboot, no kernel knows the mutexes' holders, and a journal's file may be shorter. */
-Outcome ring_revive(Ring *ring) {
-    for (unsigned j = 0; j < MAX_JOURNALS; j++) {
-        atomic_store(&ring->control->journals[j].size, 0);
-        if (!os_mutex_init(&ring->control->journals[j].mutex)) return FAILED;
-    }
-    return DONE;
+Outcome ring_acquire_token(Ring *ring) {
+    char path[PATH_BYTES];
+    bool has_one = join_path(path, ring->folder, "control", 0) &&
+                   token_acquire(&ring->token, path, &ring->control->tokens);
+    return has_one ? DONE : failure();
+}
+
+/* The disk may have missed the growth of a journal's file, and the latest ids that were issued.
+ * This does no harm to a ring that is in use. */
+void ring_recover_from_reboot(Ring *ring) {
+    Control *control = ring->control;
+    for (unsigned j = 0; j < MAX_JOURNALS; j++)
+        atomic_store(&control->journals[j].size, 0);
+    atomic_fetch_add(&control->tokens, 1 << 28);
+    atomic_fetch_add(&control->counters[STREAMS], (uint64_t)1 << 32);
+    atomic_fetch_add(&control->more_counters[REMOTE_WRITERS - COUNTERS], RECEIPTS);
 }
 
 static size_t priority_bytes(const Table *table) {
@@ -149,6 +154,7 @@ Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt) {
 }
 
 void ring_close(Ring *ring) {
+    token_release(&ring->token);
     Table *table = atomic_load(&ring->table);
     for (unsigned j = 0; table && j < MAX_JOURNALS; j++)
         os_unmap(atomic_load(&ring->journals[j].data), table->max_journal);

@@ -75,7 +75,7 @@ void relock(PyThreadState *thread) {
 
 static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply) {
     if (outcome == FAILED) return outcome_or_errno(outcome, ring->folder);
-    return Py_BuildValue("ikI", outcome, reply->value, reply->journal);
+    return Py_BuildValue("ikI", outcome, reply->value, reply->detail);
 }
 
 static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t start) {
@@ -158,6 +158,10 @@ static PyObject *core_shutdown(PyObject *self, PyObject *Py_UNUSED(args)) {
     return write_state(ring_of(self), &(Request){.kind = SHUTDOWN});
 }
 
+static PyObject *core_reopen(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return write_state(ring_of(self), &(Request){.kind = SHUTDOWN, .reopens = true});
+}
+
 static PyObject *core_evict(PyObject *self, PyObject *args) {
     Request request = {.kind = EVICT};
     int is_queue;
@@ -178,8 +182,9 @@ static PyObject *core_seal(PyObject *self, PyObject *args) {
     return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->seal));
 }
 
-static PyObject *core_revive(PyObject *self, PyObject *Py_UNUSED(args)) {
-    return outcome_or_errno(ring_revive(ring_of(self)), ring_of(self)->folder);
+static PyObject *core_recover_from_reboot(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ring_recover_from_reboot(ring_of(self));
+    return Py_BuildValue("");
 }
 
 static PyObject *core_read(PyObject *self, PyObject *args) {
@@ -242,12 +247,6 @@ static PyObject *core_count_sample(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "k|k", &count, &calls)) return NULL;
     count_sample(ring_of(self)->control, count, calls);
     return Py_BuildValue("");
-}
-
-static PyObject *core_holder(PyObject *self, PyObject *args) {
-    unsigned char journal;
-    if (!PyArg_ParseTuple(args, "b", &journal)) return NULL;
-    return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->journals[journal].holder));
 }
 
 static PyObject *core_journal_grew(PyObject *self, PyObject *args) {
@@ -320,6 +319,19 @@ static PyObject *file_system(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLong(os_file_system(path));
 }
 
+static PyObject *lock_first_byte(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    return os_lock_range(fd, 0, 1) ? Py_BuildValue("") : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *is_first_byte_locked(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    int64_t length = os_locked_length(fd, 0);
+    return length < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyBool_FromLong(length);
+}
+
 static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
@@ -377,17 +389,17 @@ static PyMethodDef core_methods[] = {
     {"restart", core_restart, METH_VARARGS, NULL},
     {"claim", core_claim, METH_VARARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
+    {"reopen", core_reopen, METH_NOARGS, NULL},
     {"evict", core_evict, METH_VARARGS, NULL},
     {"settle", core_settle, METH_NOARGS, NULL},
     {"seal", core_seal, METH_VARARGS, NULL},
-    {"revive", core_revive, METH_NOARGS, NULL},
+    {"recover_from_reboot", core_recover_from_reboot, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
     {"draw", core_draw, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
     {"count_sample", core_count_sample, METH_VARARGS, NULL},
-    {"holder", core_holder, METH_VARARGS, NULL},
     {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
     {"await_finish", core_await_finish, METH_VARARGS, NULL},
     {"await_goal", core_await_goal, METH_VARARGS, NULL},
@@ -409,6 +421,8 @@ static PyType_Spec core_spec = {
 static PyMethodDef functions[] = {
     {"format", format, METH_VARARGS, NULL},
     {"file_system", file_system, METH_VARARGS, NULL},
+    {"lock_first_byte", lock_first_byte, METH_VARARGS, NULL},
+    {"is_first_byte_locked", is_first_byte_locked, METH_VARARGS, NULL},
     {"memory_file", memory_file, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
@@ -446,6 +460,7 @@ static const struct {
     {"STALE", STALE},
     {"SHUT_DOWN", SHUT_DOWN},
     {"DEAD_SLOT", DEAD_SLOT},
+    {"OUTDATED", OUTDATED},
     {"DAMAGED", DAMAGED},
     {"STREAMS", STREAMS},
     {"SEEDS", SEEDS},
@@ -469,7 +484,8 @@ static const struct {
 };
 
 PyMODINIT_FUNC PyInit_core(void) {
-    if (!os_init()) return PyErr_SetFromErrno(PyExc_OSError);
+    os_init();
+    if (!tokens_init()) return PyErr_SetFromErrno(PyExc_OSError);
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
 

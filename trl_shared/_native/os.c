@@ -1,5 +1,5 @@
 #ifndef __linux__
-#error "trl_shared supports only Linux: it needs robust mutexes and futexes."
+#error "trl_shared supports only Linux: it needs futexes and open file description locks."
 #endif
 
 #define _GNU_SOURCE 1
@@ -18,8 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static uint64_t pid; /* cached: getpid is a system call, and every write records it */
-static pthread_mutex_t pristine;
+static pthread_mutexattr_t robust;
 
 #define HUGE_PAGE ((size_t)2 << 20)
 #ifndef MADV_COLLAPSE
@@ -58,8 +57,16 @@ void os_prefer_huge_pages(int fd, size_t offset, size_t length) {
     munmap(start, length);
 }
 
+int os_open(const char *path) { return open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW); }
+
+void os_close(int fd) {
+    int error = errno;
+    close(fd);
+    errno = error;
+}
+
 void *os_map(const char *path, size_t needed, size_t length) {
-    int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    int fd = os_open(path);
     if (fd < 0) return NULL;
 
     struct stat file;
@@ -70,9 +77,7 @@ void *os_map(const char *path, size_t needed, size_t length) {
         else
             errno = EBADMSG;
     }
-    int error = errno;
-    close(fd);
-    errno = error;
+    os_close(fd);
     return address == MAP_FAILED ? NULL : address;
 }
 
@@ -102,41 +107,27 @@ uint32_t os_file_system(const char *path) {
     return statfs(path, &system) == 0 ? (uint32_t)system.f_type : 0;
 }
 
-bool os_mutex_init(pthread_mutex_t *mutex) {
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    errno = pthread_mutex_init(mutex, &attributes);
-    pthread_mutexattr_destroy(&attributes);
-    return errno == 0;
+bool os_lock_range(int fd, uint64_t start, uint64_t length) {
+    struct flock range = {.l_type = F_RDLCK, .l_start = (off_t)start, .l_len = (off_t)length};
+    return fcntl(fd, F_OFD_SETLK, &range) == 0;
 }
 
-/* G9: glibc aborts on some values of a mutex's kind. */
-bool os_mutex_is_intact(const pthread_mutex_t *mutex) {
-#ifdef __GLIBC__
-    return mutex->__data.__kind == pristine.__data.__kind;
-#else
-    return mutex != NULL;
-#endif
+int64_t os_locked_length(int fd, uint64_t byte) {
+    struct flock range = {.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
+    if (fcntl(fd, F_OFD_GETLK, &range) != 0) return -1;
+    if (range.l_type == F_UNLCK) return 0;
+    return range.l_len ? range.l_len : 1; /* 0 stands for a lock up to the file's end */
 }
 
-/* Nobody ever blocks on a mutex. If a thread dies while locking, the kernel frees the mutex
- * when the holder has that thread's id, as a thread of another PID namespace can. */
-bool os_mutex_try(pthread_mutex_t *mutex) {
-    int result = pthread_mutex_trylock(mutex);
-    if (result == EOWNERDEAD) result = pthread_mutex_consistent(mutex);
-    return result == 0;
+bool os_mutex_reset_and_lock(pthread_mutex_t *mutex) {
+    return pthread_mutex_init(mutex, &robust) == 0 && pthread_mutex_trylock(mutex) == 0;
 }
 
 void os_mutex_unlock(pthread_mutex_t *mutex) { pthread_mutex_unlock(mutex); }
 
-uint64_t os_fingerprint(void) {
-#ifdef __GLIBC__
-    return sizeof(pthread_mutex_t) << 1 | 1;
-#else
-    return sizeof(pthread_mutex_t) << 1;
-#endif
+/* glibc's mutex starts with its futex. musl's starts with its type, which never has that bit. */
+bool os_mutex_owner_died(pthread_mutex_t *mutex) {
+    return atomic_load((_Atomic uint32_t *)mutex) & FUTEX_OWNER_DIED;
 }
 
 /* Returns early on a signal, so that the caller can answer Ctrl-C (G8). */
@@ -161,12 +152,10 @@ bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument) {
     return errno == 0;
 }
 
-static void remember_pid(void) { pid = (uint64_t)getpid(); }
-
-bool os_init(void) {
-    remember_pid();
-    errno = pthread_atfork(NULL, NULL, remember_pid);
-    return errno == 0 && os_mutex_init(&pristine);
+void os_init(void) {
+    pthread_mutexattr_init(&robust);
+    pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
 }
 
-uint64_t os_pid(void) { return pid; }
+uint32_t os_pid(void) { return (uint32_t)getpid(); }

@@ -24,13 +24,20 @@ uint32_t os_file_system(const char *path);
 /* Only tries. `offset` is a multiple of 2 MiB. */
 void os_prefer_huge_pages(int fd, size_t offset, size_t length);
 
-bool os_mutex_init(pthread_mutex_t *mutex);
-bool os_mutex_is_intact(const pthread_mutex_t *mutex);
-/* Succeeds if the mutex is free or its holder is dead. */
-bool os_mutex_try(pthread_mutex_t *mutex);
+/* For reading and writing. A descriptor, or -1. */
+int os_open(const char *path);
+/* Keeps errno. */
+void os_close(int fd);
+/* A shared lock, which lasts until every copy of the descriptor is closed. */
+bool os_lock_range(int fd, uint64_t start, uint64_t length);
+/* The length of another descriptor's lock on that byte, or 0 for none, or -1. */
+int64_t os_locked_length(int fd, uint64_t byte);
+
+/* Makes it a robust mutex, whatever its bytes were. False where there are no such mutexes. */
+bool os_mutex_reset_and_lock(pthread_mutex_t *mutex);
 void os_mutex_unlock(pthread_mutex_t *mutex);
-/* Differs between builds that cannot share a mutex. */
-uint64_t os_fingerprint(void);
+/* Whether the kernel has marked it. It does not mark every one whose owner has died. */
+bool os_mutex_owner_died(pthread_mutex_t *mutex);
 
 void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
@@ -38,7 +45,7 @@ void os_wake_all(_Atomic uint32_t *word);
 /* The thread takes no signals but those of its own faults. */
 bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument);
 
-bool os_init(void);
-uint64_t os_pid(void);
+void os_init(void);
+uint32_t os_pid(void);
 
 #endif

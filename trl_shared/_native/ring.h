@@ -5,6 +5,7 @@
  *   [reuse]       a journal or descriptor is rewritten only after its status is withdrawn;
  *   [overwrite]   the ring is written only after the commit and the stamps that announce it;
  *   [finished]    an operation's rows are in the ring before its status is withdrawn;
+ *   [held]        a journal's holder is done with it before the next one has it;
  *   [mapped]      a mapping is complete before another thread of this process sees it.
  * Operations with no order given are sequentially consistent.
  */
@@ -16,6 +17,7 @@
 
 #include "layout.h"
 #include "os.h"
+#include "owner.h"
 
 /* A point between two steps of the protocol. Tests define it to stop a process there. */
 #ifndef STEP
@@ -36,6 +38,7 @@ typedef enum {
     STALE,      /* the rows point to a chunk of the heap that is being freed */
     SHUT_DOWN,
     DEAD_SLOT,
+    OUTDATED, /* the control file has an earlier format; it can be read, but not written */
     DAMAGED,
     FAILED, /* see errno */
 } Outcome;
@@ -64,6 +67,7 @@ typedef struct {
 typedef struct {
     char *folder;
     Control *control;
+    Token token;
     _Atomic(Table *) table;      /* NULL until the columns are mapped */
     _Atomic(Receipt *) receipts; /* NULL until one is needed */
     Mapping journals[MAX_JOURNALS];
@@ -112,16 +116,18 @@ typedef struct {
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
     uint64_t inserted;       /* RESTART: the new count */
     uint64_t taken;          /* RESTART: the new count. CLAIM: what to add to it */
+    bool reopens;            /* SHUTDOWN: undo it instead */
 } Request;
 
 #define NO_BOUND UINT64_MAX
 
 /* DONE: `value` is an append's first ticket, an edit's count of rows already overwritten, or an
  * eviction's count of rows.
- * BLOCKED: `value` is the operation to wait for. NEEDS_ROOM: `value` is the bytes to reserve. */
+ * BLOCKED: `value` is the operation to wait for, and `detail` the pid of its writer.
+ * NEEDS_ROOM: `value` is the bytes to reserve, and `detail` the journal. */
 typedef struct {
     uint64_t value;
-    unsigned journal;
+    uint32_t detail;
 } Reply;
 
 typedef struct {
@@ -155,7 +161,8 @@ static inline void count_sample(Control *control, uint64_t transitions, uint64_t
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
 Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
-Outcome ring_revive(Ring *ring);
+Outcome ring_acquire_token(Ring *ring);
+void ring_recover_from_reboot(Ring *ring);
 void ring_close(Ring *ring);
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
 Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);

@@ -80,27 +80,31 @@ static Outcome recover(Ring *ring, unsigned j) {
 }
 
 /* G4: only the kernel's word that the holder is dead lets another thread have its journal. */
-static Outcome take_journal(Ring *ring, unsigned j) {
-    Journal *journal = &ring->control->journals[j];
-    if (!os_mutex_try(&journal->mutex)) return BLOCKED;
-    atomic_store_explicit(&journal->holder, os_pid(), memory_order_relaxed);
+static Outcome take_journal(Ring *ring, unsigned j, Reply *reply) {
+    Outcome outcome = atomic_load(&ring->token.number) ? DONE : ring_acquire_token(ring);
+    if (outcome != DONE) return outcome;
 
-    Outcome outcome = recover(ring, j);
-    if (outcome != DONE) os_mutex_unlock(&journal->mutex);
+    Journal *journal = &ring->control->journals[j];
+    Attempt attempt = journal_acquire(journal, &ring->token, &reply->detail);
+    if (attempt != ACQUIRED) return attempt == BUSY ? BLOCKED : FAILED;
+
+    outcome = recover(ring, j);
+    if (outcome != DONE) journal_release(journal);
     return outcome;
 }
 
 /* The one that this handle had last, which is still in its core's cache. Or else the lowest free
  * one, so that there are only as many files as writes have ever overlapped. */
-static Outcome take_any_journal(Ring *ring, unsigned *taken) {
-    *taken = atomic_load_explicit(&ring->last_journal, memory_order_relaxed);
-    Outcome outcome = *taken ? take_journal(ring, *taken) : BLOCKED;
+static Outcome take_any_journal(Ring *ring, unsigned *taken, Reply *reply) {
+    *taken = atomic_load(&ring->last_journal);
+    Outcome outcome = *taken ? take_journal(ring, *taken, reply) : BLOCKED;
     if (outcome != BLOCKED) return outcome;
 
     for (unsigned j = 0; j < MAX_JOURNALS; j++) {
-        if ((outcome = take_journal(ring, j)) == BLOCKED) continue;
-        atomic_store_explicit(&ring->last_journal, j, memory_order_relaxed);
+        if ((outcome = take_journal(ring, j, reply)) == BLOCKED) continue;
+        /* G2: readers must scan a journal before another thread of this handle can go to it. */
         raise_to(&ring->control->journals_used, j + 1);
+        atomic_store_explicit(&ring->last_journal, j, memory_order_release);
         *taken = j;
         return outcome;
     }
@@ -166,12 +170,13 @@ static Outcome plan_eviction(const Request *request, State *state, Change *chang
 
 static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
     *state = view->state;
-    if (state->shut_down && request->kind != CLAIM && request->kind != EVICT) return SHUT_DOWN;
+    bool is_allowed = request->kind == CLAIM || request->kind == EVICT || request->reopens;
+    if (state->shut_down && !is_allowed) return SHUT_DOWN;
     switch (request->kind) {
     case APPEND: return plan_append(view->table, request, state, change);
     case EDIT: return plan_edit(request, state, change);
     case RESTART: plan_restart(view->table, request, state); break;
-    case SHUTDOWN: state->shut_down = 1; break;
+    case SHUTDOWN: state->shut_down = !request->reopens; break;
     case EVICT: return plan_eviction(request, state, change);
     case CLAIM:
         state->taken += request->taken;
@@ -213,10 +218,10 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
 /* G3: an operation whose writer is dead is finished on the spot. */
 static Outcome see_finished(Ring *ring, const Pending *other, Reply *reply) {
     unsigned j = journal_of(other->word);
-    Outcome outcome = take_journal(ring, j);
-    if (outcome == DONE) os_mutex_unlock(&ring->control->journals[j].mutex);
+    Outcome outcome = take_journal(ring, j, reply);
+    if (outcome == DONE) journal_release(&ring->control->journals[j]);
     if (outcome == BLOCKED && !is_pending(ring->control, other->word)) outcome = DONE;
-    *reply = (Reply){.value = other->word, .journal = j};
+    reply->value = other->word;
     return outcome;
 }
 
@@ -352,7 +357,7 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, Rep
         const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
         change.bytes = journal_bytes(table, request);
         if (change.bytes > atomic_load(&ring->control->journals[j].size)) {
-            *reply = (Reply){.value = change.bytes, .journal = j};
+            *reply = (Reply){.value = change.bytes, .detail = j};
             return NEEDS_ROOM;
         }
         char *journal;
@@ -376,12 +381,12 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, Rep
 Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
     unsigned j;
     *reply = (Reply){0};
-    Outcome outcome = take_any_journal(ring, &j);
+    Outcome outcome = take_any_journal(ring, &j, reply);
     if (outcome != DONE) return outcome;
     STEP("locked");
 
     outcome = write_through(ring, j, request, reply);
-    os_mutex_unlock(&ring->control->journals[j].mutex);
+    journal_release(&ring->control->journals[j]);
     return outcome == REPEATED ? DONE : outcome;
 }
 
