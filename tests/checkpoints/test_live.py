@@ -31,7 +31,7 @@ from trl_shared import (
     load,
 )
 from trl_shared.replay.checkpoints import source
-from trl_shared.replay.checkpoints.methods import opened
+from trl_shared.replay.checkpoints.methods import read_checkpoint
 from trl_shared.replay.checkpoints.restoring import restore
 from trl_shared.ring.deadline import Deadline
 
@@ -264,8 +264,10 @@ def test_interrupted_load_of_a_queue_skips_no_later_row(tmp_path, monkeypatch):
     rb.sample(5)
     rb.dumps(tmp_path)
     monkeypatch.setattr(source, "STEP_BYTES", 1)
-    with opened(tmp_path, True, Deadline(None)) as saved, pytest.raises(ZeroDivisionError):
-        restore(rb._rows, saved, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        read_checkpoint(
+            tmp_path, True, Deadline(None), lambda saved: restore(rb._rows, saved, lambda *_: 1 / 0)
+        )
     rb.extend(batch([20]))
     assert [ids_in(rows) for rows in rb] == [[5], [20]]
 

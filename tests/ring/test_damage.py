@@ -5,13 +5,9 @@ import json
 import os
 import random
 
-import numpy as np
 import pytest
 
-from tests.ring.draws import stored_priorities
 from tests.ring.rows import append, edit, make_ring, read, reopen
-from trl_shared.ring.duplicate import duplicate
-from trl_shared.ring.limits import NO_LIMIT
 
 FILES = [
     *("control", "meta.json", "schema.json", "limit.json", "journal-0"),
@@ -62,24 +58,9 @@ def test_record_that_is_no_object(folder, text):
 
 def test_newer_format_says_to_upgrade(folder):
     record = json.loads((folder / "meta.json").read_text())
-    (folder / "meta.json").write_text(json.dumps(record | {"format": 3}))
+    (folder / "meta.json").write_text(json.dumps(record | {"format": 99}))
     with pytest.raises(OSError, match="upgrade trl_shared"):
         use()
-
-
-def test_format_1_opens_whole(folder):
-    record = json.loads((folder / "meta.json").read_text())
-    (folder / "meta.json").write_text(json.dumps(record | {"format": 1}))
-    for pattern in ("limit.json", "columns-*/edited", "columns-*/priorities"):
-        next(folder.glob(pattern)).unlink()
-    control = np.memmap(folder / "control", np.uint64)
-    control[1] = 1
-    control[[302, 303, 318, 319]] = 0  # words of the first journal's descriptors that were spare
-    for ring in (reopen("ring"), duplicate(reopen("ring"))):
-        assert (ring.schema.capacity, ring.limit) == (1000, NO_LIMIT)
-        append(ring, [1000, 1001])
-        assert stored_priorities(ring) == [1] * 1000
-        assert read(ring, range(1, 999))[1].tolist()[-3:] == [997, 998, 999]
 
 
 def test_random_words_in_the_control_file_crash_nothing(folder, processes):

@@ -45,11 +45,12 @@ def test_files_of_another_user_are_not_trusted():
         reopen("run")
 
 
-def test_nothing_listens_and_a_handle_keeps_one_descriptor():
+def test_nothing_listens_and_a_writer_keeps_two_descriptors():
     def descriptors():
         return {entry.name: os.readlink(entry) for entry in os.scandir("/proc/self/fd")}
 
     before = descriptors()
     ring = make_ring(8)
     append(ring, [1])
-    assert set(descriptors().values()) - set(before.values()) == {str(ring.segment.path)}
+    kept = {str(ring.segment.path), str(ring.segment.path / "control")}
+    assert set(descriptors().values()) - set(before.values()) == kept

@@ -65,7 +65,7 @@ def summary(folder: Path) -> dict[str, Any]:
 def _of_ring(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     check_version(folder, record, core.FORMAT_VERSION)
     settings, native = Settings.checked(**record["settings"]), core.Core()
-    if native.open(os.fsencode(folder)) != core.DONE:
+    if native.open(os.fsencode(folder)) not in (core.DONE, core.OUTDATED):
         raise damaged(folder, "the control file")
     state, limit = State._make(native.state()), files.read_limit(folder, settings)
     schema = (files.read_schema(folder, settings) or (None,))[0]

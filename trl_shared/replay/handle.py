@@ -12,7 +12,7 @@ import torch
 from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from torchrl.data.replay_buffers import ConsumingSampler
 
-from trl_shared.replay import support
+from trl_shared.replay import support, torch_save
 from trl_shared.replay.checkpoints import handles
 from trl_shared.replay.checkpoints.methods import Checkpointed
 from trl_shared.replay.checkpoints.source import Source
@@ -114,6 +114,14 @@ class Handle(Checkpointed, ReplayBuffer):
     def _initialize_prioritized_sampler(self) -> None:
         # The constructor's last step. TorchRL's would reset every process's priorities.
         self._join(self._rows.ring, self._sampler)
+        self._resume()
+
+    def _resume(self) -> None:
+        """The state that a run changes comes from the checkpoint, and settings from the script."""
+        state, self._storage._resumed = self._storage._resumed, None
+        if state:
+            kept = "exponents", "batch_size" * (self._batch_size is not None)
+            handles.apply(self, {key: value for key, value in state.items() if key not in kept})
 
     def _join(self, ring: AnyRing, sampler: Any) -> None:
         """Checks this handle's settings, then tells the ring those that bind all (G5)."""
@@ -163,6 +171,7 @@ class Handle(Checkpointed, ReplayBuffer):
         previous = super().set_storage(storage, collate_fn)
         self._writer.register_storage(storage)
         self.set_rng(self._rng)
+        self._resume()
         return previous
 
     def set_rng(self, generator: torch.Generator | None) -> None:
@@ -232,12 +241,19 @@ class Handle(Checkpointed, ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in self.__dict__.items() if name not in _LOCAL}
+        is_saved = self._rng is not None and torch_save.is_in_torch_save()
+        if is_saved and torch_save.holds_rows(self._rows.ring):
+            return state | {"_rng": self._rng}  # the copy goes on where this one is
         return state | {"_rng": self._seed()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._storage._buffers.add(self)
-        self._become_copy(state["_rng"])
+        if isinstance(rng := state["_rng"], torch.Generator):
+            self._become_copy(None)
+            self.set_rng(rng)
+        else:
+            self._become_copy(rng)
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         self.synchronize()

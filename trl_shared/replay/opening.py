@@ -1,14 +1,28 @@
-"""From a constructor's keywords to its ring."""
+"""From a constructor's keywords to its ring: found, resumed from a checkpoint, or new."""
 
+import contextlib
 import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from trl_shared._threads import on_one_thread
+from trl_shared.replay.checkpoints import stores
+from trl_shared.replay.checkpoints.methods import read_checkpoint
+from trl_shared.replay.checkpoints.restoring import restore
+from trl_shared.replay.checkpoints.source import Progress, Source, quietly
+from trl_shared.replay.rows import Rows
 from trl_shared.replay.values import as_key
-from trl_shared.ring.limits import Limit
+from trl_shared.ring.deadline import Deadline
+from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
+from trl_shared.shm.file_lock import run_locked
+from trl_shared.shm.segment import lock_for, lock_on_disk
+
+_Path = str | os.PathLike[str]
 
 
 def settings_of(
@@ -28,20 +42,81 @@ def settings_of(
     return Settings.checked(max_size, ndim, keys, heap_size)
 
 
-def open_ring(
-    settings: Settings,
-    name: str | None,
-    path: str | os.PathLike[str] | None,
-    scratch_dir: str | os.PathLike[str] | None,
-    force: bool,
-    defaults: dict[str, Any] | None = None,
-    limit: Limit | None = None,
-) -> Ring:
-    if name is not None and scratch_dir is not None:
-        raise ValueError(
-            "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
-            "TRL_SHARED_DIR to move named ones"
-        )
-    if path is not None and (name is not None or scratch_dir is not None):
-        raise ValueError("a buffer with a path has no name and no scratch_dir; leave them out")
-    return Ring.open(settings, name, scratch_dir, defaults, limit, path, force)
+@dataclass
+class Opener:
+    """The keywords that say where a buffer is, and what to do if it is there or missing."""
+
+    name: str | None = None
+    path: _Path | None = None
+    scratch_dir: _Path | None = None
+    force: bool = False
+    exclusive: bool = False
+    resume_from: _Path | None = None
+    timeout: float | None = None
+    source: Source | None = None  # a checkpoint that the caller has opened, to fill a new ring
+    progress: Progress = quietly
+
+    def __post_init__(self) -> None:
+        if self.name is not None and self.scratch_dir is not None:
+            raise ValueError(
+                "scratch_dir is for unnamed buffers, as attach(name) could not find one there; set "
+                "TRL_SHARED_DIR to move named ones"
+            )
+        if self.path is not None and (self.name is not None or self.scratch_dir is not None):
+            raise ValueError("a buffer with a path has no name and no scratch_dir; leave them out")
+        if not isinstance(self.resume_from, str | os.PathLike | None):
+            raise TypeError(
+                f"resume_from must be the path that dumps() is given, not {self.resume_from!r}"
+            )
+        self._deadline = Deadline(self.timeout)
+        self.resumed: dict[str, Any] = {}  # the saver's handle state, if `open` has resumed
+
+    def open(
+        self, settings: Settings, defaults: dict[str, Any] | None = None, limit: Limit | None = None
+    ) -> Ring:
+        def find_or_create() -> Ring:
+            return Ring.open(
+                *(settings, self.name, self.scratch_dir, defaults, limit, self.path),
+                force=self.force,
+                exclusive=self.exclusive,
+                fill=self._fill,
+            )
+
+        if lock := self._lock():
+            ring = run_locked(lock, self._deadline.nap, "loading this buffer", find_or_create)
+        else:
+            ring = find_or_create()
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(ring.close)
+            if limit is not None:
+                ring.require_limit(limit)
+            if self.resume_from is not None:
+                ring.reopen()
+            on_error.pop_all()
+        if not ring.is_creator:  # another process published its ring first
+            self.resumed = {}
+        return ring
+
+    def _lock(self) -> Path | None:
+        """A process with no `resume_from` waits for a loader too, or its empty ring would win."""
+        if self.source or (self.name is None and self.path is None):
+            return None
+        lock = lock_for(self.name) if self.name is not None else lock_on_disk(str(self.path))
+        return lock if self.resume_from is not None or lock.exists() else None
+
+    def _fill(self, ring: Ring) -> None:
+        def resume(source: Source) -> None:
+            fill_new_ring(ring, source)
+            self.resumed = source.handle
+
+        if self.source:
+            fill_new_ring(ring, self.source, self.progress)
+        elif self.resume_from is not None and stores.was_ever_saved(Path(self.resume_from)):
+            read_checkpoint(self.resume_from, True, self._deadline, resume)
+
+
+def fill_new_ring(ring: Ring, source: Source, progress: Progress = quietly) -> None:
+    """A ring that has no limit yet gets the checkpoint's, since its first rows fix one."""
+    if ring.limit is None and (source.layout or source.limit != NO_LIMIT):
+        ring.offer_limit(Limit.checked(ring.settings, **asdict(source.limit)))
+    on_one_thread(lambda: restore(Rows(ring), source, progress))

@@ -45,6 +45,8 @@ class Rows:
     """Methods that take addresses are kept from torch.compile, which frees a tensor as soon as
     it sees no further use of it."""
 
+    loading_thread: int | None = None  # the one that is replacing the rows through this handle
+
     def __init__(self, ring: AnyRing) -> None:
         self.ring = ring
         self.labelled = False  # whether a TensorDict buffer uses this handle
@@ -52,7 +54,7 @@ class Rows:
         self._models: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_layout": None, "_models": {}}
+        return {**self.__dict__, "_layout": None, "_models": {}, "loading_thread": None}
 
     def close(self) -> None:
         self.ring.close()

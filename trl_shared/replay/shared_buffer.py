@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from trl_shared.replay.layout import LABELS
-from trl_shared.replay.opening import open_ring, settings_of
+from trl_shared.replay.opening import Opener, settings_of
 from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
@@ -61,6 +61,9 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         compress: Any = None,
         heap_size: int | None = None,
         force: bool = False,
+        exclusive: bool = False,
+        resume_from: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
         fields: _Fields | None = None,
@@ -76,20 +79,19 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
         settings = settings_of(max_size, ndim, compress, heap_size, device)
-
-        def storage(name: str | None, path: Any, limit: Limit | None) -> SharedStorage:
-            ring = open_ring(settings, name, path, scratch_dir, force, defaults, limit)
-            return SharedStorage._on(ring)
+        where = name, path, scratch_dir, force, exclusive, resume_from, timeout
+        opener = Opener(*where, *kwargs.pop("_checkpoint", ()))
 
         # A name or path outlives this call, so it is made once every keyword has passed (G5).
-        self._build(storage(None, None, None), fields, kwargs)
-        if name is None and path is None:
+        trial = Ring.open(settings, parent=scratch_dir, defaults=defaults)
+        self._build(SharedStorage._on(trial), fields, kwargs)
+        if name is None and path is None and resume_from is None and opener.source is None:
             return
-        limit = self._rows.ring.limit or NO_LIMIT
         defaults |= {"priority_key": self.priority_key, "reduction": self._source()[1]}
         with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
-            named = on_error.enter_context(contextlib.closing(storage(name, path, limit)))
-            named._rows.ring.require_limit(limit)
+            ring = opener.open(settings, defaults, trial.limit or NO_LIMIT)
+            on_error.callback(ring.close)
+            (named := SharedStorage._on(ring))._resumed = opener.resumed
             self.set_storage(named, self._collate_fn)
             self._take_defaults(fields, kwargs)
             on_error.pop_all()
@@ -155,7 +157,7 @@ def attach(
         raise TypeError("attach() needs the name that the buffer was made with, or else its path")
 
     def find() -> Segment:
-        return Segment.find(cast(str, name)) if path is None else Segment.on_disk(path)
+        return Segment.find(cast(str, name)) if path is None else Segment.find_on_disk(path)
 
     segment = Deadline(0 if timeout is None else timeout).retry(find, FileNotFoundError)
     return buffer_on(Ring(segment, readonly, force=force), fields, **kwargs)

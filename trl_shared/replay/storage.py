@@ -14,12 +14,12 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
 from trl_shared._threads import on_one_thread
-from trl_shared.replay import _compat, edits, indexing
+from trl_shared.replay import _compat, edits, indexing, torch_save
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.adoption import adopt, adopt_at_construction
 from trl_shared.replay.checkpoints.methods import Checkpointed
 from trl_shared.replay.layout import Form
-from trl_shared.replay.opening import open_ring, settings_of
+from trl_shared.replay.opening import Opener, settings_of
 from trl_shared.replay.rows import Rows
 from trl_shared.ring.base import AnyRing
 from trl_shared.ring.duplicate import duplicate
@@ -43,6 +43,11 @@ class SharedStorage(Checkpointed, TensorStorage):
         path: opens the buffer in this folder, or creates it. It may be on a disk and larger than
             memory, and lasts until you remove it.
         force: open it even though a power cut may have torn its rows.
+        exclusive: raise `FileExistsError` if the name or the path is taken.
+        resume_from: the folder that `dumps` saves to. If there is no buffer of this name or path,
+            that checkpoint is loaded, or if nothing was ever saved there, the buffer starts empty.
+            One that the last run shut down becomes writable again.
+        timeout: seconds to wait for another process that is loading this buffer.
         compress: keys whose tensors are stored compressed, with no loss.
         heap_size: the bytes that text and compressed values may take before the oldest rows go.
             By default all that compressed values could need, 4 KiB per transition for text, and
@@ -64,6 +69,7 @@ class SharedStorage(Checkpointed, TensorStorage):
     device = CPU
     shared_init = True  # tells collectors that workers may make the first write
     _compilable = False
+    _resumed: dict[str, Any] | None = None  # a checkpoint's handle state, for the first buffer
 
     # TensorStorage's constructor and pickling are skipped: they make locks that a killed
     # process could hold.
@@ -77,6 +83,9 @@ class SharedStorage(Checkpointed, TensorStorage):
         compress: Any = None,
         heap_size: int | None = None,
         force: bool = False,
+        exclusive: bool = False,
+        resume_from: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
         existsok: bool = False,
@@ -85,7 +94,9 @@ class SharedStorage(Checkpointed, TensorStorage):
         auto_cleanup: bool | None = None,
     ) -> None:
         settings = settings_of(max_size, ndim, compress, heap_size, device)
-        self._use(Rows(open_ring(settings, name, path, scratch_dir, force)))
+        opener = Opener(name, path, scratch_dir, force, exclusive, resume_from, timeout)
+        self._use(Rows(opener.open(settings)))
+        self._resumed = opener.resumed
 
     @classmethod
     def _on(cls, ring: AnyRing) -> "SharedStorage":
@@ -288,7 +299,11 @@ class SharedStorage(Checkpointed, TensorStorage):
         return {CPU}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_generator": None, "_buffers": None}
+        state = {**self.__dict__, "_generator": None, "_buffers": None, "_resumed": None}
+        if torch_save.is_in_torch_save():
+            state["_rows"] = rows = copy.copy(self._rows)
+            rows.ring = torch_save.saved_form(rows.ring)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _buffers=weakref.WeakSet())

@@ -1,5 +1,7 @@
 """One process's mappings of a ring: opening it, its limit and schema, and its counts."""
 
+import contextlib
+import errno
 import os
 from abc import abstractmethod
 from collections.abc import Callable
@@ -8,18 +10,16 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from trl_shared._native import core
-from trl_shared.ring import disk, files, gate
+from trl_shared.ring import disk, files, gate, migration
 from trl_shared.ring.base import BUFFER, AnyRing
-from trl_shared.ring.errors import (
-    ShutDown,
-    closed_handle,
-)
+from trl_shared.ring.errors import ShutDown, closed_handle
 from trl_shared.ring.heap import Heap
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.state import State
 from trl_shared.ring.streams import Streams
-from trl_shared.shm.records import damaged
+from trl_shared.shm.folder import RECORD
+from trl_shared.shm.records import damaged, removed
 from trl_shared.shm.segment import Furnish, Segment
 
 _Self = TypeVar("_Self", bound="Attached")
@@ -45,7 +45,7 @@ class Attached(AnyRing):
         self.readonly = readonly
         self.settings = files.read_settings(segment)
         self._creator = os.getpid() if segment.is_new else None
-        self.id = segment.id
+        self.id, self.is_on_disk = segment.id, segment.is_kept
         self.name, self.defaults = segment.name, segment.record["defaults"]
         self._schema: Schema | None = None
         self._capacity = self._piece_rows = self._lanes = 0
@@ -54,13 +54,21 @@ class Attached(AnyRing):
         self._has_receipts = False
         self.heap: Heap | None = None  # known with the schema
         self.native = core.Core()
-        if self.native.open(os.fsencode(segment.path)) != core.DONE:
-            raise damaged(segment.path, "the control file, or another C library made it")
+        try:
+            self._map_control(force)
+        except BaseException:
+            segment.close()
+            raise
+
+    def _map_control(self, force: bool) -> None:
+        segment = self.segment
+        if (outcome := self.native.open(os.fsencode(segment.path))) == core.OUTDATED:
+            migration.migrate(segment)
+        elif outcome != core.DONE:
+            raise self.damaged("the control file")
         if segment.is_kept:
-            disk.join(segment.path, self.native, force)
-            if segment.is_new:
-                self.persist()
-            segment.when_last.append(self._persist_at)
+            disk.join(segment.folder, self.native, force)
+            segment.folder.call_when_last(self._persist_at)
 
     @classmethod
     def open(
@@ -72,26 +80,34 @@ class Attached(AnyRing):
         limit: Limit | None = None,
         path: str | os.PathLike[str] | None = None,
         force: bool = False,
+        exclusive: bool = False,
+        fill: Callable[[_Self], object] = bool,
     ) -> _Self:
         """Opens the ring of that name or path, or makes one. `defaults` are for whoever attaches.
 
         With no `limit`, one that exists keeps its own, and a new one can still be given one.
+        `fill` gets a new ring before any other process can find it.
         """
         furnish = partial(files.furnish, BUFFER, settings, limit, defaults or {})
+
+        def fill_new(segment: Segment) -> None:
+            with contextlib.closing(cls(segment)) as ring:
+                fill(ring)
+                ring.persist()
+
         if path is not None:
-            ring = cls(Segment.on_disk(path, partial(_furnish_on_disk, furnish)), force=force)
+            furnish = partial(_furnish_on_disk, furnish)
+            segment = Segment.find_or_create_on_disk(path, furnish, fill_new)
         elif name is not None:
-            ring = cls(Segment.find_or_create(name, furnish))
+            segment = Segment.find_or_create(name, furnish, fill_new)
         else:
-            return cls(Segment.create(furnish, parent))
-        if ring.settings != settings:
-            ring.close()
-            raise ValueError(
-                f"the buffer {name or str(path)!r} has {ring.settings}, not {settings}; pass the "
-                "same settings, use trl_shared.attach, or to start anew, trl_shared.unlink(name) "
-                "or another path"
-            )
-        return ring
+            segment = Segment.create(furnish, parent, fill_new)
+        try:
+            _check_wanted(segment, settings, exclusive, name or str(path))
+        except BaseException:
+            segment.close()
+            raise
+        return cls(segment, force=force)
 
     def close(self) -> None:
         # A call in another thread keeps its own reference, and so its mappings.
@@ -137,22 +153,22 @@ class Attached(AnyRing):
             has_rows = self.state().cursor > 0  # first, as rows come only after a schema
             if found := files.read_schema(self.segment.path, self.settings):
                 schema, columns = found
-                files.upgrade(self.segment, schema, columns)
                 if self.limit is None:
-                    raise damaged(self.segment.path, "its limit is missing")
+                    raise self.damaged("its limit is missing")
                 sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
                 if self.native.bind(os.fsencode(columns), *sizes, schema.widths) != core.DONE:
-                    raise damaged(columns, "a column is missing or cut short")
+                    raise self.damaged("a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
                 self._lanes, self.columns = schema.lane_count, columns
                 self.heap = Heap(columns, self.settings, schema) if schema.coded else None
                 self._schema = schema  # last, as other threads go by it
             elif has_rows:
-                raise damaged(self.segment.path, "it has rows but no schema")
+                raise self.damaged("it has rows but no schema")
         return self._schema
 
     def damaged(self, what: str) -> OSError:
-        return damaged(self.segment.path, what)
+        path = self.segment.path
+        return damaged(path, what) if (path / RECORD).exists() else removed(path)
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         self.check_writable()
@@ -184,6 +200,21 @@ class Attached(AnyRing):
 
     def count_sample(self, transitions: int) -> None:
         self.native.count_sample(transitions)
+
+
+def _check_wanted(segment: Segment, settings: Settings, exclusive: bool, target: str) -> None:
+    if exclusive and not segment.is_new:
+        raise FileExistsError(
+            errno.EEXIST,
+            "a buffer is there already, perhaps another job's; use another name or path, or remove "
+            "it with trl-shared rm",
+            target,
+        )
+    if (stored := files.read_settings(segment.of_kind(BUFFER))) != settings:
+        raise ValueError(
+            f"the buffer {target!r} has {stored}, not {settings}; pass the same settings, use "
+            "trl_shared.attach, or to start anew, trl_shared.unlink(name) or another path"
+        )
 
 
 def _furnish_on_disk(furnish: Furnish, folder: Path) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class AnyRing(ABC):
     defaults: dict[str, Any]  # for whoever attaches
     transport: str
     is_local = False  # one ring, in memory that this process maps
+    is_on_disk = False
     is_unlimited = False  # known to be, that is; quicker than `limit`
     columns: Path | None = None  # their folder, if local
 

@@ -6,14 +6,14 @@ next write breaks the seal on the disk before it changes anything else there.
 
 import errno
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.ring.deadline import PATIENCE, Deadline
+from trl_shared.shm.durable import sync, sync_tree
+from trl_shared.shm.folder import Folder
 from trl_shared.shm.records import read_record, write_record
-from trl_shared.shm.syncs import sync, sync_tree
-from trl_shared.shm.turns import turn
 
 _BOOT = "boot.json"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -25,8 +25,7 @@ def _present(folder: Path) -> dict[str, Any]:
 
 
 def mark_present(folder: Path) -> None:
-    draft = folder / f"{_BOOT}.new"
-    draft.unlink(missing_ok=True)
+    draft = folder / f"{_BOOT}.{secrets.token_hex(8)}"
     write_record(draft, _present(folder))
     sync(draft)
     os.replace(draft, folder / _BOOT)
@@ -39,23 +38,23 @@ def persist(folder: Path, native: core.Core, operation: int) -> None:
     sync(folder / "control")
 
 
-def join(folder: Path, native: core.Core, force: bool) -> None:
-    """The first process since a reboot checks the seal, and clears what the last boot's left."""
-    if read_record(folder / _BOOT) == _present(folder):
-        return
-    with turn(folder / "lock", Deadline(PATIENCE).nap, "opening this buffer"):
-        if read_record(folder / _BOOT) == _present(folder):
-            return
-        if native.seal(0) != native.state()[0] + 1 and not force:
+def join(folder: Folder, native: core.Core, force: bool) -> None:
+    """The first process since a reboot checks the seal, and repairs what the disk may have missed.
+
+    Containers can have boot ids of their own, so a ring that others are using has had no reboot.
+    """
+    # The seal is read first: a racing process breaks it only after the two steps below.
+    is_sealed = native.seal(0) == native.state()[0] + 1
+    is_live = folder.is_in_use_elsewhere()
+    if read_record(folder.path / _BOOT) != _present(folder.path) and not is_live:
+        if not (is_sealed or force):
             raise OSError(
                 errno.EUCLEAN,
                 "this buffer was written after its last flush(), and the machine has restarted or "
                 "the folder was copied since, so rows may be torn; load a checkpoint, or pass "
                 "force=True to open it as it is",
-                str(folder.parent.parent),
+                str(folder.path.parent.parent),
             )
-        native.revive()
-        # Remote clients may still have ids that the disk never heard of.
-        native.count(core.STREAMS, 1 << 32)
-        native.count(core.REMOTE_WRITERS, core.RECEIPTS)
-        mark_present(folder)
+        native.recover_from_reboot()
+        mark_present(folder.path)
+    folder.mark_in_use()

@@ -31,7 +31,7 @@ class ShutDown(RuntimeError):
     def __init__(
         self,
         message: str = "the buffer has been shut down: no more rows can be written or waited for, "
-        "but those it holds can still be read",
+        "but those it holds can still be read. A later run can reopen it with resume_from=",
     ) -> None:
         super().__init__(message)
 

@@ -40,7 +40,7 @@ def read_settings(segment: Segment) -> Settings:
     record = segment.record
     check_version(segment.path, record, core.FORMAT_VERSION)
     try:
-        if record["format"] not in (1, core.FORMAT_VERSION) or type(record["defaults"]) is not dict:
+        if record["format"] not in (2, core.FORMAT_VERSION) or type(record["defaults"]) is not dict:
             raise ValueError("unknown format")
         return Settings.checked(**record["settings"])
     except (KeyError, TypeError, ValueError) as error:
@@ -101,14 +101,6 @@ def read_schema(segment: Path, settings: Settings) -> tuple[Schema, Path] | None
         return Schema.from_record(record, settings), _column_folder(segment, record)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(segment / _SCHEMA, repr(error)) from None
-
-
-def upgrade(segment: Segment, schema: Schema, columns: Path) -> None:
-    """Format 1 lacks three files. Its other bytes mean the same, as do zeros in those files."""
-    if segment.record["format"] == 1:
-        sizes = schema.files()
-        reserve(columns, {name: sizes[name] for name in ("edited", "priorities")})
-        publish_limit(segment.path, NO_LIMIT)
 
 
 def reserve_receipts(segment: Path) -> None:

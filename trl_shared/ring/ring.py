@@ -149,7 +149,7 @@ class Ring(Attached):
     @staticmethod
     def _persist_at(path: Path) -> None:
         with contextlib.closing(Ring(Segment(path))) as ring:
-            ring.segment.when_last.clear()
+            ring.segment.folder.call_when_last(None)
             ring.persist()
 
     def evict(self, floor: int) -> bool:
@@ -214,6 +214,17 @@ class Ring(Attached):
         except ShutDown:
             return
 
+    def reopen(self) -> None:
+        """Undoes the last run's shutdown, if there was one."""
+        is_reopened = self.segment.folder.run_alone(
+            lambda: bool(self.state().shut_down), lambda: self._commit(self.native.reopen, (), None)
+        )
+        if not is_reopened:
+            raise ShutDown(
+                "the buffer has been shut down, and a handle of that run is still open; close it "
+                "or end its process (trl-shared info lists them), and then resume"
+            )
+
     def _commit(
         self, attempt: Callable[..., _Reply], arguments: tuple[Any, ...], timeout: float | None
     ) -> int:
@@ -222,32 +233,32 @@ class Ring(Attached):
             self.check_writable()
         deadline = None
         while True:
-            outcome, value, journal = attempt(*arguments)
+            outcome, value, detail = attempt(*arguments)
             if outcome == core.DONE:
                 return value
             deadline = deadline or Deadline(clock.PATIENCE if timeout is None else timeout)
             if outcome == core.BLOCKED:
-                self._wait_for_writer(value, journal, deadline)
+                self._wait_for_writer(value, detail, deadline)
             elif outcome == core.OUTRUN:
                 if not deadline.nap():
                     raise edits_outrun(deadline.timeout)
             elif outcome == core.NEEDS_ROOM:
-                size = files.grow_journal(self.segment.path, journal, value)
-                self.native.journal_grew(journal, size)
+                size = files.grow_journal(self.segment.path, detail, value)
+                self.native.journal_grew(detail, size)
             elif outcome == core.UNBOUND:
                 self.require_schema()
             else:
                 raise self.error(outcome)
 
-    def _wait_for_writer(self, operation: int, journal: int, deadline: Deadline) -> None:
+    def _wait_for_writer(self, operation: int, pid: int, deadline: Deadline) -> None:
         if not (nap := deadline.nap()):
             cause = "is copying to the same slots" if operation else "and others hold every journal"
             raise TimeoutError(
-                f"could not write within {deadline.timeout:g} s: process "
-                f"{self.native.holder(journal)} {cause}. If it is paused, resume it or kill it"
+                f"could not write within {float(deadline.timeout or 0):g} s: process {pid} "
+                f"{cause}. If it is paused, resume it or kill it"
             )
         with Notice(self.segment.path, deadline.waited()) as notice:
-            notice.post(self.native.holder(journal))
+            notice.post(pid)
             self.native.await_finish(operation, nap)
 
     # Reads

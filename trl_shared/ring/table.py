@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,22 +16,25 @@ from trl_shared.ring import packed
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import Schema, Settings
+from trl_shared.shm.durable import rename_if_free, write_folder
+from trl_shared.shm.file_lock import run_locked
 from trl_shared.shm.folder import RECORD
 from trl_shared.shm.records import check_version, open_own, read_record, write_record
 from trl_shared.shm.room import reserve
 from trl_shared.shm.segment import Segment, lock_for
-from trl_shared.shm.syncs import sync, sync_tree
-from trl_shared.shm.turns import turn
 
 KIND = "dataset"
 VERSION = 1
 _ROWS = "rows"
 _NAPS = 2
 
+_T = TypeVar("_T")
+
 
 class Table(NamedTuple):
     schema: Schema
     columns: list[Bytes]  # each of the shape (rows, width)
+    loader: str | None = None  # the fingerprint of the function that made it
 
 
 def mapped(folder: Path, record: dict[str, Any]) -> Table:
@@ -51,7 +54,7 @@ def mapped(folder: Path, record: dict[str, Any]) -> Table:
         np.frombuffer(data, np.uint8, size, offset).reshape(schema.capacity, width)
         for size, offset, width in zip(sizes, offsets, schema.widths, strict=False)
     ]
-    return Table(schema, columns)
+    return Table(schema, columns, record.get("loader"))
 
 
 def damaged(folder: Path, cause: object) -> OSError:
@@ -65,31 +68,32 @@ def in_memory(load: Callable[[], Table], name: str | None, deadline: Deadline) -
         return Segment.create(partial(_furnish, load()))
     with contextlib.suppress(FileNotFoundError):
         return Segment.find(name)
-    with _alone(lock_for(name), deadline):
+
+    def create() -> Segment:
         return Segment.find_or_create(name, lambda folder: _furnish(load(), folder))
+
+    return _alone(lock_for(name), deadline, create)
 
 
 def on_disk(load: Callable[[], Table], path: Path, deadline: Deadline) -> bool:
     """The same for a folder, which appears whole. Returns whether this call made it."""
     if (path / RECORD).exists():
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.trl_shared-draft")
-    with _alone(draft.with_suffix(".trl_shared-lock"), deadline):
+
+    def create() -> bool:
         if (path / RECORD).exists():
             return False
         if path.exists() and os.listdir(path):
             raise FileExistsError(errno.EEXIST, "this folder holds other files; use another", path)
-        remove(draft)  # that of a loader which died
-        try:
-            draft.mkdir(0o700)
-            write_record(draft / RECORD, _furnish(load(), draft))
-            sync_tree(draft)
-            draft.rename(path)
-        finally:
-            remove(draft)
-    sync(path.parent)
-    return True
+        table = load()
+        return write_folder(
+            path.with_name(f".{path.name}.trl_shared-draft"),
+            lambda draft: write_record(draft / RECORD, _furnish(table, draft)),
+            lambda draft: rename_if_free(draft, path),
+        )
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return _alone(path.with_name(f".{path.name}.trl_shared-lock"), deadline, create)
 
 
 def read_own(folder: Path) -> dict[str, Any] | None:
@@ -108,8 +112,8 @@ def remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def _alone(lock: Path, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
-    return turn(lock, partial(deadline.nap, _NAPS), "loading this dataset")
+def _alone(lock: Path, deadline: Deadline, work: Callable[[], _T]) -> _T:
+    return run_locked(lock, partial(deadline.nap, _NAPS), "loading this dataset", work)
 
 
 def _furnish(table: Table, folder: Path) -> dict[str, Any]:
@@ -120,8 +124,8 @@ def _furnish(table: Table, folder: Path) -> dict[str, Any]:
             file.seek(offset)
             file.write(column.data)
         os.fchmod(file.fileno(), 0o400)
-    schema = table.schema.to_record()
-    return {"kind": KIND, "format": VERSION, "id": secrets.token_hex(16), "schema": schema}
+    record = {"kind": KIND, "format": VERSION, "id": secrets.token_hex(16)}
+    return record | {"schema": table.schema.to_record(), "loader": table.loader}
 
 
 def _places(schema: Schema) -> tuple[list[int], list[int]]:

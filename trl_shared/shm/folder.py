@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from trl_shared._native import core
 from trl_shared.shm.exits import at_exit
 from trl_shared.shm.records import open_own
 
@@ -22,23 +23,23 @@ RECORD = "meta.json"
 KEPT = "trl_shared-buffer"  # a folder in one of this name stays until its owner removes it
 
 _PATIENCE = 10.0  # seconds for another process to finish removing a folder
+_BRIEF_HOLD = 1.0  # seconds for those that only look at a folder to let go of it
 
 
 class Folder:
     """A hold on a folder. A forked child shares the lock, and so holds the folder too."""
 
     def __init__(self, path: Path) -> None:
-        fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _lock_shared(fd, path)
-        except BaseException:
-            os.close(fd)
-            raise
         self.path = path
-        self.when_last: list[Callable[[Path], None]] = []  # run by a kept folder's last holder
-        self._finalizer = weakref.finalize(self, _release, fd, path, self.when_last)
-        self._finalizer.atexit = False  # children may outlast atexit; see _release_all
+        self._hold = hold = _Hold(path)
+        weakref.finalize(self, hold.release).atexit = False  # see _release_all
         _held.add(self)
+        try:
+            hold.fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
+            _lock_shared(hold.fd, path)
+        except BaseException:
+            hold.close()
+            raise
 
     @classmethod
     def make(cls, path: Path) -> "Folder":
@@ -58,9 +59,61 @@ class Folder:
         return True
 
     def release(self) -> None:
-        # Calling the finalizer itself would do nothing once the interpreter is exiting.
-        if detached := self._finalizer.detach():
-            _release(*detached[2])
+        self._hold.release()
+
+    def call_when_last(self, callback: Callable[[Path], None] | None) -> None:
+        """For a kept folder: `release` calls it if no other hold is left."""
+        self._hold.when_last = callback
+
+    def run_alone(self, is_needed: Callable[[], bool], work: Callable[[], object]) -> bool:
+        """Runs `work` while this is the only hold. False if it is needed and other holds stay.
+
+        A failed try gives up the shared lock, so of several racing callers one gets through.
+        """
+        end = time.monotonic() + _BRIEF_HOLD
+        try:
+            while is_needed():
+                if try_lock(self._hold.fd, fcntl.LOCK_EX):
+                    if is_needed():
+                        work()
+                    break
+                if time.monotonic() > end:
+                    return False
+                time.sleep(0.005)
+            return True
+        finally:
+            _lock_shared(self._hold.fd, self.path)
+
+    def mark_in_use(self) -> None:
+        """Tells this hold from those of processes that are still checking the folder's files."""
+        core.lock_first_byte(self._hold.fd)
+
+    def is_in_use_elsewhere(self) -> bool:
+        return core.is_first_byte_locked(self._hold.fd)
+
+
+class _Hold:
+    """What a `Folder` leaves to its finalizer. Releasing it twice is harmless."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.fd = path, -1
+        self.when_last: Callable[[Path], None] | None = None
+
+    def close(self) -> bool:
+        # Neither another thread nor a signal handler can run before the next call.
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+        return fd >= 0
+
+    def release(self) -> None:
+        if not self.close():
+            return
+        if not is_kept(self.path):
+            return remove_if_unneeded(self.path)
+        with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
+            if self.when_last and not is_held(self.path):
+                self.when_last(self.path)
 
 
 def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
@@ -74,7 +127,7 @@ def _lock_shared(fd: int, path: Path) -> None:
     deadline = time.monotonic() + _PATIENCE
     while not try_lock(fd, fcntl.LOCK_SH):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"a paused process is removing {str(path)!r}; resume or end it")
+            raise TimeoutError(f"a paused process has locked {str(path)!r}; resume or end it")
         time.sleep(0.001)
     if not os.path.samestat(os.fstat(fd), os.stat(path)):
         raise FileNotFoundError(f"{str(path)!r} was removed")
@@ -109,10 +162,14 @@ def remove_if_unneeded(path: Path) -> None:
             locked = try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
             if locked and not is_published(path):
                 (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
+                # Twice, as a thread whose handle was closed under it may yet add a file.
+                shutil.rmtree(path, ignore_errors=True)
                 shutil.rmtree(path)
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a fork in another thread may share the lock
-            os.close(fd)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # a fork in another thread may share the lock
+            finally:
+                os.close(fd)
 
 
 def is_held(path: Path) -> bool:
@@ -120,17 +177,10 @@ def is_held(path: Path) -> bool:
     try:
         return not try_lock(fd, fcntl.LOCK_EX)
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)
-        os.close(fd)
-
-
-def _release(fd: int, path: Path, when_last: list[Callable[[Path], None]]) -> None:
-    os.close(fd)
-    if not is_kept(path):
-        return remove_if_unneeded(path)
-    with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
-        if when_last and not is_held(path):
-            when_last[0](path)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        finally:
+            os.close(fd)
 
 
 _held: weakref.WeakSet[Folder] = weakref.WeakSet()
@@ -138,5 +188,6 @@ _held: weakref.WeakSet[Folder] = weakref.WeakSet()
 
 @at_exit
 def _release_all() -> None:
+    """Not from `atexit`, which children may outlast."""
     for folder in list(_held):
         folder.release()

@@ -18,6 +18,16 @@ def damaged(path: Path, what: str) -> OSError:
     )
 
 
+def removed(path: Path) -> OSError:
+    return FileNotFoundError(
+        errno.ENOENT,
+        "the buffer's files are damaged: they were removed while it was in use, as systemd's "
+        "RemoveIPC does at logout; save what this process can still read with dumps(), and make a "
+        "new buffer",
+        str(path),
+    )
+
+
 def check_version(path: Path, record: dict[str, Any], ours: int) -> None:
     if isinstance(version := record.get("format"), int) and version > ours:
         raise OSError(

@@ -9,15 +9,14 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.shm.durable import rename_if_free, write_folder
 from trl_shared.shm.folder import KEPT, RECORD, Folder, is_kept, sweep
-from trl_shared.shm.records import damaged, read_record, write_record
-from trl_shared.shm.syncs import sync, sync_tree
+from trl_shared.shm.records import damaged, read_record, removed, write_record
 
 MAX_NAME_BYTES = 200
 
@@ -35,6 +34,8 @@ _NETWORK_FILE_SYSTEMS = {
 
 # Writes a new segment's files, and returns its record.
 Furnish = Callable[[Path], dict[str, Any]]
+# Gets a new segment before anyone else can find it, with a hold of its own.
+Fill = Callable[["Segment"], object]
 
 _pinned: dict[Path, Folder] = {}
 os.register_at_fork(after_in_child=_pinned.clear)
@@ -46,22 +47,29 @@ class Segment:
     def __init__(self, path: Path, *, is_new: bool = False) -> None:
         _check_local(path)
         try:
-            self._folder = Folder(path)
+            self.folder = Folder(path)
             self.record = read_record(path / RECORD)
         except FileNotFoundError:
             raise FileNotFoundError(
                 errno.ENOENT,
-                "this buffer is gone, or is on another machine. An unnamed buffer ends with its "
-                "last user; give it a name to keep it. Other machines need trl_shared.rpc.connect",
+                "this buffer is gone, or is on another machine. A pickle only refers to a buffer, "
+                "and an unnamed one ends with its last user; save the rows with rb.dumps(path), or "
+                "give it a name. Other machines need trl_shared.rpc.connect",
                 str(path),
             ) from None
         self.path = path
         self.is_new = is_new
 
     @classmethod
-    def create(cls, furnish: Furnish, parent: str | os.PathLike[str] | None = None) -> "Segment":
+    def create(
+        cls, furnish: Furnish, parent: str | os.PathLike[str] | None = None, fill: Fill = bool
+    ) -> "Segment":
         folder = _furnished(furnish, _root() if parent is None else Path(parent).resolve(), None)
-        return cls(folder.path, is_new=True)
+        try:
+            fill(cls(folder.path, is_new=True))
+            return cls(folder.path, is_new=True)
+        finally:
+            folder.release()
 
     @classmethod
     def find(cls, name: str) -> "Segment":
@@ -75,10 +83,7 @@ class Segment:
                     raise damaged(_link(name), "its folder is missing") from None
 
     @classmethod
-    def find_or_create(
-        cls, name: str, furnish: Furnish, fill: Callable[["Segment"], object] = bool
-    ) -> "Segment":
-        """`fill` gets a new segment before anyone can find it, and has a hold of its own."""
+    def find_or_create(cls, name: str, furnish: Furnish, fill: Fill = bool) -> "Segment":
         link = _link(name)
         while True:
             try:
@@ -93,25 +98,28 @@ class Segment:
                 folder.release()
 
     @classmethod
-    def on_disk(cls, parent: str | os.PathLike[str], furnish: Furnish | None = None) -> "Segment":
-        """The one that is kept in `parent`. With `furnish`, it is made if it is not there."""
+    def find_on_disk(cls, parent: str | os.PathLike[str]) -> "Segment":
+        return cls(kept_in(parent))
+
+    @classmethod
+    def find_or_create_on_disk(
+        cls, parent: str | os.PathLike[str], furnish: Furnish, fill: Fill = bool
+    ) -> "Segment":
         home = Path(parent).resolve() / KEPT
-        if home.exists() or furnish is None:
-            return cls(kept_in(parent))
-        home.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{KEPT}-", dir=home.parent) as scratch:
-            draft = _furnished(furnish, Path(scratch, KEPT), None)
+
+        def write(draft: Path) -> None:
+            folder = _furnished(furnish, draft / KEPT, None)
             try:
-                sync_tree(draft.path.parent)
-                os.rename(draft.path.parent, home)
-                sync(home.parent)
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # a rival's is there
-                    raise
+                fill(cls(folder.path, is_new=True))
             finally:
-                draft.release()
-        path = kept_in(parent)
-        return cls(path, is_new=path.name == draft.path.name)
+                folder.release()
+
+        is_new = False
+        if not home.exists():
+            home.parent.mkdir(0o700, parents=True, exist_ok=True)
+            prefix = home.with_name(f".{KEPT}-")
+            is_new = write_folder(prefix, write, lambda draft: rename_if_free(draft / KEPT, home))
+        return cls(kept_in(parent), is_new=is_new)
 
     @property
     def is_kept(self) -> bool:
@@ -123,10 +131,6 @@ class Segment:
         if not self.is_kept:
             return self.path.name
         return f"{self.path.name}-{os.stat(self.path).st_ino}"
-
-    @property
-    def when_last(self) -> list[Callable[[Path], None]]:
-        return self._folder.when_last
 
     @property
     def name(self) -> str | None:
@@ -149,10 +153,22 @@ class Segment:
         return kind if isinstance(kind, str) else ""
 
     def close(self) -> None:
-        self._folder.release()
+        self.folder.release()
+
+    def remove(self) -> None:
+        """Undoes the creation of one that has a name or is on a disk."""
+        if self.is_kept:
+            remove_kept(self.path)
+        elif self.name is not None:
+            unlink(self.name)
+
+    def check_present(self) -> None:
+        if not (self.path / RECORD).exists():
+            raise removed(self.path) from None
 
     def pin(self) -> None:
         """Nobody can tell when a pickle will be opened, so its maker holds on until it ends."""
+        self.check_present()
         if self.name is None and not self.is_kept and self.path not in _pinned:
             _pinned[self.path] = Folder(self.path)
 
@@ -205,8 +221,12 @@ def folder_of(name: str) -> Path:
 def lock_for(name: str) -> Path:
     """The file on which the makers of a name may take turns."""
     link = _link(name)
-    link.parent.mkdir(0o700, parents=True, exist_ok=True)
     return link.with_name(f"{_prefix()}lock-{name}")
+
+
+def lock_on_disk(parent: str | os.PathLike[str]) -> Path:
+    """The same for the makers of a segment in `parent`."""
+    return Path(parent).resolve() / f".{KEPT}.lock"
 
 
 def unlink(name: str) -> None:

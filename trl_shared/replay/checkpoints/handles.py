@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trl_shared.replay.checkpoints.samplers import describe_sampler
 from trl_shared.replay.samplers.indexed import IndexedSampler
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 
@@ -18,6 +19,7 @@ def state_of(buffer: Any) -> bytes:
         "batch_size": buffer._batch_size and int(buffer._batch_size),
         "rng": None if rng is None else rng.get_state(),
         "transform": _saved(buffer._transform.state_dict()),
+        "sampler_settings": describe_sampler(sampler),
     }
     if isinstance(sampler, SharedPrioritizedSampler):
         state["exponents"] = [getattr(sampler, name) for name in EXPONENTS]
@@ -27,7 +29,10 @@ def state_of(buffer: Any) -> bytes:
 
 
 def parsed(data: bytes) -> dict[str, Any]:
-    return dict(_loaded(data) or {}) if data else {}
+    state = dict(_loaded(data) or {}) if data else {}
+    if state and not state.keys() & {"sampler_settings", "sampler", "exponents"}:
+        state["sampler"] = "SharedSliceSampler", None  # of which release 0.1 saved nothing
+    return state
 
 
 def apply(buffer: Any, state: dict[str, Any]) -> None:
@@ -38,7 +43,7 @@ def apply(buffer: Any, state: dict[str, Any]) -> None:
     if isinstance(sampler, SharedPrioritizedSampler) and "exponents" in state:
         sampler.alpha, sampler.beta, sampler._eps = state["exponents"]
     kind, saved = state.get("sampler", (None, None))
-    if kind == type(sampler).__name__ and (found := _loaded(saved)):
+    if kind == type(sampler).__name__ and saved is not None and (found := _loaded(saved)):
         sampler.load_state_dict(found)
         buffer._epoch_restarts = buffer._rows.ring.state().restarts
     if "transform" in state and len(buffer._transform) and (found := _loaded(state["transform"])):

@@ -1,23 +1,21 @@
 """Makes a new buffer from a checkpoint."""
 
 import contextlib
-import errno
 from dataclasses import asdict
+from functools import partial
 from typing import Any, cast
 
 from torchrl.data import ReplayBuffer
 
-from trl_shared._threads import on_one_thread
 from trl_shared.replay.checkpoints import handles
-from trl_shared.replay.checkpoints.methods import PathLike, opened
-from trl_shared.replay.checkpoints.restoring import restore
+from trl_shared.replay.checkpoints.methods import PathLike, read_checkpoint
+from trl_shared.replay.checkpoints.samplers import build_sampler
 from trl_shared.replay.checkpoints.source import Progress, Source, quietly
 from trl_shared.replay.priority_values import REDUCTIONS
 from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Settings
-from trl_shared.shm.segment import remove_kept, unlink
 
 _LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
 _OF_STORAGE = {
@@ -26,6 +24,7 @@ _OF_STORAGE = {
     *WITHOUT_EFFECT,
     "_reduction",
     "device",
+    "exclusive",
     "force",
     "name",
     "path",
@@ -50,8 +49,8 @@ def load(
         buffer_path: a folder for the new buffer, as `SharedReplayBuffer`'s `path`.
         timeout: seconds to wait for another process that is saving or loading `path`.
         kwargs: `SharedReplayBuffer`'s. The checkpoint gives the storage's, the limit, the batch
-            size and the generator, unless you do. A sampler keeps its own settings; a transform
-            gets its saved state. With a smaller `max_size`, the newest rows are kept.
+            size, the sampler and the generator, unless you do. A transform gets its saved state.
+            With a smaller `max_size`, the newest rows are kept.
 
     Example:
         >>> import tempfile, trl_shared
@@ -68,20 +67,17 @@ def load(
 
 
 def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:
-    with opened(path, True, deadline) as source, contextlib.ExitStack() as on_error:
-        options = _options(source, given)
-        is_plain = source.layout and getattr(source.layout.root, "kind", None) != "tensordict"
-        own = {key: options.pop(key) for key in options.keys() - _OF_STORAGE if is_plain}
-        buffer = on_error.enter_context(SharedReplayBuffer(**options))
-        ring = cast(Ring, buffer._rows.ring)
-        if not ring.is_creator:
-            message = "a buffer is there already; remove it, or replace its rows with loads(path)"
-            raise FileExistsError(errno.EEXIST, message, str(given["name"] or given["path"]))
-        if ring.name is not None:
-            on_error.callback(unlink, ring.name)
-        elif ring.segment.is_kept:
-            on_error.callback(remove_kept, ring.segment.path)
-        on_one_thread(lambda: restore(buffer._rows, source, progress))
+    return read_checkpoint(path, True, deadline, partial(_new_buffer, progress, given))
+
+
+def _new_buffer(progress: Progress, given: dict[str, Any], source: Source) -> Any:
+    options = _options(source, given | {"exclusive": True})
+    is_plain = source.layout and getattr(source.layout.root, "kind", None) != "tensordict"
+    own = {key: options.pop(key) for key in options.keys() - _OF_STORAGE if is_plain}
+    with contextlib.ExitStack() as on_error:
+        buffer = SharedReplayBuffer(**options, _checkpoint=(source, progress))
+        on_error.callback(buffer.close)
+        on_error.callback(cast(Ring, buffer._rows.ring).segment.remove)
         if is_plain:
             buffer._rows.labelled = False
             buffer = ReplayBuffer(storage=buffer.storage, **own)
@@ -104,4 +100,7 @@ def _options(source: Source, given: dict[str, Any]) -> dict[str, Any]:
         limit = source.limit
         values = limit.samples_per_insert, limit.min_size or None, limit.tolerance
         options |= zip(_LIMITS, (*values, 1 if limit.queue_size else None), strict=True)
-    return options | given
+    options |= given
+    if options.get("sampler") is None and not options.get("consume_after_n_samples"):
+        options["sampler"] = build_sampler(source.handle)
+    return options

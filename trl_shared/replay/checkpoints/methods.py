@@ -1,10 +1,10 @@
 """`dumps`, `loads` and their twins for state dicts, for a buffer and for a bare storage."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from trl_shared._threads import on_one_thread
 from trl_shared.replay.checkpoints import reading, stock, stores
@@ -18,6 +18,8 @@ from trl_shared.ring.deadline import Deadline
 PathLike = str | os.PathLike[str]
 
 _KEY = "trl_shared"
+
+_T = TypeVar("_T")
 
 
 class Checkpointed:
@@ -41,16 +43,31 @@ class Checkpointed:
 
     def _dump(self, path: PathLike, deadline: Deadline, progress: Progress) -> None:
         self._rows.ring.state()  # refuses a closed handle
-        with stores.replacing(Path(path).absolute(), deadline) as store:
+        self._check_not_loading()
+
+        def write(store: stores.Store) -> None:
             save(self._rows, store, *self._own_state(), progress)
+
+        stores.replace(Path(path).absolute(), deadline, write)
+
+    def _check_not_loading(self) -> None:
+        if self._rows.loading_thread == threading.get_ident():
+            raise RuntimeError(
+                "this call has interrupted a load, so it would save only part of the rows; the "
+                "checkpoint that is being loaded is still whole, so skip the save"
+            )
 
     def loads(self, path: PathLike, *, timeout: float | None = None) -> None:
         """Replaces the rows, for every process, by those that this or a stock buffer saved.
 
         A checkpoint that is damaged, or has other keys, is refused with nothing changed.
         """
-        with opened(path, self._rows.labelled, Deadline(timeout)) as source:
-            self._restore(source)
+        rows = self._rows
+        try:
+            rows.loading_thread = threading.get_ident()
+            read_checkpoint(path, rows.labelled, Deadline(timeout), self._restore)
+        finally:
+            rows.loading_thread = None
 
     def _restore(self, source: Source) -> None:
         on_one_thread(lambda: restore(self._rows, source))
@@ -62,25 +79,37 @@ class Checkpointed:
 
     def state_dict(self) -> dict[str, Any]:
         """What `dumps` would write, as tensors of bytes."""
+        self._check_not_loading()
         save(self._rows, store := stores.InMemory(), *self._own_state())
         return {_KEY: store.tensors()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `loads`."""
-        if _KEY in state_dict:
-            return self._restore(reading.open_own(stores.InMemory(state_dict[_KEY])))
-        problem = "this is not what a buffer's state_dict() returned; pass all of that"
-        if "_writer" not in state_dict:
-            raise KeyError(problem)
+        rows = self._rows
         try:
-            source = stock.open_state_dict(state_dict, self._rows.labelled)
-        except KeyError as error:
-            raise KeyError(f"{problem} ({error})") from None
-        self._restore(source)
+            rows.loading_thread = threading.get_ident()
+            self._restore(_open_state_dict(state_dict, rows.labelled))
+        finally:
+            rows.loading_thread = None
 
 
-@contextlib.contextmanager
-def opened(path: PathLike, labelled: bool, deadline: Deadline) -> Iterator[Source]:
-    with stores.opening(Path(path).absolute(), deadline) as store:
+def _open_state_dict(state: dict[str, Any], labelled: bool) -> Source:
+    if _KEY in state:
+        return reading.open_own(stores.InMemory(state[_KEY]))
+    problem = "this is not what a buffer's state_dict() returned; pass all of that"
+    if "_writer" not in state:
+        raise KeyError(problem)
+    try:
+        return stock.open_state_dict(state, labelled)
+    except KeyError as error:
+        raise KeyError(f"{problem} ({error})") from None
+
+
+def read_checkpoint(
+    path: PathLike, labelled: bool, deadline: Deadline, use: Callable[[Source], _T]
+) -> _T:
+    def open_and_use(store: stores.InFolder) -> _T:
         is_own = (store.folder / stores.MANIFEST).exists()
-        yield reading.open_own(store) if is_own else stock.open_folder(store, labelled)
+        return use(reading.open_own(store) if is_own else stock.open_folder(store, labelled))
+
+    return stores.read(Path(path).absolute(), deadline, open_and_use)

@@ -54,6 +54,12 @@ def open_folder(store: InFolder, labelled: bool) -> Source:
             if masses.size < record["len"]:
                 raise ValueError("its priorities are cut short")
             _add_priorities(source, _json(root / "sampler/sampler_metadata.json"), masses.take)
+        elif (drop_last := root / "sampler/drop_last.memmap").exists():
+            keywords = {"drop_last": any(drop_last.read_bytes())}
+            source.handle["sampler_settings"] = {
+                "kind": "without replacement",
+                "keywords": keywords,
+            }
         if (root / "rng_state").exists():
             source.handle["rng"] = load_memmap(root / "rng_state")["rng_state"].clone()
         if (root / "transform.t").exists():

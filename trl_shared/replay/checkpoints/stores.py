@@ -3,18 +3,17 @@
 import contextlib
 import errno
 import os
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.packed import Bytes
-from trl_shared.shm.syncs import sync, sync_tree
-from trl_shared.shm.turns import turn
+from trl_shared.shm.durable import discard, rename_if_free, sync, write_folder
+from trl_shared.shm.file_lock import run_locked
 
 MANIFEST = "trl_shared.json"
 STOCK_MANIFEST = "storage_metadata.json"
@@ -22,6 +21,9 @@ STOCK_MANIFEST = "storage_metadata.json"
 _CURRENT, _NEXT, _PREVIOUS = "storage", ".storage.trl_shared-new", ".storage.trl_shared-old"
 _WRITE_BACK = 8 << 20
 _LOCK = ".trl_shared-lock"
+_STOCK_RECORD = "buffer_metadata.json"
+
+_T = TypeVar("_T")
 
 
 class Store(ABC):
@@ -50,6 +52,7 @@ class InFolder(Store):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._identity = _identity(folder)
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -61,7 +64,9 @@ class InFolder(Store):
 
     def append(self, name: str, data: Any) -> None:
         if not (path := self.folder / name).exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            # Never the draft itself: another saver may have removed it, with the files so far.
+            for parent in reversed(PurePosixPath(name).parents[:-1]):
+                (self.folder / parent).mkdir(exist_ok=True)
         with open(path, "ab") as file:
             start = file.tell()
             if (start + file.write(data)) // _WRITE_BACK > start // _WRITE_BACK:
@@ -79,7 +84,15 @@ class InFolder(Store):
     def read(self, name: str, offset: int, into: Bytes) -> int:
         with open(self._path(name), "rb") as file:
             file.seek(offset)
-            return file.readinto(into.data)
+            count = file.readinto(into.data)
+        self.check_unchanged()
+        return count
+
+    def check_unchanged(self) -> None:
+        """G2 where the folder could not be locked: no row mixes two checkpoints' files."""
+        if _identity(self.folder) != self._identity:
+            message = "this checkpoint was replaced while it was being read; load it again"
+            raise OSError(errno.ESTALE, message, str(self)) from None
 
 
 class InMemory(Store):
@@ -108,48 +121,75 @@ class InMemory(Store):
         return len(part)
 
 
-@contextlib.contextmanager
-def replacing(path: Path, deadline: Deadline) -> Iterator[InFolder]:
-    """A folder that takes the place of `path`'s checkpoint once it is whole and on the disk."""
-    current, draft, previous = path / _CURRENT, path / _NEXT, path / _PREVIOUS
-    path.mkdir(parents=True, exist_ok=True)
-    with _alone(path, deadline):
-        is_foreign = current.exists() and os.listdir(current) and not _is_checkpoint(current)
-        if is_foreign or current.is_symlink():
+def replace(path: Path, deadline: Deadline, write: Callable[[InFolder], None]) -> None:
+    """`write` fills a folder, which replaces `path`'s checkpoint once it is all on the disk."""
+    current, drafts, previous = path / _CURRENT, path / _NEXT, path / _PREVIOUS
+
+    def publish(draft: Path) -> None:
+        while not rename_if_free(draft, current):
+            discard(previous, drafts)
+            with contextlib.suppress(FileNotFoundError):  # an unlocked saver has moved it
+                rename_if_free(current, previous)
+
+    def save() -> None:
+        if current.is_symlink() or _holds_other_files(current):
             message = "this is in the way, as it is a link or no checkpoint; use another path"
             raise FileExistsError(errno.EEXIST, message, str(current))
-        if previous.exists() and not current.exists():  # a saver was killed between its renames
-            previous.rename(current)
-        for leftover in (draft, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
-        try:
-            draft.mkdir()
-            yield InFolder(draft)
-            sync_tree(draft)
-            if current.exists():
-                current.rename(previous)
-            draft.rename(current)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        sync(path)
+        write_folder(drafts, lambda draft: write(InFolder(draft)), publish, 0o777)
         sync(path.parent)
-        shutil.rmtree(previous, ignore_errors=True)
+        discard(previous, drafts)
+
+    path.mkdir(parents=True, exist_ok=True)
+    _alone(path, deadline, save)
 
 
-@contextlib.contextmanager
-def opening(path: Path, deadline: Deadline) -> Iterator[InFolder]:
-    """The latest whole checkpoint in `path`, which nobody replaces meanwhile."""
-    with _alone(path, deadline) if os.access(path, os.W_OK) else contextlib.nullcontext():
+def read(path: Path, deadline: Deadline, use: Callable[[InFolder], _T]) -> _T:
+    """Calls `use` with the latest complete checkpoint in `path`."""
+
+    def load() -> _T:
         folder = path / (_CURRENT if (path / _CURRENT).exists() else _PREVIOUS)
         if not _is_checkpoint(folder):
             message = "there is no whole checkpoint here; pass the path that dumps() was given"
             raise FileNotFoundError(errno.ENOENT, message, str(path))
-        yield InFolder(folder)
+        store = InFolder(folder)
+        try:
+            return use(store)
+        except OSError:
+            store.check_unchanged()
+            raise
+
+    return _alone(path, deadline, load) if path.is_dir() else load()
+
+
+def was_ever_saved(path: Path) -> bool:
+    """Any trace counts, so that a damaged checkpoint is an error and never an empty start."""
+    try:
+        names = os.listdir(path)
+    except FileNotFoundError:
+        return path.is_symlink()
+    return bool({_CURRENT, _PREVIOUS, MANIFEST, STOCK_MANIFEST, _STOCK_RECORD} & set(names))
 
 
 def _is_checkpoint(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MANIFEST, STOCK_MANIFEST))
 
 
-def _alone(path: Path, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
-    return turn(path / _LOCK, deadline.nap, f"saving or loading {str(path)!r}")
+def _holds_other_files(folder: Path) -> bool:
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return False
+    return bool(names) and not {MANIFEST, STOCK_MANIFEST} & set(names)
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """The time tells a new folder from a removed one whose inode it has."""
+    try:
+        found = folder.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def _alone(path: Path, deadline: Deadline, work: Callable[[], _T]) -> _T:
+    return run_locked(path / _LOCK, deadline.nap, f"saving or loading {str(path)!r}", work)
