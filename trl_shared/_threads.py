@@ -11,8 +11,11 @@ from trl_shared._native import core
 
 _T = TypeVar("_T")
 
-# Unlike torch.set_num_threads, this touches only the calling thread and builds no new pool.
-_set_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
+# Unlike torch.set_num_threads, these touch only the calling thread and build no new pool.
+_torch = ctypes.PyDLL(torch._C.__file__)
+_set_threads = _torch.omp_set_num_threads
+# MKL ignores OpenMP's setting once it has one of its own. This returns the last, or 0 for none.
+_set_mkl_threads: Callable[[int], int] = getattr(_torch, "MKL_Set_Num_Threads_Local", int)
 
 # Large reads use as many threads as torch may, but start their own.
 core.count_threads_with(torch.get_num_threads)
@@ -35,9 +38,15 @@ def on_safe_threads(work: Callable[..., _T], *arguments: object) -> _T:
 
 def on_one_thread(work: Callable[[], _T]) -> _T:
     # No context manager: Ctrl-C can land on entering its __exit__, and the setting would stay.
-    before = torch.get_num_threads()
+    before, mkl_before = torch.get_num_threads(), 0
     try:
         _set_threads(1)
+        if _is_forked:
+            mkl_before = _set_mkl_threads(1)
         return work()
     finally:
-        _set_threads(before)
+        try:
+            _set_threads(before)
+        finally:
+            if _is_forked:
+                _set_mkl_threads(mkl_before)

@@ -97,6 +97,11 @@ class _Shared(torch.optim.Optimizer):
         self._is_unused_copy = False
         return loss
 
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """torch's would initialise CUDA, which breaks forked workers. These steps use the CPU."""
+
+    _cuda_graph_capture_health_check = _accelerator_graph_capture_health_check  # its older name
+
     def _init_group(self, group: _Group, *lists: list[Tensor]) -> Any:
         """torch would count a step with a read and a write, and lose some. It counts a copy."""
         has_complex = super()._init_group(group, *lists)  # type: ignore[misc]

@@ -102,8 +102,8 @@ ENTRIES = "_tensordict"
 entries: Callable[[Any], dict[str, Any]] = attrgetter(ENTRIES)
 
 
-def new_tensorclass(cls: Any, tensordict: Any) -> Any:
-    return cls._from_tensordict(tensordict)
+def new_tensorclass(cls: Any, tensordict: Any, others: dict[str, Any] | None = None) -> Any:
+    return cls._from_tensordict(tensordict, others and dict(others))
 
 
 def tensorclass_parts(data: Any) -> tuple[Any, dict[str, Any]]:

@@ -7,11 +7,14 @@ wrong across processes. A storage's `attach` runs before the sampler and the wri
 import copyreg
 import functools
 import inspect
+import os
+import warnings
+import weakref
 from typing import Any
 
 from torchrl.data import replay_buffers as stock
 
-from trl_shared.replay import _compat, stock_buffers, support
+from trl_shared.replay import _compat, callables, stock_buffers, support
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 
@@ -24,6 +27,10 @@ _SHARED: dict[type, type] = {
     stock.ReplayBuffer: SharedBuffer,
 }
 
+# The buffers that this very process has built with delayed_init, by their ids.
+_delayed_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_delayed_here.clear)
+
 
 def adopt(buffer: Any) -> None:
     support.check_class(buffer)
@@ -31,6 +38,18 @@ def adopt(buffer: Any) -> None:
     if not isinstance(buffer, SharedBuffer):
         buffer.__class__ = _shared_class(buffer.__class__)
         buffer._take_over()
+
+
+def warn_if_made_after_copying(buffer: Any) -> None:
+    """For a buffer that is just now making a new, unnamed storage."""
+    if buffer._delayed_init and callable(buffer._init_storage) and id(buffer) not in _delayed_here:
+        warnings.warn(
+            "this buffer was pickled or forked before its storage was made, so each copy now "
+            "makes a SharedStorage of its own, and they share no rows; pass delayed_init=False, "
+            "or the storage itself",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def adopt_at_construction(storage_class: type) -> None:
@@ -41,12 +60,18 @@ def adopt_at_construction(storage_class: type) -> None:
     """
     stock_init = stock.ReplayBuffer.__init__
 
+    def is_ours(part: Any) -> bool:
+        if isinstance(part, str):  # an attribute's name, as in trl_shared.SharedStorage
+            return part == storage_class.__name__
+        return issubclass(part if isinstance(part, type) else type(part), storage_class)
+
     @functools.wraps(stock_init)
     def init(self: Any, **kwargs: Any) -> None:
-        storage = kwargs.get("storage")
-        made = storage.func if isinstance(storage, functools.partial) else type(storage)
-        if isinstance(made, type) and issubclass(made, storage_class):
-            kwargs["delayed_init"] = False
+        if kwargs.get("delayed_init") or kwargs.get("transform_factory"):
+            if any(map(is_ours, callables.references(kwargs.get("storage")))):
+                kwargs["delayed_init"] = False
+            else:
+                _delayed_here[id(self)] = self
         stock_init(self, **kwargs)
 
     stock.ReplayBuffer.__init__ = init

@@ -27,7 +27,9 @@ class Block:
 
     def at(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         """Not a view, so autograd and torch.save see separate tensors. Each keeps the block."""
-        piece = self._storage[offset : offset + math.prod(shape) * dtype.itemsize]
+        if not (size := math.prod(shape) * dtype.itemsize):  # it would share the next one's address
+            return torch.empty(shape, dtype=dtype, device=self.memory.device)
+        piece = self._storage[offset : offset + size]
         empty: Any = torch.empty(0, dtype=dtype, device=piece.device)
         tensor: Tensor = empty.set_(piece, 0, shape)
         return tensor

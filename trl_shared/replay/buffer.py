@@ -1,5 +1,6 @@
 """The methods of TorchRL's `ReplayBuffer` that count, write and index, for many processes."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -171,6 +172,17 @@ class SharedBuffer(Sampling):
             self._sampler.update_priority(index, priority, storage=self._storage)
         else:
             priority_updates.update(self._rows, index, priority)
+            self._warn_of_uniform()
+
+    def _warn_of_uniform(self) -> None:
+        if not self._has_warned_of_uniform:
+            self._has_warned_of_uniform = True
+            warnings.warn(
+                f"this handle updates priorities, but its {type(self._sampler).__name__} does not "
+                "sample by them; a sampler belongs to one handle, so pass "
+                "sampler=SharedPrioritizedSampler() to attach(), connect() or load()",
+                stacklevel=3,
+            )
 
     # Indexing and editing
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trl_shared.replay import indexing, tree
+from trl_shared.replay import callables, indexing, tree
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.layout import FLAWS, Form, Layout
 from trl_shared.replay.memmaps import load_memmap
@@ -77,7 +78,8 @@ class SharedDataset(Dataset[Any]):
         Args:
             data: a TensorDict, a dict of arrays, or the path of a TensorDict memmap folder. Or a
                 function that returns one: it runs only if the dataset is not there, and in one
-                process at a time. If that process dies or fails, the next one runs its own.
+                process at a time. If that process dies or fails, the next one runs its own. It
+                warns if other code made the dataset that is there.
             name: it then lasts until `unlink()` or a reboot. With neither name nor path, it lasts
                 until its last user ends.
             path: a folder for it, perhaps on a disk.
@@ -90,9 +92,10 @@ class SharedDataset(Dataset[Any]):
             raise ValueError("a dataset has a name or a path; leave one of them out")
         deadline, home = Deadline(timeout), None if path is None else Path(path).resolve()
         given = None if callable(data) else _as_table(data)
+        loader = callables.fingerprint(None if given else data)
 
         def load() -> Table:
-            return given or _as_table(data())
+            return (given or _as_table(data()))._replace(loader=loader)
 
         if home is None:
             segment = table.in_memory(load, name, deadline)
@@ -105,6 +108,12 @@ class SharedDataset(Dataset[Any]):
             raise ValueError(
                 f"the dataset {name or str(home)!r} exists, with other rows; unlink() it first, or "
                 "use another name or path"
+            )
+        elif not given and callables.are_known_to_differ(str(dataset._rows.loader), loader):
+            warnings.warn(
+                f"the dataset {name or str(home)!r} was made by another loader, so this one was "
+                "not run; if its rows are out of date, unlink() it and create it again",
+                stacklevel=2,
             )
         return dataset
 

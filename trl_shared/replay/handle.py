@@ -60,7 +60,7 @@ class Handle(Checkpointed, ReplayBuffer):
     _sampler: Any
     # Of this handle's generator, if it has one, and of the handle's that it is a copy of.
     _own_seed = _parents_seed = ""
-    _is_prioritized = False
+    _is_prioritized = _has_warned_of_uniform = False
     _has_own_sampler = False  # one whose code is all ours
 
     @property
@@ -126,7 +126,8 @@ class Handle(Checkpointed, ReplayBuffer):
     def _join(self, ring: AnyRing, sampler: Any) -> None:
         """Checks this handle's settings, then tells the ring those that bind all (G5)."""
         wanted = self._wanted_limit(ring.settings)
-        if (limit := wanted or ring.limit or NO_LIMIT) != NO_LIMIT:
+        limit = wanted or ring.limit or NO_LIMIT
+        if limit != NO_LIMIT and (limit.queue_size or not ring.readonly):
             if self._prefetch:
                 raise ValueError(f"prefetch would take batches ahead of {limit}; leave it out")
             if limit.queue_size:

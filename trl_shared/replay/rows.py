@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +42,10 @@ class Drawn(NamedTuple):
     lengths: Tensor | None  # of the slices, unless all are whole
 
 
+class _ThreadState(threading.local):
+    generator: torch.Generator | None = None  # in place of the handle's, for a prefetch thread
+
+
 class Rows:
     """Methods that take addresses are kept from torch.compile, which frees a tensor as soon as
     it sees no further use of it."""
@@ -52,9 +57,19 @@ class Rows:
         self.labelled = False  # whether a TensorDict buffer uses this handle
         self._layout: Layout | None = None
         self._models: dict[int, Any] = {}
+        self.thread = _ThreadState()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_layout": None, "_models": {}, "loading_thread": None}
+        return {
+            **self.__dict__,
+            "_layout": None,
+            "_models": {},
+            "loading_thread": None,
+            "thread": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, thread=_ThreadState())
 
     def close(self) -> None:
         self.ring.close()
@@ -241,14 +256,14 @@ class Rows:
         ring: Any = self.ring  # a local one, if there is a model
         if model is None or not ring.is_unlimited or current_block.get():
             return None
-        return ring.native.draw(TOOLS, model, count, generator)
+        return ring.native.draw(TOOLS, model, count, self.thread.generator or generator)
 
     @torch.compiler.disable
     def draw(self, count: int, generator: torch.Generator | None) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows, their slots and generations. The draws are those of `RandomSampler`."""
         while size := (state := self.ring.state()).cursor - state.floor:
             layout = self._layout or self.layout
-            slots = new_integers(count).random_(size, generator=generator)
+            slots = new_integers(count).random_(size, generator=self.thread.generator or generator)
             if size < (capacity := layout.schema.capacity) and state.floor % capacity:
                 slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
             try:
@@ -270,7 +285,7 @@ class Rows:
     ) -> Drawn | None:
         """`shape` holds whole slices of the rule's length. `dtype` is that of the weights."""
         count = math.prod(shape) // rule.length
-        seed = new_integers(1).random_(generator=generator).tolist()[0]
+        seed = new_integers(1).random_(generator=self.thread.generator or generator).tolist()[0]
         are_whole = rule.strict and not (rule.left or rule.right)
         layout = self._layout or self.layout
         if not self.ring.is_local and isinstance(index, PackedIndex) and not layout.schema.coded:

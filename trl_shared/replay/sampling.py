@@ -12,10 +12,11 @@ from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement
 from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.replay import _compat, indexing, neighbours, support
 from trl_shared.replay._compat import has_steps
+from trl_shared.replay.allocation import new_integers
 from trl_shared.replay.handle import Handle
-from trl_shared.replay.loading.ahead import ahead
+from trl_shared.replay.loading.ahead import Claim, ahead
 from trl_shared.replay.loading.stream import BatchStream
-from trl_shared.replay.loading.upload import Claim, Upload
+from trl_shared.replay.loading.upload import Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
 from trl_shared.ring import gate
 from trl_shared.ring.deadline import PATIENCE, Deadline, within
@@ -96,7 +97,27 @@ class Sampling(Handle):
             # A transform may drop columns, which would then cross for nothing.
             return upload.each(batches, not has_steps(self._transform))
 
-        return (claim() for claim in (ahead(claims, steps) if steps else claims(None)))
+        if not steps:
+            return (claim() for claim in claims(None))
+        generator = self._split_generator()
+
+        def start_thread(cancel_event: Any) -> Iterator[Claim]:
+            upload.set_thread_device()
+            self._rows.thread.generator = generator
+            return claims(cancel_event)
+
+        return ahead(start_thread, steps)
+
+    def _split_generator(self) -> torch.Generator:
+        """A stream for another thread, so that a seeded run does not depend on who draws first.
+
+        It goes on from this handle's generator, which jumps elsewhere.
+        """
+        if (own := self._sampler._rng) is None:
+            return _seeded_from(None)
+        split: torch.Generator = own.clone_state()
+        own.set_state(_seeded_from(own).get_state())
+        return split
 
     # Waiting
 
@@ -240,7 +261,7 @@ class Sampling(Handle):
                     self._epoch_restarts = state.restarts
                     if isinstance(self._sampler, SamplerWithoutReplacement):
                         self._sampler._empty()  # another process emptied the buffer: a new epoch
-                index, info = self._sampler.sample(self._storage, batch_size)
+                index, info = self._choose(batch_size)
             if not isinstance(self._sampler, IndexedSampler):
                 index = indexing.from_positions(self._rows, index)
             data, generations = indexing.take(self._rows, index)
@@ -252,6 +273,14 @@ class Sampling(Handle):
             f"for {PATIENCE} s, writers replaced the rows that {type(self._sampler).__name__} "
             "chose before they could be read; use a larger buffer"
         )
+
+    def _choose(self, batch_size: int) -> Any:
+        sampler, own = self._sampler, self._sampler._rng
+        try:
+            self._storage._generator = sampler._rng = self._rows.thread.generator or own
+            return sampler.sample(self._storage, batch_size)
+        finally:
+            self._storage._generator = sampler._rng = own
 
     def _draw_and_claim(self, batch_size: int) -> _Drawn:
         def draw() -> tuple[_Drawn, int]:
@@ -284,3 +313,7 @@ class Sampling(Handle):
             if breaks is None:
                 return on_safe_threads(self._transform, data)
             return on_safe_threads(lambda d: neighbours.forward(self._transform, d, breaks), data)
+
+
+def _seeded_from(generator: torch.Generator | None) -> torch.Generator:
+    return torch.Generator().manual_seed(int(new_integers(1).random_(generator=generator)))

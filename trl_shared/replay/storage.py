@@ -16,7 +16,7 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from trl_shared._threads import on_one_thread
 from trl_shared.replay import _compat, edits, indexing, torch_save
 from trl_shared.replay._compat import CPU
-from trl_shared.replay.adoption import adopt, adopt_at_construction
+from trl_shared.replay.adoption import adopt, adopt_at_construction, warn_if_made_after_copying
 from trl_shared.replay.checkpoints.methods import Checkpointed
 from trl_shared.replay.layout import Form
 from trl_shared.replay.opening import Opener, settings_of
@@ -121,6 +121,9 @@ class SharedStorage(Checkpointed, TensorStorage):
                 "writes the shared rows in one step; use a transform instead"
             )
         if isinstance(buffer, ReplayBuffer):
+            ring = self._rows.ring
+            if ring.is_creator and ring.name is None and not ring.is_on_disk:
+                warn_if_made_after_copying(buffer)
             adopt(buffer)
             self._rows.labelled |= buffer._is_tensordict
         self._buffers.add(buffer)

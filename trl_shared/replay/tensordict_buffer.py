@@ -123,6 +123,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
             return
         is_plain = (
             self._has_own_sampler
+            and (self._is_prioritized or self._has_warned_of_uniform)
             and not getattr(self._sampler, "_max_priority_within_buffer", False)
             and type(self).update_priority is SharedBuffer.update_priority
         )

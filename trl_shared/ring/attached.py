@@ -23,6 +23,7 @@ from trl_shared.shm.records import damaged, removed
 from trl_shared.shm.segment import Furnish, Segment
 
 _Self = TypeVar("_Self", bound="Attached")
+_T = TypeVar("_T")
 
 
 class _Closed:
@@ -143,7 +144,7 @@ class Attached(AnyRing):
 
     def offer_limit(self, limit: Limit) -> None:
         self.check_writable()
-        files.publish_limit(self.segment.path, limit)
+        self.use_files(files.publish_limit, self.segment.path, limit)
 
     # The schema
 
@@ -160,15 +161,28 @@ class Attached(AnyRing):
                     raise self.damaged("a column is missing or cut short")
                 self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
                 self._lanes, self.columns = schema.lane_count, columns
-                self.heap = Heap(columns, self.settings, schema) if schema.coded else None
+                self.heap = (
+                    self.use_files(Heap, columns, self.settings, schema) if schema.coded else None
+                )
                 self._schema = schema  # last, as other threads go by it
             elif has_rows:
                 raise self.damaged("it has rows but no schema")
         return self._schema
 
-    def damaged(self, what: str) -> OSError:
-        path = self.segment.path
-        return damaged(path, what) if (path / RECORD).exists() else removed(path)
+    def damaged(self, what: str) -> Exception:
+        return self.explain(damaged(self.segment.path, what))
+
+    def explain(self, error: OSError) -> Exception:
+        """The cause of a failure to use the ring's files."""
+        if self.closed:  # by another thread, which may have removed the files too
+            return closed_handle()
+        return error if (self.segment.path / RECORD).exists() else removed(self.segment.path)
+
+    def use_files(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        try:
+            return work(*arguments)
+        except OSError as error:
+            raise self.explain(error) from None
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         self.check_writable()
@@ -176,7 +190,9 @@ class Attached(AnyRing):
             raise ShutDown()
         if self.schema is None:
             gate.bound_for_write(self.limit or NO_LIMIT, state, first_rows, schema.lane_count)
-            files.publish_schema(self.segment.path, self.settings, schema, first_rows)
+            self.use_files(
+                files.publish_schema, self.segment.path, self.settings, schema, first_rows
+            )
         return self.require_schema()
 
     # Counts

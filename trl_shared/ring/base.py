@@ -70,6 +70,12 @@ class AnyRing(ABC):
         """None until some process has set one, or has written."""
 
     @property
+    def sample_limit(self) -> Limit:
+        """What holds this handle's samples back. A read-only one waits only for `min_size`."""
+        limit = self.limit or NO_LIMIT
+        return Limit(min_size=limit.min_size) if self.readonly and not limit.queue_size else limit
+
+    @property
     def is_queue(self) -> bool:
         return not self.is_unlimited and bool((self.limit or NO_LIMIT).queue_size)
 
@@ -104,7 +110,7 @@ class AnyRing(ABC):
         """Returns the ring's schema: this one, unless another was defined first."""
 
     @abstractmethod
-    def damaged(self, what: str) -> OSError: ...
+    def damaged(self, what: str) -> Exception: ...
 
     # Counts
 

@@ -87,7 +87,7 @@ class Stalemate:
 
 def allowance(ring: "AnyRing", state: State, count: int) -> int:
     """How many of `count` transitions may be sampled: all or none, but for a queue's last."""
-    limit = ring.limit or NO_LIMIT
+    limit = ring.sample_limit
     limit.check_sample(count)
     if state.cursor == state.floor:
         return 0
@@ -114,7 +114,7 @@ def take(
     state = ring.state()
     if not (allowed := allowance(ring, state, count)) or not (limit := ring.limit):
         raise not_yet(ring, count)
-    if limit == NO_LIMIT:
+    if limit == NO_LIMIT or (ring.readonly and not limit.queue_size):
         return draw()[0]
     try:
         if limit.queue_size:
@@ -132,7 +132,7 @@ def take(
 
 
 def not_yet(ring: "AnyRing", count: int) -> RuntimeError:
-    if (limit := ring.limit or NO_LIMIT) == NO_LIMIT:
+    if (limit := ring.sample_limit) == NO_LIMIT:
         return no_rows_to_sample()
     limit.check_sample(count)
     if ring.state().shut_down == len(ring.shards) and not ring.allowance(count):
@@ -146,9 +146,10 @@ def not_yet(ring: "AnyRing", count: int) -> RuntimeError:
 
 def goal_for_sample(ring: "AnyRing", state: State, count: int) -> int:
     """The rows inserted at which a sample that is not allowed should look again."""
-    if not (state.inserted and (limit := ring.limit)):
-        return state.inserted + 1
-    return max(state.inserted + 1, limit.inserted_for(state.taken + count) // ring.transitions(1))
+    if not state.inserted:
+        return 1
+    needed = ring.sample_limit.inserted_for(state.taken + count)
+    return max(state.inserted + 1, needed // ring.transitions(1))
 
 
 def wait_for_rows(

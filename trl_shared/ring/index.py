@@ -31,7 +31,7 @@ class Index(AnyIndex):
 
     def _after_fork(self) -> None:
         # Another thread may have been halfway through changing it.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler that draws builds an index of its own
         self._native: object = None
 
     def survey(self, rule: Rule, count: int) -> Survey:
@@ -79,7 +79,8 @@ class Index(AnyIndex):
                     self._native = index
             if outcome == core.DONE and count and (heap := self.ring.heap):
                 steps, lanes = count * rule.length, heap.schema.lane_count
-                if not heap.fetch(blobs.extents_in(heap.schema, outputs[0], steps, lanes)):
+                extents = blobs.extents_in(heap.schema, outputs[0], steps, lanes)
+                if not self.ring.use_files(heap.fetch, extents):
                     outcome = core.OUTRUN
             if outcome in (core.DONE, core.NOTHING):
                 return mass, least

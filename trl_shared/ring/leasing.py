@@ -44,7 +44,7 @@ class Leasing:
 
     def _store(self, sources: list[int]) -> tuple[list[int], Extents | None, Any]:
         """The caller's extents stay as they are, for another attempt."""
-        schema, addresses, memory = self._heap.schema, list(sources), []
+        ring, schema, addresses, memory = self._ring, self._heap.schema, list(sources), []
         for column in schema.coded:
             if sources[column]:
                 memory.append(
@@ -55,4 +55,4 @@ class Leasing:
             copies := self._extents(addresses), self._extents(sources), strict=True
         ):
             own[:] = given
-        return addresses, self._heap.store(copies, self._ring.state().cursor), memory
+        return addresses, ring.use_files(self._heap.store, copies, ring.state().cursor), memory

@@ -133,7 +133,7 @@ class Ring(Attached):
         """For the receipts of `append`."""
         self.check_writable()
         if not self._has_receipts:
-            files.reserve_receipts(self.segment.path)
+            self.use_files(files.reserve_receipts, self.segment.path)
             self._has_receipts = True
         return self.count(core.REMOTE_WRITERS, 1)
 
@@ -142,9 +142,8 @@ class Ring(Attached):
 
     def persist(self, timeout: float | None = None) -> None:
         if self.segment.is_kept and not self.readonly:
-            disk.persist(
-                self.segment.path, self.native, self._commit(self.native.settle, (), timeout)
-            )
+            operation = self._commit(self.native.settle, (), timeout)
+            self.use_files(disk.persist, self.segment.path, self.native, operation)
 
     @staticmethod
     def _persist_at(path: Path) -> None:
@@ -229,7 +228,7 @@ class Ring(Attached):
         self, attempt: Callable[..., _Reply], arguments: tuple[Any, ...], timeout: float | None
     ) -> int:
         """Repeats an attempt until it commits. One that fails has changed nothing (G5)."""
-        if self.readonly and attempt != self.native.claim:
+        if self.readonly:
             self.check_writable()
         deadline = None
         while True:
@@ -243,7 +242,7 @@ class Ring(Attached):
                 if not deadline.nap():
                     raise edits_outrun(deadline.timeout)
             elif outcome == core.NEEDS_ROOM:
-                size = files.grow_journal(self.segment.path, detail, value)
+                size = self.use_files(files.grow_journal, self.segment.path, detail, value)
                 self.native.journal_grew(detail, size)
             elif outcome == core.UNBOUND:
                 self.require_schema()
@@ -285,7 +284,9 @@ class Ring(Attached):
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:
-                if not heap or heap.fetch(blobs.extents_in(heap.schema, targets, count, parts)):
+                if not heap or self.use_files(
+                    heap.fetch, blobs.extents_in(heap.schema, targets, count, parts)
+                ):
                     return
                 done = 0
             if deadline is None or done > before:

@@ -86,7 +86,7 @@ class ShardedRing(AnyRing):
     def closed(self) -> bool:
         return self._shards[0].closed
 
-    def damaged(self, what: str) -> OSError:
+    def damaged(self, what: str) -> Exception:
         return self._shards[0].damaged(what)
 
     # The limit and the schema

@@ -1,5 +1,6 @@
 """Lets objects renew what a forked child must not inherit."""
 
+import contextlib
 import os
 import weakref
 from typing import Protocol
@@ -18,8 +19,10 @@ def renew_after_fork(instance: _Forkable) -> None:
 
 
 def _renew_all() -> None:
-    for instance in list(_watched.values()):
-        instance._after_fork()
+    """Runs every hook, the oldest first, even if some raise. Python then prints their errors."""
+    with contextlib.ExitStack() as hooks:
+        for instance in reversed(list(_watched.values())):
+            hooks.callback(instance._after_fork)
 
 
 os.register_at_fork(after_in_child=_renew_all)

@@ -1,44 +1,67 @@
-"""Runs an iterator some steps ahead of its consumer, in a thread."""
+"""Prepares batches in a thread, some steps ahead of their consumer.
 
-import queue
+Ctrl-C can leave one of Python's conditions locked, so the two threads share only C's queues (G8).
+"""
+
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing import util
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any
 
-_T = TypeVar("_T")
+import torch
+
+Claim = Callable[[], Any]  # returns a batch, made safe to use on the caller's stream
+_GradMode = tuple[bool, bool]  # whether inference mode and gradients are on
 
 
-def ahead(make: Callable[[threading.Event], Iterator[_T]], steps: int) -> Iterator[_T]:
-    """`make` gets an event that is set when the consumer has left, and must then stop waiting."""
-    has_left, room = threading.Event(), threading.Semaphore(steps)
-    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+class Cancellation:
+    """What `sample` needs of an event."""
+
+    is_cancelled = False
+
+    def is_set(self) -> bool:
+        return self.is_cancelled
+
+
+def ahead(start: Callable[[Cancellation], Iterator[Claim]], steps: int) -> Iterator[Any]:
+    """The thread calls `start` first, whose iterator must stop waiting once it is cancelled."""
+    cancellation = Cancellation()
+    requests: SimpleQueue[_GradMode | None] = SimpleQueue()
+    ready: SimpleQueue[Claim | BaseException] = SimpleQueue()
 
     def produce() -> None:
         try:
-            items = make(has_left)
-            while room.acquire() and not has_left.is_set():
-                ready.put((next(items), None))
+            claims = start(cancellation)
+            while (mode := requests.get()) and not cancellation.is_cancelled:
+                with torch.inference_mode(mode[0]), torch.set_grad_enabled(mode[1]):
+                    ready.put(next(claims))
         except BaseException as error:
-            ready.put((None, error))
+            ready.put(error)
+
+    def request() -> None:
+        requests.put((torch.is_inference_mode_enabled(), torch.is_grad_enabled()))
 
     def stop() -> None:
-        has_left.set()
-        room.release()
-        thread.join()
+        cancellation.is_cancelled = True
+        requests.put(None)
+        if thread.is_alive():
+            thread.join()
 
     thread = threading.Thread(target=produce, name="trl_shared batches", daemon=True)
-    thread.start()
     # At exit too: Python would abort if it ended while the thread was inside torch.
     at_exit = util.Finalize(None, stop, exitpriority=0)
     try:
-        while True:
-            item, error = ready.get()
-            if isinstance(error, StopIteration):
-                return
-            if error:
-                raise error
-            room.release()
-            yield item
+        thread.start()
+        for _ in range(steps):
+            request()
+        while not isinstance(claim := ready.get(), BaseException):
+            request()
+            yield claim()
+        if not isinstance(claim, StopIteration):
+            raise claim
     finally:
+        # Nothing can interrupt these two lines, so the thread ends even if the rest is skipped.
+        cancellation.is_cancelled = True
+        requests.put(None)
         at_exit()

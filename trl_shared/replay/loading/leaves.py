@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, is_tensorclass
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from trl_shared.replay import _compat
@@ -22,9 +23,17 @@ def is_plain(value: Any) -> bool:
 
 
 def mapped(data: Any, change: Callable[[Any], Any], device: torch.device | None = None) -> Any:
-    """A plain TensorDict with each leaf changed, and said to be on `device` if that is given."""
-    values = {
-        key: mapped(value, change, device) if type(value) is TensorDict else change(value)
-        for key, value in _compat.entries(data).items()
-    }
-    return _compat.like(data, values, device)
+    """A copy of plain TensorDicts and tensorclasses, with each leaf changed.
+
+    They are said to be on `device`, if that is given. Any other container counts as a leaf.
+    """
+    if type(data) is TensorDict:
+        values = {
+            key: mapped(value, change, device) for key, value in _compat.entries(data).items()
+        }
+        return _compat.like(data, values, device)
+    if type(data) is not Tensor and is_tensorclass(data) and not is_non_tensor(data):
+        tensordict, others = _compat.tensorclass_parts(data)
+        if type(tensordict) is TensorDict:
+            return _compat.new_tensorclass(type(data), mapped(tensordict, change, device), others)
+    return change(data)

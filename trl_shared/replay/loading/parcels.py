@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared._threads import on_one_thread
-from trl_shared.replay._compat import CPU
+from trl_shared.replay._compat import CPU, entries, like
 from trl_shared.replay.loading.leaves import is_plain, mapped
 
 _FREE = bytes(8)  # a block starts with this, or with the number of the parcel that it holds
@@ -29,7 +29,7 @@ class Parcel(TensorDict):
     """A batch until it is sent, so a `collate_fn` can change it. It arrives as a TensorDict."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _itself, (mapped(self, _itself),)
+        return _itself, (_plain(self),)
 
 
 class _Stub(NamedTuple):
@@ -43,6 +43,10 @@ def as_parcel(batch: Any) -> Any:
     return batch
 
 
+def _plain(parcel: Parcel) -> Any:
+    return like(parcel, dict(entries(parcel)), None)
+
+
 def _send(parcel: Parcel) -> tuple[Any, ...]:
     tensors: list[Tensor] = []
 
@@ -52,7 +56,11 @@ def _send(parcel: Parcel) -> tuple[Any, ...]:
         tensors.append(value if value.is_contiguous() else on_one_thread(value.contiguous))
         return _Stub(value.dtype, (*value.shape,))
 
-    outline, block, number = mapped(parcel, take), _free_block(), next(_numbers).to_bytes(8, "big")
+    outline, block, number = (
+        mapped(_plain(parcel), take),
+        _free_block(),
+        next(_numbers).to_bytes(8, "big"),
+    )
     block.seek(0)
     block.writelines([number, *map(_memory_of, tensors)])
     block.flush()

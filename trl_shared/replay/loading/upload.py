@@ -1,7 +1,8 @@
 """Moves each batch to a device with one copy, from pinned memory and on a stream of its own.
 
-Every batch gets new blocks. torch's allocators recycle a pinned one only when its copy has ended,
-and a device's only when its tensors are gone and the work queued on them has ended.
+Every batch gets a new block, which torch recycles only when its copy has ended. On the device,
+each tensor is then copied into an allocation of its own: `record_stream` ignores a slice of a
+storage, and `torch.save` refuses views that differ in dtype.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import is_tensor_collection
 from torch import Tensor
 
 from trl_shared._native import core
@@ -18,9 +19,8 @@ from trl_shared.replay import _compat
 from trl_shared.replay._compat import CPU
 from trl_shared.replay.blocks import Block, current_block
 from trl_shared.replay.loading import leaves
+from trl_shared.replay.loading.ahead import Claim
 from trl_shared.ring.packed import packed_size
-
-Claim = Callable[[], Any]  # returns a batch, made safe to use on the caller's stream
 
 
 class Upload:
@@ -30,6 +30,14 @@ class Upload:
         self._device = torch.empty(0, device=device).device
         self._stream = torch.cuda.Stream(self._device) if self._is_cuda else None
         self._size = 0  # of the last batch
+        self._cuda_index = self._device.index if self._is_cuda else None
+        if not self._is_cuda and torch.cuda.is_initialized():  # a transform may use the GPU
+            self._cuda_index = torch.cuda.current_device()
+
+    def set_thread_device(self) -> None:
+        """A new thread starts on GPU 0, where every rank's would then make a context."""
+        if self._cuda_index is not None:
+            torch.cuda.set_device(self._cuda_index)
 
     def each(self, batches: Iterator[Any], gathers_in_place: bool) -> Iterator[Claim]:
         if self._device.type not in ("cpu", "cuda"):  # whose streams we know nothing of
@@ -47,9 +55,10 @@ class Upload:
             yield self._send(batch, block)
 
     def _new_block(self) -> Block:
-        return Block(
-            torch.empty(self._size, dtype=torch.uint8, device=CPU, pin_memory=self._is_cuda)
-        )
+        if not self._is_cuda:
+            return Block(torch.empty(self._size, dtype=torch.uint8, device=CPU))
+        with torch.cuda.device(self._device):  # pinning makes a context on the current device
+            return Block(torch.empty(self._size, dtype=torch.uint8, device=CPU, pin_memory=True))
 
     def _send(self, batch: Any, block: Block) -> Claim:
         values: list[Any] = []
@@ -59,29 +68,31 @@ class Upload:
         while (offsets := _place(tensors, block)) is None:
             block = self._new_block()
 
-        places = dict(zip(map(id, tensors), offsets, strict=True))
-        copied = None
-        if self._stream is None:
-            there = Block(block.memory.to(self._device))
-        else:
-            with torch.cuda.stream(self._stream):
-                there = Block(block.memory.to(self._device, non_blocking=True))
-                copied = self._stream.record_event()
-
-        def move(value: Any) -> Any:
-            offset = places.get(id(value))
-            return value if offset is None else there.at(offset, value.dtype, value.shape)
-
-        moved = _mapped(batch, move, self._device)
+        moved, copied = self._copy(block, tensors, offsets)
+        by_id = dict(zip(map(id, tensors), moved, strict=True))
+        batch = _mapped(batch, lambda value: by_id.get(id(value), value), self._device)
+        is_complete = len(tensors) == len(values)
 
         def claim() -> Any:
             if copied is not None:
                 stream = torch.cuda.current_stream(self._device)
                 stream.wait_event(copied)
-                there.memory.record_stream(stream)
-            return moved if len(tensors) == len(values) else _mapped(moved, self._move, None)
+                for tensor in moved:
+                    tensor.record_stream(stream)
+            return batch if is_complete else _mapped(batch, self._move, None)
 
         return claim
+
+    def _copy(
+        self, block: Block, tensors: list[Tensor], offsets: list[int]
+    ) -> tuple[list[Tensor], Any]:
+        """The tensors on the device, and the event that ends their copy, if it is asynchronous."""
+        places = [(offset, t.dtype, t.shape) for offset, t in zip(offsets, tensors, strict=True)]
+        if self._stream is None:
+            return [block.at(*place) for place in places], None
+        with torch.cuda.stream(self._stream):
+            uploaded = Block(block.memory.to(self._device, non_blocking=True))
+            return [uploaded.at(*place).clone() for place in places], self._stream.record_event()
 
     def _move(self, value: Any) -> Any:
         is_movable = isinstance(value, Tensor) or is_tensor_collection(value)
@@ -104,9 +115,6 @@ def _place(tensors: list[Tensor], block: Block) -> list[int] | None:
 
 
 def _mapped(batch: Any, change: Callable[[Any], Any], device: torch.device | None) -> Any:
-    def change_part(part: Any) -> Any:
-        return leaves.mapped(part, change, device) if type(part) is TensorDict else change(part)
-
-    if type(batch) is TensorDict:
-        return change_part(batch)
-    return _compat.tree_map(change_part, batch, is_leaf=is_tensor_collection)
+    return _compat.tree_map(
+        lambda part: leaves.mapped(part, change, device), batch, is_leaf=is_tensor_collection
+    )
