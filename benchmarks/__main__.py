@@ -11,6 +11,7 @@ from benchmarks import scaling as growth
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
 from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
+from tests.offline import can_go_offline
 from trl_shared import SharedStorage
 
 UNIFORM_TARGETS = [
@@ -164,6 +165,9 @@ def dataset(_: list[Workload], seconds: float) -> list[str]:
 
 
 def ray(_: list[Workload], seconds: float) -> list[str]:
+    if not can_go_offline():
+        print("\nSkipped: Ray starts only in a network namespace, and none can be made.")
+        return []
     peers = {"local deque": 1.0, "buffer actor": 20.0, "RayReplayBuffer": 20.0}
     targets = [("trl_shared", ratio, peer, ("sample",)) for peer, ratio in peers.items()]
     return too_slow(on_ray.run(seconds), targets)

@@ -1,20 +1,24 @@
 """Ray actors push lists of tuples, while the driver samples."""
 
 import collections
-import os
+import json
 import random
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
 from benchmarks import measure
 from benchmarks.report import Table
 from benchmarks.workloads import EXTEND_ROWS
+from tests.offline import check_offline, run_offline
 from trl_shared import SharedReplayBuffer
 
 FIELDS = "state", "action", "reward", "next_state", "done"
@@ -59,9 +63,17 @@ class Pusher:
 
 
 def run(seconds: float) -> Table:
-    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-    import ray  # which reads those settings
+    """Measures in a program of its own, which has no route out."""
+    source = f"import json, {__name__} as m; print(json.dumps(m._measure({seconds})))"
+    done = run_offline([sys.executable, "-c", source], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
+
+def _measure(seconds: float) -> Table:
+    import ray
+
+    check_offline()
+    torch.set_num_threads(1)
     options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
     ray.init(address="local", _node_ip_address="127.0.0.1", object_store_memory=1 << 30, **options)
     ours, local = SharedReplayBuffer(CAPACITY, fields=FIELDS, batch_size=BATCH_SIZE), Deque()

@@ -1,4 +1,3 @@
-import secrets
 import shutil
 import sys
 import tempfile
@@ -7,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.offline import can_go_offline, run_offline
 from tests.processes import Processes
 
 ROOT = Path(__file__).parent.parent
@@ -46,14 +46,9 @@ def processes():
 
 
 @pytest.fixture
-def ray_settings(monkeypatch):
-    """Keeps Ray on loopback, with its files in a folder whose path is short enough for sockets."""
+def run_with_ray():
+    """`subprocess.run` for a program that starts Ray."""
     pytest.importorskip("ray")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    # Left to itself, some releases of Ray give the head a token that the other nodes lack.
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        monkeypatch.setenv("RAY_TMPDIR", folder)
-        yield
+    if not can_go_offline():
+        pytest.skip("Ray starts only in a network namespace, and none can be made")
+    return run_offline

@@ -11,9 +11,9 @@ from tests.conftest import ROOT
 
 @pytest.fixture
 def run(tmp_path, shared_dir):
-    def run(script, *arguments):
+    def run(script, *arguments, by=subprocess.run):
         command = [sys.executable, ROOT / "examples" / script, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+        done = by(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -39,12 +39,12 @@ def test_start_states_under_multiprocessing(run, shared_dir):
     assert not os.listdir(shared_dir)
 
 
-def test_start_states_under_ray(run, ray_settings):
-    assert "2 different starts" in run("start_states.py", "--ray", "--workers=2")
+def test_start_states_under_ray(run, run_with_ray):
+    assert "2 different starts" in run("start_states.py", "--ray", "--workers=2", by=run_with_ray)
 
 
-def test_ray_actors(run, ray_settings):
-    assert "20000 rows written" in run("ray_actors.py", "--actors=2")
+def test_ray_actors(run, run_with_ray):
+    assert "20000 rows written" in run("ray_actors.py", "--actors=2", by=run_with_ray)
 
 
 def test_async_q_learning_learns(run):

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import subprocess
 import sys
 
 import numpy as np
-import pytest
 from torchrl.data import TensorDictReplayBuffer
 
+from tests.offline import check_offline
 from tests.processes import DEADLINE
 from tests.replay.rows import batch, ids_in
 from trl_shared import SharedReplayBuffer
@@ -43,6 +42,7 @@ def numbers_in(data):
 def on_ray(test):
     import ray
 
+    check_offline()
     options = {"include_dashboard": False, "object_store_memory": 80 << 20}
     ray.init(address="local", num_cpus=1, _node_ip_address="127.0.0.1", **options)
     try:
@@ -71,9 +71,8 @@ def tasks_and_actors(ray, get):
     assert sorted(numbers_in(rb[:])) == list(range(12_040))
 
 
-@pytest.mark.usefixtures("ray_settings")
-def test_tasks_actors_and_a_restarted_actor():
+def test_tasks_actors_and_a_restarted_actor(run_with_ray):
     # In a program of its own: Ray leaves threads behind, and later tests fork.
     source = "from tests.replay.test_ray import *; on_ray(tasks_and_actors)"
-    done = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=280)
+    done = run_with_ray([sys.executable, "-c", source], capture_output=True, timeout=280)
     assert done.returncode == 0, done.stderr.decode()

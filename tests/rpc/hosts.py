@@ -24,6 +24,7 @@ import cloudpickle
 import torch
 from torch.distributed import rpc
 
+from tests.offline import go_offline
 from tests.processes import DEADLINE, can_unshare
 
 _NEW_NET, _NEW_MOUNTS = 0x40000000, 0x20000
@@ -106,8 +107,9 @@ def _relay(delay, loss):
 
 
 def become_host():
-    _unshare(_NEW_NET | _NEW_MOUNTS)
-    shell("mount --make-rprivate /; mount -t tmpfs shm /dev/shm; ip link set lo up")
+    go_offline()
+    _unshare(_NEW_MOUNTS)
+    shell("mount --make-rprivate /; mount -t tmpfs shm /dev/shm")
 
 
 def join_group(name, rank, size, store, interface="lo"):

@@ -1,8 +1,10 @@
 """A served buffer that is pickled to another machine goes by the network."""
 
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from torchrl.data import TensorDictPrioritizedReplayBuffer
 
 import trl_shared
 from tests.hogwild.test_parameters import network
+from tests.offline import check_offline, configure_ray
 from tests.replay.rows import batch, ids_in
 from tests.rpc.hosts import Cluster, can_make_hosts, here
 from trl_shared import SharedReplayBuffer, SharedStorage
@@ -57,6 +60,7 @@ def drive():
             self.rb.add(batch(row))
             return self.rb.transport
 
+    check_offline()
     ray.init(address="10.0.0.1:6379", _node_ip_address="10.0.0.1")
     rb = SharedReplayBuffer(8)
     with trl_shared.rpc.serve(rb, "10.0.0.1:0"):
@@ -65,12 +69,16 @@ def drive():
     print(ways, sorted(ids_in(rb[:])))
 
 
-def test_two_node_ray_cluster(ray_settings, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")
+def test_two_node_ray_cluster():
+    pytest.importorskip("ray")
     head = f"{RAY} start --head --node-ip-address=10.0.0.1 --include-dashboard=false"
     driver = f"{sys.executable} -c 'from {__name__} import drive; drive()'"
     script = f"{head} {' '.join(NODE[:-1])} >&2 && {driver}"
     worker = [RAY, "start", "--address=10.0.0.1:6379", "--node-ip-address=10.0.0.2", *NODE]
+
+    def configure(folder):
+        configure_ray(folder)
+        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", RAY_AUTH_TOKEN="ab" * 16)
 
     def start_worker():
         here.worker = subprocess.Popen([*ALONE, *worker], stdout=subprocess.DEVNULL)
@@ -80,6 +88,9 @@ def test_two_node_ray_cluster(ray_settings, monkeypatch):
         return done.stdout.decode(), done.stderr.decode()
 
     with Cluster(["buffer", "actor"], None) as hosts:
+        folder = hosts.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        for host in hosts.members.values():
+            host(configure, folder)
         hosts.actor(start_worker)
         try:
             output, errors = hosts.buffer.start(run_head).result(250)
