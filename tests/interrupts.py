@@ -1,0 +1,84 @@
+"""Stands in for a signal that arrives at each successive point of a call.
+
+The points are those at which CPython runs a signal handler: on entering a function, after a call
+returns, and on a backward jump. Only the calling thread is interrupted.
+"""
+
+import dis
+import inspect
+import itertools
+import sys
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def at_each_point(call, handler=ctrl_c):
+    """Repeats `call()`, with `handler()` run one point later each time, until there is none left.
+
+    After each call it yields the place, for a failed assertion to show. A KeyboardInterrupt has
+    been caught by then.
+    """
+    for number in itertools.count():
+        signal = _Signal(number, handler)
+        signal.run(call)
+        if signal.place is None:
+            assert number, "the call has no point at which a handler can run"
+            return
+        yield signal.place
+
+
+class _Signal:
+    def __init__(self, points_before, handler):
+        self._points_before, self._handler = points_before, handler
+        self.place = None
+
+    def run(self, call):
+        tracer, profiler, hook = sys.gettrace(), sys.getprofile(), sys.unraisablehook
+        # Python prints and drops what a finalizer raises, as it would a real Ctrl-C.
+        sys.unraisablehook = lambda lost: lost.exc_type is KeyboardInterrupt or hook(lost)
+        self._frame = sys._getframe()
+        try:
+            sys.settrace(self._trace)
+            sys.setprofile(self._profile)
+            call()
+        except KeyboardInterrupt:
+            if self.place is None:
+                raise
+        finally:
+            sys.setprofile(profiler)
+            sys.settrace(tracer)
+            sys.unraisablehook, self._frame = hook, None
+
+    def _profile(self, frame, event, _):
+        if event == "return":
+            # The result that `call` itself receives is past anyone's protection.
+            if self._frame not in (frame.f_back, frame.f_back.f_back) and _returns_to_call(frame):
+                self._reach(frame, event)
+        elif event in ("call", "c_return") and frame is not self._frame:
+            self._reach(frame, event)
+
+    def _trace(self, *_):
+        last = -1
+
+        def on_line(frame, event, _):
+            nonlocal last
+            has_jumped_back, last = frame.f_lasti <= last, frame.f_lasti
+            if event == "line" and has_jumped_back:
+                self._reach(frame, "loop")
+
+        return on_line if self.place is None else None
+
+    def _reach(self, frame, event):
+        self._points_before -= 1
+        if self._points_before == -1:
+            self.place = f"{event} at {frame.f_code.co_filename}:{frame.f_lineno}"
+            self._handler()
+
+
+def _returns_to_call(frame):
+    """No handler runs after a property or an `__enter__`, nor after a call that 3.11 inlines."""
+    caller = frame.f_back
+    is_call = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("CALL")
+    return is_call and not frame.f_code.co_flags & inspect.CO_GENERATOR
