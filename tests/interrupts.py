@@ -14,14 +14,14 @@ def ctrl_c():
     raise KeyboardInterrupt
 
 
-def at_each_point(call, handler=ctrl_c):
+def at_each_point(call, handler=ctrl_c, only_ours=False):
     """Repeats `call()`, with `handler()` run one point later each time, until there is none left.
 
     After each call it yields the place, for a failed assertion to show. A KeyboardInterrupt has
-    been caught by then.
+    been caught by then. `only_ours` leaves out the points inside other packages, which are many.
     """
     for number in itertools.count():
-        signal = _Signal(number, handler)
+        signal = _Signal(number, handler, only_ours)
         signal.run(call)
         if signal.place is None:
             assert number, "the call has no point at which a handler can run"
@@ -30,8 +30,8 @@ def at_each_point(call, handler=ctrl_c):
 
 
 class _Signal:
-    def __init__(self, points_before, handler):
-        self._points_before, self._handler = points_before, handler
+    def __init__(self, points_before, handler, only_ours):
+        self._points_before, self._handler, self._only_ours = points_before, handler, only_ours
         self.place = None
 
     def run(self, call):
@@ -71,6 +71,9 @@ class _Signal:
         return on_line if self.place is None else None
 
     def _reach(self, frame, event):
+        running = frame.f_back if event == "return" else frame
+        if self._only_ours and not running.f_globals.get("__name__", "").startswith("trl_shared"):
+            return
         self._points_before -= 1
         if self._points_before == -1:
             self.place = f"{event} at {frame.f_code.co_filename}:{frame.f_lineno}"

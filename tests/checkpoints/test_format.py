@@ -1,7 +1,6 @@
 """What earlier releases stored opens, and what is damaged does not."""
 
 import json
-import platform
 import tarfile
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from tests.checkpoints.fixtures import FOLDER, example
 from tests.replay.rows import batch, ids_in
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer, attach, load
+from trl_shared.cli.main import main
 from trl_shared.replay.checkpoints.saving import checksum_of
 
 
@@ -22,8 +22,7 @@ def test_stored_fixtures_open(tmp_path, number):
         SharedReplayBuffer(4, samples_per_insert=2, min_size=2),
     ]
     buffers[1].load_state_dict(torch.load(tmp_path / "state.pt"))
-    if (platform.machine(), platform.libc_ver()[0]) == ("x86_64", "glibc"):  # whose mutexes it has
-        buffers.append(attach(path=tmp_path / "buffer"))
+    buffers.append(attach(path=tmp_path / "buffer"))
     for rb in buffers:
         assert (ids_in(rb[:]), rb["text"]) == ([4, 5, 2, 3], list("efcd"))
         assert (rb.write_count, rb.stats()["sample_budget"]) == (6, 9)
@@ -31,6 +30,14 @@ def test_stored_fixtures_open(tmp_path, number):
         sample = rb.sample(9)
         assert torch.equal(sample["priority_weight"], 0.5 ** sample["index"])
     assert ids_in(SharedDataset.open(path=tmp_path / "dataset")[:]) == [0, 1, 2]
+
+
+def test_looking_at_a_buffer_of_format_2_does_not_migrate_it(tmp_path, processes, capfd):
+    with tarfile.open(FOLDER / "1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    processes.call(main, ["info", "--json", f"{tmp_path}/buffer"])
+    assert json.loads(capfd.readouterr().out)["write_count"] == 6
+    assert next(tmp_path.glob("buffer/*/*/control")).read_bytes()[8] == 2
 
 
 def flip(data):

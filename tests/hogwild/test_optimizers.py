@@ -208,3 +208,13 @@ def test_training_goes_on_after_workers_are_killed(processes):
             worker.kill()
     train(model, optimizer, 300)
     assert model(torch.arange(3.0)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("shared", [SharedAdam, SharedRMSprop])
+def test_step_leaves_cuda_alone_on_a_machine_with_a_gpu(shared, monkeypatch):
+    (weight := nn.Parameter(torch.zeros(1))).grad = torch.ones(1)
+    optimizer = shared([weight])
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 1, raising=False)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised"))
+    optimizer.step()
+    assert weight < 0

@@ -1,11 +1,14 @@
 """`SharedDataset`."""
 
+import functools
 import json
 import os
 import pickle
 import time
+import warnings
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -230,3 +233,44 @@ def test_two_handles_may_both_unlink(place):
         handle.unlink()
     with pytest.raises(FileNotFoundError):
         SharedDataset.open(**place)
+
+
+def zeros(count, scale=1):
+    return {"x": np.zeros(count * scale)}
+
+
+def closure_over(count):
+    return lambda: zeros(count)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda: {"x": np.zeros(4)}, lambda: {"x": np.ones(4)}),
+        (lambda: zeros(4), lambda: zeros(5)),
+        (closure_over(4), closure_over(5)),
+        (functools.partial(zeros, 4), functools.partial(zeros, 4, scale=2)),
+    ],
+)
+def test_another_loader_gets_a_warning_and_the_same_one_does_not(place, processes, first, second):
+    def reopen(pickled):
+        warnings.simplefilter("error")
+        return len(SharedDataset.create(pickle.loads(pickled), **place))
+
+    SharedDataset.create(first, **place)
+    assert processes.call(reopen, cloudpickle.dumps(first)) == 4
+    with pytest.warns(UserWarning, match="another loader"):
+        assert len(SharedDataset.create(second, **place)) == 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_loader_that_counts_its_calls_is_still_the_same(place):
+    calls = 0
+
+    def load():
+        nonlocal calls
+        calls += 1
+        return zeros(4)
+
+    assert [len(SharedDataset.create(load, **place)) for _ in range(2)] == [4, 4]
+    assert calls == 1

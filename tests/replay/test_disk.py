@@ -12,6 +12,7 @@ from torchrl.data import TensorDictReplayBuffer
 import trl_shared
 from tests.replay.rows import batch, ids_in
 from trl_shared import SharedReplayBuffer, SharedStorage, attach
+from trl_shared.shm.segment import Segment
 
 
 def reboot(path):
@@ -115,6 +116,22 @@ def test_handle_on_a_removed_buffer_cannot_reach_its_successor(tmp_path):
     (old := SharedReplayBuffer(8, path=tmp_path)).add({"text": "old"})
     shutil.rmtree(tmp_path)
     (new := SharedReplayBuffer(8, path=tmp_path)).extend({"text": ["one", "two"]})
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="were removed"):
         old.add({"text": "bad"})
     assert new["text"] == ["one", "two"]
+
+
+def test_live_buffer_is_not_taken_for_a_rebooted_one(processes, tmp_path):
+    """Containers can each have a boot id of their own."""
+    rb = written(tmp_path, None)
+    reboot(tmp_path)
+    processes.call(lambda: attach(path=tmp_path).add(batch(3)))
+    assert ids_in(rb[:]) == [0, 1, 2, 3]
+
+
+def test_process_that_is_still_checking_does_not_count_as_a_user(processes, tmp_path):
+    die_after(processes, lambda: written(tmp_path, None))
+    reboot(tmp_path)
+    _checking = Segment.find_on_disk(tmp_path)
+    with pytest.raises(OSError, match="rows may be torn"):
+        attach(path=tmp_path)

@@ -420,3 +420,17 @@ def test_queue_has_no_other_sampler_and_no_read_only_reader():
         rb.sample(3)
     assert ids_in(rb.sample(1)) == [1]
     assert [rb.stats()[key] for key in ("size", "storage_size", "samples_returned")] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("sampler", [None, SharedPrioritizedSampler])
+def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler):
+    rb = SharedReplayBuffer(50, name="run", samples_per_insert=1, min_size=4, tolerance=4)
+    watcher = attach("run", readonly=True, sampler=sampler and sampler())
+    rb.extend(batch(range(3)))
+    assert not watcher.can_sample(1)
+    rb.extend(batch([3]))
+    before = rb.stats()["sample_budget"]
+    for _ in range(3):
+        assert len(watcher.sample(20, wait=True, timeout=10)) == 20
+    assert rb.stats()["sample_budget"] == before == len(rb.sample(before))
+    assert len(watcher.sample(20)) == 20

@@ -10,9 +10,9 @@ import time
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, tensorclass
 from torch.utils.data import DataLoader
-from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, tensordict_collate
+from torchrl.data import RandomSampler, ReplayBuffer, SamplerWithoutReplacement, tensordict_collate
 
 from tests.processes import DEADLINE, shared_integers, wait_for
 from tests.replay.episodes import slices_in, steps
@@ -25,6 +25,7 @@ from trl_shared import (
     attach,
 )
 from trl_shared._native import core
+from trl_shared.replay.loading.upload import Upload
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -161,16 +162,84 @@ def test_batches_are_the_samples_and_are_never_reused(device, prefetch, options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_batch_is_one_block_of_tensors_that_behave_as_separate_ones(device):
+def test_tensors_of_a_batch_behave_as_separate_ones(device):
     *_, sample = filled().batches(device=device, num_batches=2)
-    starts = [value.data_ptr() for value in sample.values(True, True)]
-    assert max(starts) - min(starts) < sample.bytes() + 64 * len(starts)
     weights = torch.ones(3, device=device, requires_grad=True)
     loss = (sample["observation"] * weights).sum()
     sample["index"].zero_()
     loss.backward()
     torch.save(sample, io.BytesIO())
     assert ids_in(copy.deepcopy(sample).cpu())
+
+
+@tensorclass
+class Extra:
+    reward: torch.Tensor
+
+
+def test_all_of_a_batch_is_in_the_one_block_that_is_uploaded(monkeypatch):
+    uploaded, copy_block = [], Upload._copy
+
+    def note(upload, block, tensors, offsets):
+        uploaded.append([block.offset_of(tensor) for tensor in tensors])
+        return copy_block(upload, block, tensors, offsets)
+
+    monkeypatch.setattr(Upload, "_copy", note)
+    extra = Extra(reward=torch.ones(9), batch_size=[9])
+    rb = SharedReplayBuffer(9, batch_size=4)
+    rb.extend(TensorDict(none=torch.ones(9, 0), id=torch.arange(9), extra=extra, batch_size=[9]))
+    *_, sample = rb.batches(num_batches=2, prefetch=0)
+    assert uploaded[-1][:3] == [None, 0, 64]  # gathered in place
+    assert (type(sample["extra"]), sample["extra"].reward.tolist()) == (Extra, [1] * 4)
+    torch.save(sample, io.BytesIO())
+
+
+@pytest.mark.parametrize(
+    "sampler", [RandomSampler, SamplerWithoutReplacement, SharedPrioritizedSampler]
+)
+@pytest.mark.parametrize("generator", [lambda: None, seeded])
+def test_seeded_run_does_not_depend_on_how_far_ahead_the_thread_is(sampler, generator):
+    def run(prefetch):
+        torch.manual_seed(0)
+        rb = filled(sampler=sampler(), generator=generator())
+        draws = rb.batches(prefetch=prefetch, num_batches=20)
+        return [(ids_in(rows), torch.rand(1, generator=rb._rng).item()) for rows in draws]
+
+    assert run(1) == run(8)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_thread_takes_the_callers_grad_mode(mode):
+    weight = torch.ones(16, requires_grad=True)
+    rb = filled(transform=lambda data: data.set("y", weight * 2))
+    with mode():
+        drawn, direct = next(rb.batches())["y"], rb.sample()["y"]
+    assert drawn.requires_grad == direct.requires_grad
+    assert drawn.is_inference() == direct.is_inference()
+
+
+def test_thread_sets_the_callers_gpu_before_it_draws(monkeypatch):
+    events = []
+    rb = filled(transform=lambda data: events.append("drawn") or data)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", events.append)
+    list(rb.batches(num_batches=1))
+    assert events == [3, "drawn"]
+
+
+@needs_gpu
+def test_record_stream_keeps_a_batch_for_another_stream():
+    rb, side, results = filled(batch_size=4096), torch.cuda.Stream(), []
+    for sample in rb.batches(device="cuda", num_batches=50):
+        side.wait_stream(torch.cuda.current_stream())
+        for tensor in sample.values(True, True):
+            tensor.record_stream(side)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**7)
+            results.append(sample.clone())
+    torch.cuda.synchronize()
+    assert all(ids_in(sample.cpu()) for sample in results)
 
 
 def test_batches_of_other_containers_and_leaves_go_to_the_device_too():

@@ -232,3 +232,11 @@ def test_random_bytes_in_the_priorities_crash_nothing():
             file.write(words.tobytes())
         write(ring, [1])
         assert all(0 <= weight <= 1 for _, weight in draw(index, LINEAR, 20))
+
+
+def test_priorities_hold_where_the_generations_tag_wraps():
+    ring = make_ring(4)
+    ring.restart(ticket=4 * (2**32 - 1))
+    write(ring, [1])
+    write(ring, [2], given=[5])
+    assert stored_priorities(ring) == [1, 5]

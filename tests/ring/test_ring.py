@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import numpy as np
@@ -5,13 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.interrupts import at_each_point
 from tests.ring.rows import append, contents, edit, make_ring, read
+from tests.ring.values import values_in, write_values
 from trl_shared.ring import schema
 from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot, ShutDown
 from trl_shared.ring.packed import pack, rows_at, unpack
 from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import Column, Schema, Settings
+from trl_shared.ring.schema import TEXT, Column, Schema, Settings
 
 
 def streams(ring):
@@ -138,3 +141,25 @@ def test_racing_first_writers_agree_on_one_schema(processes, shared_dir):
     children = [processes.start(define, 30 + number % 2) for number in range(6)]
     assert {child.result() for child in children} == {ring.schema}
     assert len(list(shared_dir.glob("*/columns-*"))) == 1
+
+
+@pytest.mark.parametrize("codec", ["", TEXT])
+def test_close_at_any_point_gives_the_closed_error_and_leaves_no_file(codec, shared_dir):
+    """Another thread can close the handle wherever a signal handler can."""
+    rings = [Ring.open(Settings(4, heap_size=1024))]
+    column = Column(TEXT, 0, (), TEXT) if codec else Column("int64", 8, (2,))
+    schema = Schema.fitted(rings[0].settings, (), (column,), None)
+
+    def use():
+        try:
+            rings[0].define(schema)
+            write_values(rings[0], [b"value"])
+            if codec:
+                values_in(rings[0])
+        except ValueError as error:
+            if "is closed" not in str(error):
+                raise
+
+    for place in at_each_point(use, lambda: rings[0].close(), only_ours=True):
+        assert not os.listdir(shared_dir), place
+        rings[0] = Ring.open(rings[0].settings)

@@ -20,7 +20,7 @@ from trl_shared.replay.loading.upload import Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
 from trl_shared.ring import gate
 from trl_shared.ring.deadline import PATIENCE, Deadline, within
-from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, no_rows_to_sample
+from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, closed_handle, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE, whole_number
 
@@ -172,9 +172,8 @@ class Sampling(Handle):
             try:
                 if not is_direct:
                     self._drop_stale_prefetches()
-                    sample: _Result = ReplayBuffer.sample(self, size, return_info=True)
-                    return sample
-                sample = self._sample(size)
+                    return self._sample_as_torchrl(size)
+                sample: _Result = self._sample(size)
                 break
             except NoRows as error:  # perhaps only for a moment, or another reader was quicker
                 count, must_wait = max(count, error.count), True
@@ -184,6 +183,15 @@ class Sampling(Handle):
                     raise self._gave_up(size, patience.timeout, cancel_event) from None
         if not is_afar:
             ring.count_sample(sample[1]["index_generation"].numel())
+        return sample
+
+    def _sample_as_torchrl(self, size: int) -> _Result:
+        try:
+            sample: _Result = ReplayBuffer.sample(self, size, return_info=True)
+        except (AttributeError, IndexError, RuntimeError):
+            if self._rows.ring.closed:  # by another thread, which has ended the prefetching
+                raise closed_handle() from None
+            raise
         return sample
 
     def _gave_up(self, size: int, timeout: float | None, cancel_event: Any) -> Exception:

@@ -13,11 +13,15 @@ from trl_shared.ring.ring import Ring
 
 
 def is_in_torch_save() -> bool:
+    return _is_called_by("save")
+
+
+def _is_called_by(function: str) -> bool:
     """A pickler does not tell an object who it works for, so only the call stack can."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__")
-        if module == "torch.serialization" and frame.f_code.co_name == "save":
+        if module == "torch.serialization" and frame.f_code.co_name == function:
             return True
     return False
 
@@ -52,6 +56,8 @@ def restore_ring(tensors: dict[str, Any]) -> Ring:
 
 def _tensors_of(ring: AnyRing) -> dict[str, Any]:
     save(Rows(ring), store := stores.InMemory(), b"", ring.defaults)
+    if _is_called_by("_legacy_save"):  # that format fills tensors only after unpickling
+        return {name: tensor.numpy() for name, tensor in store.tensors().items()}
     return store.tensors()
 
 

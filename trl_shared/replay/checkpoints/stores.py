@@ -96,8 +96,11 @@ class InFolder(Store):
 
 
 class InMemory(Store):
-    def __init__(self, tensors: dict[str, torch.Tensor] | None = None) -> None:
-        self._files: dict[str, Any] = {name: t.cpu().numpy() for name, t in (tensors or {}).items()}
+    def __init__(self, tensors: dict[str, Any] | None = None) -> None:
+        self._files: dict[str, Any] = {
+            name: torch.as_tensor(data, device="cpu").numpy()
+            for name, data in (tensors or {}).items()
+        }
 
     def __str__(self) -> str:
         return "a state dict"
