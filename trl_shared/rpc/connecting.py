@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch._C._distributed_rpc import WorkerInfo
 from torchrl.data import ReplayBuffer
 
 from trl_shared.hogwild.parameters import SharedParameters
@@ -15,21 +14,23 @@ from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.schema import real_number
 from trl_shared.rpc import fallback
 from trl_shared.rpc.frames import Link
-from trl_shared.rpc.group import GroupLink, check_no_secrets
+from trl_shared.rpc.group import GroupLink, check_no_secrets, name_of
 from trl_shared.rpc.remote_ring import RemoteRing
 from trl_shared.rpc.session import TIMEOUT, Session
 from trl_shared.rpc.shards import ShardedRing
 from trl_shared.rpc.zeromq import access, addresses
 from trl_shared.rpc.zeromq.link import AddressLink
 
-_Worker = str | WorkerInfo
+if TYPE_CHECKING:
+    from torch._C._distributed_rpc import WorkerInfo
+
 _LONGEST = 1e6  # seconds; the agent counts milliseconds in 32 bits
 
 
 def connect(
     address: str | int | Sequence[str | int] | None = None,
     *,
-    worker: _Worker | Sequence[_Worker] | None = None,
+    worker: "str | WorkerInfo | Sequence[str | WorkerInfo] | None" = None,
     name: str | None = None,
     kind: str | None = None,
     token: str | None = None,
@@ -110,7 +111,7 @@ def _links(address: Any, worker: Any, token: str | None, encrypt: bool) -> Seque
 
 def _names(worker: Any) -> list[str]:
     workers = worker if isinstance(worker, list | tuple) else [worker]
-    names = [each.name if isinstance(each, WorkerInfo) else each for each in workers]
+    names = [name_of(each) for each in workers]
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(
             f"worker must be a name that was given to init_rpc, or a list of such, not {worker!r}"

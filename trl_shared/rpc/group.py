@@ -8,17 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._distributed_rpc import (
-    _get_current_rpc_agent,
-    _invoke_rpc_python_udf,
-    _is_current_rpc_agent_set,
-)
 from torch.distributed import rpc
-from torch.distributed.rpc.internal import PythonUDF, _internal_rpc_pickler
+from torch.distributed.rpc.functions import async_execution
 
 from trl_shared.rpc.directory import Directory
 from trl_shared.rpc.frames import Frame, Unsent
 from trl_shared.shm.exits import at_exit
+
+try:
+    from torch._C._distributed_rpc import (
+        WorkerInfo,
+        _get_current_rpc_agent,
+        _invoke_rpc_python_udf,
+        _is_current_rpc_agent_set,
+    )
+    from torch.distributed.rpc.internal import PythonUDF, _internal_rpc_pickler
+except ImportError:
+    _HAS_RPC = False
+else:
+    _HAS_RPC = True
 
 # What this worker serves. There is one agent in a process, for its whole life.
 directory = Directory()
@@ -33,7 +41,7 @@ _has_parents_agent = False
 
 def _after_fork() -> None:
     global _has_parents_agent
-    _has_parents_agent = _is_current_rpc_agent_set()
+    _has_parents_agent = _HAS_RPC and _is_current_rpc_agent_set()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -42,7 +50,7 @@ os.register_at_fork(after_in_child=_after_fork)
 @at_exit
 def _leave() -> None:
     """Python aborts if one of the agent's threads calls it while it ends."""
-    if _is_current_rpc_agent_set() and not _has_parents_agent:
+    if _HAS_RPC and _is_current_rpc_agent_set() and not _has_parents_agent:
         rpc.shutdown(graceful=False)
 
 
@@ -51,7 +59,16 @@ def check_no_secrets(token: str | None, encrypt: bool) -> None:
         raise ValueError("torch RPC has no token and no encryption; for those, use an address")
 
 
+def name_of(worker: Any) -> Any:
+    return worker.name if _HAS_RPC and isinstance(worker, WorkerInfo) else worker
+
+
 def check_member() -> None:
+    if not _HAS_RPC:
+        raise Unsent(
+            "this build of torch has no torch.distributed.rpc; give serve and connect an address, "
+            'such as "10.0.0.1:29500"'
+        )
     if _has_parents_agent:
         raise Unsent(
             "a forked child cannot use its parent's torch RPC group, and the buffer is not in this "
@@ -125,7 +142,7 @@ def _answer(header: bytes, payload: Tensor | bytes | None) -> _Carried:
     return _carried(directory.answer(_frame(header, payload)))
 
 
-@rpc.functions.async_execution
+@async_execution
 def _answer_later(header: bytes, payload: Tensor | bytes | None) -> Any:
     """The agent's thread is free again at once, however long the request waits."""
     future: torch.futures.Future[_Carried] = torch.futures.Future()
