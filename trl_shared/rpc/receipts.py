@@ -1,7 +1,18 @@
 """Numbers a client's batches, so that one which is sent again goes in once (G1)."""
 
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trl_shared.ring.errors import Forgotten
 from trl_shared.rpc.session import Session
 from trl_shared.shm.forks import renew_after_fork
+
+
+@dataclass
+class _Writer:
+    id: int = 0  # until the server has enrolled it
+    next_sequence: int = 1
 
 
 class Receipts:
@@ -9,21 +20,33 @@ class Receipts:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._idle: list[list[int]] = []
+        self._after_fork()
         renew_after_fork(self)
 
     def _after_fork(self) -> None:
-        self._idle = []
+        self._lock = threading.RLock()
+        self._idle: list[_Writer] = []
 
-    def take(self) -> list[int]:
-        """A writer and its next number, or nothing if requests are never sent twice."""
+    def numbered(self, batches: int, send: Callable[[list[int]], list[int]]) -> list[int]:
+        """Calls `send` with a writer's id and the first batch's sequence number.
+
+        If requests are never sent twice, it gets an empty list instead.
+        """
         if not self._session.link.reconnects:
-            return []
+            return send([])
+        writer = _Writer()
         try:
-            return self._idle.pop()
-        except IndexError:
-            return [self._session.call("enrol")[0], 1]
-
-    def give_back(self, unused: list[int]) -> None:
-        if unused:
-            self._idle.append(unused)
+            with self._lock:
+                if self._idle:
+                    writer = self._idle[-1]  # after a call to pop(), Ctrl-C could drop it (G8)
+                    del self._idle[-1]
+            writer.id = writer.id or self._session.call("enrol")[0]
+            first = writer.next_sequence
+            writer.next_sequence += batches
+            return send([writer.id, first])
+        except Forgotten:
+            writer.id = 0
+            raise
+        finally:
+            if writer.id:
+                self._idle.append(writer)

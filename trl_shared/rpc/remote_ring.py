@@ -52,6 +52,8 @@ class RemoteRing(AnyRing):
 
     def close(self) -> None:
         try:
+            if self._pipeline:
+                self._pipeline.close()
             if not self.closed:
                 self.flush()
         finally:

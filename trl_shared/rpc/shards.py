@@ -56,7 +56,7 @@ class ShardedRing(AnyRing):
 
     def _after_fork(self) -> None:
         self._home: int | None = None
-        self._choosing = threading.Lock()
+        self._choosing = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedRing, (self._shards,)
@@ -191,7 +191,8 @@ class ShardedRing(AnyRing):
                 if shard.schema is None:
                     shard.require_limit(_for_shard(self.limit or NO_LIMIT, shard))
                     shard.define(self.require_schema().refitted(shard.settings))
-                self._home = home
+                if self._home is None:  # unless a signal handler has written meanwhile
+                    self._home = home
             return self._home
 
     def append(

@@ -26,36 +26,36 @@ def append(
 ) -> list[int]:
     """Writes the batches in order, and returns each one's first ticket."""
     tickets: list[int] = []
-    session, patience, may_be_in = ring.session, None, False
-    wait = 0 if ring.is_unlimited else deadline.within(LONGEST_WAIT)
-    receipt = ring.receipts.take()
-    unused = receipt and [receipt[0], receipt[1] + len(batches)]
-    try:
-        while True:
-            try:
+    session, patience = ring.session, _Patience(ring, deadline)
+
+    def send(receipt: list[int]) -> list[int]:
+        nonlocal batches, payload
+        wait, may_be_in = 0 if ring.is_unlimited else deadline.within(LONGEST_WAIT), False
+        try:
+            while True:
                 answer = session.ask("append", (batches, [], *receipt), payload, wait)
-            except Forgotten:
-                unused = []
-                if may_be_in:
-                    raise unknown_outcome(forgotten(session.link)) from None
-                return tickets + append(ring, batches, payload, deadline)
-            done, cause = (answer.result, None) if answer.is_met else answer.result
-            if len(done) == len(batches):
-                return [*tickets, *done]
-            schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
-            parts = (sizes.of_append(schema, batch) for batch in batches[: len(done)])
-            payload = payload[sum(map(packed.packed_size, parts)) :]
-            tickets, batches = tickets + done, batches[len(done) :]
-            receipt = receipt and [receipt[0], receipt[1] + len(done)]
-            if not answer.is_met:
-                patience = patience or _Patience(ring, deadline)
-                wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
-    except NotWritten as error:
-        if may_be_in:  # the first copy may be waiting too
-            raise unknown_outcome(error) from None
-        raise
-    finally:
-        ring.receipts.give_back(unused)
+                done, cause = (answer.result, None) if answer.is_met else answer.result
+                tickets.extend(done)
+                if len(done) == len(batches):
+                    return tickets
+                schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
+                parts = (sizes.of_append(schema, batch) for batch in batches[: len(done)])
+                payload = payload[sum(map(packed.packed_size, parts)) :]
+                batches = batches[len(done) :]
+                receipt = receipt and [receipt[0], receipt[1] + len(done)]
+                if not answer.is_met:
+                    wait = patience.next_wait(cause, batches[0].rows * schema.lane_count)
+        except (Forgotten, NotWritten) as error:
+            if may_be_in:  # the first copy may be waiting too
+                reason = error if isinstance(error, NotWritten) else forgotten(session.link)
+                raise unknown_outcome(reason) from None
+            raise
+
+    while True:
+        try:
+            return ring.receipts.numbered(len(batches), send)
+        except Forgotten:  # the rest is not in, so a new writer sends it
+            continue
 
 
 def edit(ring: "RemoteRing", arguments: Any, payload: packed.Bytes, deadline: Deadline) -> int:
