@@ -11,6 +11,7 @@ from trl_shared.ring.schema import real_number
 from trl_shared.rpc import frames
 from trl_shared.rpc.frames import Frame
 from trl_shared.rpc.parking import Later
+from trl_shared.rpc.resources import is_out_of_descriptors
 from trl_shared.rpc.service import Service
 
 _REMEMBERED = 1024
@@ -21,6 +22,7 @@ class Directory:
         self._lock = threading.Lock()
         self._services: dict[str, Service] = {}  # by their ids, the latest last
         self._ended: deque[str] = deque(maxlen=_REMEMBERED)  # those that left shut down
+        self._closed: deque[str] = deque(maxlen=_REMEMBERED)  # the others that left
 
     def add(self, service: Service) -> None:
         with self._lock:
@@ -31,12 +33,11 @@ class Directory:
     def remove(self, service: Service) -> None:
         with self._lock:
             service.has_ended = bool(service.ring.state().shut_down)
-            if service.has_ended:
-                self._ended.append(service.id)
+            (self._ended if service.has_ended else self._closed).append(service.id)
             self._services = {key: s for key, s in self._services.items() if s is not service}
 
     def farewell(self) -> Frame:
-        """Tells a client that it need not wait for the rings that were shut down."""
+        """Tells a client to wait for the server's return, unless its ring was shut down."""
         return frames.encode([frames.FAREWELL, None, sorted(self._ended)]), None
 
     def answer(self, frame: Frame) -> Frame:
@@ -58,7 +59,7 @@ class Directory:
         try:
             service.parking.run(attempt, reply, seconds, 0 if frame[1] is None else frame[1].size)
         except ValueError:  # closed under this request
-            reply(_refusal(_gone(service.has_ended)))
+            reply(self.farewell())
 
     def _route(
         self, frame: Frame
@@ -69,6 +70,8 @@ class Directory:
             greeting = frames.encode([frames.OK, None, self._greet(*arguments)])
             return None, seconds, lambda: ((greeting, None), None)
         if (service := self._services.get(key)) is None:
+            if key in list(self._closed):  # its clients wait for it, as they do after a kill
+                return None, seconds, lambda: (self.farewell(), None)
             raise _gone(key in list(self._ended))
         return service, seconds, lambda: _attempt(service, request, arguments, payload)
 
@@ -97,6 +100,8 @@ def _attempt(
             if request in ("append", "edit", "restart") or not service.has_ended:
                 return _refusal(frames.NoAnswer("the server was closed under this request")), None
             return _refusal(_gone(True)), None
+        if is_out_of_descriptors(error):  # so that the client retries
+            return _refusal(frames.NoAnswer(f"the server {frames.FULL}")), None
         return _refusal(error), None
 
 

@@ -17,6 +17,7 @@ LONGEST_WAIT = 0.5  # seconds for which a server keeps a request before it says 
 
 OK, LATER, ERROR, FAREWELL = range(4)
 ENDED = "the buffer has been shut down, and is no longer served"
+FULL = "has no file descriptors to spare; raise `ulimit -n` there, or use fewer clients"
 
 Frame = tuple[bytes, Bytes | None]
 

@@ -1,5 +1,6 @@
 """One client's requests to one served buffer: their timeouts, and what their failures mean."""
 
+import math
 import secrets
 import time
 from typing import Any, NamedTuple
@@ -91,7 +92,7 @@ class Session:
             timeout = min(timeout, left - wait)
         timeout = wait + max(timeout, GRACE)
         frame = frames.encode([request, self._id, wait, *arguments]), payload
-        end, was_sent = time.monotonic() + timeout, False
+        end, was_sent, unserved_end = time.monotonic() + timeout, False, math.inf
         while True:
             try:
                 status, state, result, data = self._attempt(frame, timeout, wait > 0)
@@ -105,31 +106,42 @@ class Session:
             except (ConnectionError, TimeoutError) as error:
                 was_sent |= not isinstance(error, Unsent)
                 if isinstance(error, _NotServed):
-                    end = min(end, time.monotonic() + _RESERVING)
+                    unserved_end = min(unserved_end, time.monotonic() + _RESERVING)
+                else:  # the server that lacked the buffer has gone, and the next may have it
+                    unserved_end = math.inf
                 if self._has_ended and not (was_sent and (once or request in _CHANGES)):
                     raise ShutDown(frames.ENDED) from None
                 is_spent = was_sent and (once or request in _ONCE)
-                is_over = self._has_ended or time.monotonic() >= end
+                is_over = self._has_ended or time.monotonic() >= min(end, unserved_end)
                 if is_spent or is_over or not self.link.reconnects:
                     if was_sent and request in _CHANGES:
                         raise unknown_outcome(error) from None
                     if is_spent:  # a loop that goes on after a TimeoutError would miss it
                         raise ConnectionError(f"{error}. A batch may have been lost") from None
                     raise
+            except OSError as error:  # it cannot connect again, and waiting would not help
+                if was_sent and request in _CHANGES:
+                    raise unknown_outcome(error) from None
+                raise
             time.sleep(_RETRY)
             timeout = max(end - time.monotonic(), wait + _RETRY)
 
     def _attempt(self, frame: Frame, timeout: float, may_wait: bool) -> tuple[Any, ...]:
         if self.closed:
             raise closed_handle()
-        header, data = self.link.call(frame, timeout, may_wait)
+        try:
+            header, data = self.link.call(frame, timeout, may_wait)
+        finally:
+            if self.closed:  # close() left this call's connection open
+                self.link.close()
         try:
             status, state, result = frames.decode(header)
         except frames.WrongVersion as error:
             raise _Refusal(error) from None
         if status == frames.FAREWELL:
             self._has_ended |= self._id in result
-            raise Unsent(f"{self.link} has been closed")
+            kind = frames.Unreachable if self.link.reconnects else Unsent
+            raise kind(f"{self.link} has been closed")
         if status == frames.ERROR:
             cause = frames.error_from(result)
             self._has_ended |= isinstance(cause, ShutDown) and str(cause) == frames.ENDED
@@ -149,8 +161,8 @@ def forgotten(link: Link) -> ConnectionError:
 
 
 def unknown_outcome(error: OSError) -> OSError:
-    kinds = frames.NoAnswer, TimeoutError, ConnectionError
-    return next(kind for kind in kinds if isinstance(error, kind))(
+    kinds = frames.NoAnswer, TimeoutError
+    return next((kind for kind in kinds if isinstance(error, kind)), ConnectionError)(
         f"{error}. The outcome of this write is unknown: it is in the buffer whole or not at all, "
         "and may yet arrive"
     )

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.rpc.zeromq.conftest import connect
 from tests.rpc.zeromq.relay import Relay
 from trl_shared import SharedReplayBuffer
 from trl_shared._native import core
+from trl_shared.rpc import session
 
 
 def write_until_told(address, number, stop, pipeline):
@@ -27,14 +29,16 @@ def write_until_told(address, number, stop, pipeline):
             time.sleep(0.0002)
 
 
-def test_every_row_goes_in_once_and_in_order_across_kills(command, processes):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
+def test_every_row_goes_in_once_and_in_order_across_restarts(command, processes, ending):
     served, stop, choice = command("run", "--max-size=500000"), shared_integers(1), random.Random(0)
     writers = [processes.start(write_until_told, served.address, n, stop, n > 1) for n in range(4)]
     rb = trl_shared.attach("run")
     for _ in range(8):
         goal = rb.write_count + choice.randrange(500, 3000)
         wait_for(lambda goal=goal: rb.write_count > goal)
-        served.kill()
+        served.process.send_signal(ending)
+        served.process.wait(DEADLINE)
         served.start()
     stop[0] = True
     counts, ids = [writer.result() for writer in writers], ids_in(rb[:])
@@ -104,6 +108,38 @@ def test_restart_on_another_buffer_is_an_error(serve):
     with pytest.raises(ConnectionError, match="connect again"):
         rb.add(batch(1))
     assert len(other) == 0
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_client_waits_for_a_closed_server_whose_port_still_answers(serve, monkeypatch, pipeline):
+    # A server that is ending answers for a moment after it has let go of its buffers.
+    monkeypatch.setattr(session, "_RESERVING", 0)
+    address = serve().address
+    server = serve(local := SharedReplayBuffer(8), address)
+    with Relay(address) as relay, ThreadPoolExecutor() as pool:
+        (rb := connect(relay.address, pipeline=pipeline)).add(batch(0))
+        rb.flush()
+        server.close()
+        writing = pool.submit(lambda: (rb.add(batch(1)), rb.flush()))
+        wait_for(lambda: writing.done() or relay.seen.count(b"[3,null,[]]") > 2)
+        serve(local, address)
+        writing.result(DEADLINE)
+    assert ids_in(local[:]) == [0, 1]
+
+
+def test_server_with_another_buffer_that_goes_again_does_not_shorten_the_wait(serve, monkeypatch):
+    monkeypatch.setattr(session, "_RESERVING", 1.5)
+    server = serve(local := SharedReplayBuffer(8))
+    with Relay(server.address) as relay, ThreadPoolExecutor() as pool:
+        rb = connect(relay.address)
+        server.close()
+        with serve(address=server.address):
+            writing = pool.submit(rb.add, batch(1))
+            wait_for(lambda: b"connect again" in relay.seen)
+        time.sleep(2)
+        serve(local, server.address)
+        writing.result(DEADLINE)
+    assert ids_in(local[:]) == [1]
 
 
 def test_forked_child_does_not_keep_a_dead_servers_port(serve, processes):
