@@ -3,21 +3,23 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.ring import Ring
-from trl_shared.rpc import fallback
+from trl_shared.rpc import fallback, resources
 from trl_shared.rpc.directory import Directory
 from trl_shared.rpc.service import Service
+from trl_shared.rpc.signal_safety import Notifier, uninterrupted
 from trl_shared.rpc.zeromq import access, addresses
 from trl_shared.rpc.zeromq.link import AddressLink
 from trl_shared.rpc.zeromq.listener import listener_on
 from trl_shared.shm.exits import at_exit
 from trl_shared.shm.segment import Segment
 
-_NAPS = 5
+_DESCRIPTORS = 4  # to open the buffer
 
 _open: list["Server"] = []
 os.register_at_fork(after_in_child=_open.clear)
@@ -30,43 +32,61 @@ class Server:
         address: where it listens, with the port that was chosen for 0. None in a torch RPC group.
     """
 
-    def __init__(self, ring: Ring, defaults: dict[str, Any], directory: Directory) -> None:
+    def __init__(self) -> None:
         self.address: str | None = None
-        self._pid, self._closed, self._closing = os.getpid(), threading.Event(), threading.Lock()
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._is_closed, self._closed = False, Notifier()
+        self._undo = contextlib.ExitStack()
+
+    @classmethod
+    def _started(cls, start: Callable[["Server"], None]) -> "Server":
+        """After an error or Ctrl-C, nothing is left of it (G8)."""
+        server = cls()
+
+        def start_unless_closed() -> None:
+            with server._lock:
+                if not server._is_closed:
+                    _open.append(server)
+                    server._undo.callback(_open.remove, server)
+                    start(server)
+
+        try:
+            uninterrupted(start_unless_closed)
+            return server
+        except BaseException:
+            server.close()
+            raise
+
+    def _serve(self, ring: Ring, defaults: dict[str, Any], directory: Directory) -> None:
         own = Ring(Segment(ring.segment.path), ring.readonly, ring.kind)
+        self._undo.callback(own.close)
         self._service = Service(own, defaults)
-        self._then = contextlib.ExitStack()  # what is done once it has stopped serving
-        with contextlib.ExitStack() as undo:
-            undo.callback(own.close)
-            undo.callback(self._service.parking.close)
-            directory.add(self._service)
-            undo.callback(directory.remove, self._service)
-            self._stop = undo.pop_all()
-        _open.append(self)
+        self._undo.callback(self._service.parking.close)
+        directory.add(self._service)
+        self._undo.callback(directory.remove, self._service)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until some process shuts the buffer down, or this server is closed. False on timeout.
 
         The rows that are left, such as a queue's last, can be read for as long as it stays open.
         """
-        deadline = Deadline(timeout)
-        while not self._closed.is_set():
-            with contextlib.suppress(ValueError):  # closed just now
-                if self._service.ring.state().shut_down:
-                    break
-            if not (nap := deadline.nap(_NAPS)):
-                return False
-            self._closed.wait(nap)
-        return True
+        return self._closed.wait_for(self._is_over, Deadline(timeout))
+
+    def _is_over(self) -> bool:
+        try:
+            return self._is_closed or bool(self._service.ring.state().shut_down)
+        except ValueError:  # closed just now
+            return True
 
     def close(self) -> None:
         """Clients on the network then get `ConnectionError`. Those that map the memory go on."""
-        if self._pid != os.getpid():  # a forked child serves nothing
-            return
-        with self._closing, self._then, self._stop:
-            if not self._closed.is_set():
-                self._closed.set()
-                _open.remove(self)
+        if self._pid == os.getpid():  # a forked child serves nothing
+            uninterrupted(self._close)
+
+    def _close(self) -> None:
+        with self._lock, self._undo:
+            self._is_closed = True
+            self._closed.notify_all()
 
     def __enter__(self) -> "Server":
         return self
@@ -75,24 +95,28 @@ class Server:
         self.close()
 
 
+def in_directory(ring: Ring, defaults: dict[str, Any], directory: Directory) -> Server:
+    return Server._started(lambda server: server._serve(ring, defaults, directory))
+
+
 def on_address(
     ring: Ring, defaults: dict[str, Any], address: Any, token: str | None, encrypt: bool
 ) -> Server:
-    place = addresses.parse(address)
-    secret = access.given_token(token) or access.store_token()
-    listener = listener_on(place, secret, bool(encrypt))
-    try:
-        server = Server(ring, defaults, listener.directory)
-    except BaseException:
-        listener.release()
-        raise
-    server.address = str(listener.address)
-    link = AddressLink(addresses.ways_to(listener.address), secret, bool(encrypt))
-    route = ring.id, partial(fallback.reduce, link, server._service.greeting())
-    Ring.routes.append(route)
-    server._then.callback(listener.release)
-    server._then.callback(Ring.routes.remove, route)
-    return server
+    def start(server: Server) -> None:
+        place = addresses.parse(address)
+        resources.raise_descriptor_limit()
+        resources.require(_DESCRIPTORS, threads=1)
+        secret = access.given_token(token) or access.store_token()
+        listener = listener_on(place, secret, bool(encrypt))
+        server._undo.callback(listener.release)
+        server._serve(ring, defaults, listener.directory)
+        server.address = str(listener.address)
+        link = AddressLink(addresses.ways_to(listener.address), secret, bool(encrypt))
+        route = ring.id, partial(fallback.reduce, link, server._service.greeting())
+        Ring.routes.append(route)
+        server._undo.callback(Ring.routes.remove, route)
+
+    return Server._started(start)
 
 
 @at_exit

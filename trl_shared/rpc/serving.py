@@ -6,7 +6,7 @@ from trl_shared.hogwild.parameters import SharedParameters
 from trl_shared.replay.handle import Handle
 from trl_shared.ring.ring import Ring
 from trl_shared.rpc import group
-from trl_shared.rpc.server import Server, on_address
+from trl_shared.rpc.server import Server, in_directory, on_address
 
 
 def serve(
@@ -41,7 +41,7 @@ def serve(
         return on_address(ring, defaults, address, token, encrypt)
     group.check_no_secrets(token, encrypt)
     group.check_member()
-    return Server(ring, defaults, group.directory)
+    return in_directory(ring, defaults, group.directory)
 
 
 def _ring_of(served: Any) -> Ring:

@@ -1,11 +1,12 @@
 """The client's end. Each call has a connection to itself, so threads never wait for each other."""
 
+import contextlib
 import errno
-import functools
 import os
 import secrets
 import select
 import socket
+import threading
 import time
 import weakref
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from trl_shared.rpc.frames import Frame, NoAnswer, Unreachable, check_size
+from trl_shared.rpc import resources
+from trl_shared.rpc.frames import FULL, Frame, NoAnswer, Unreachable, check_size
 from trl_shared.rpc.zeromq import access, wire
 from trl_shared.rpc.zeromq.access import Token
 from trl_shared.rpc.zeromq.addresses import Address
@@ -22,6 +24,7 @@ from trl_shared.shm.forks import renew_after_fork
 _LOOK_MS = 50  # between looks at whether the server has hung up
 _NEVER_MS = 1 << 29  # with -1, ZeroMQ drops the replies that came just before a hang-up
 _DIAL_SECONDS = 5.0  # for one of several addresses
+_DESCRIPTORS = 4  # of a connection: three sockets of ZeroMQ's, and the TCP one
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _EVENTS |= zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 # The start of a greeting in ZeroMQ's protocol (RFC 23). The reply names the server's mechanism.
@@ -29,18 +32,36 @@ _HELLO = b"\xff" + bytes(8) + b"\x7f\x03"
 _ENCRYPTS = {b"PLAIN": False, b"CURVE": True}
 
 
-@functools.cache
-def _context(pid: int) -> zmq.Context[wire.Socket]:
-    context: zmq.Context[wire.Socket] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, 1 << 14)
-    return context
+class _Context:
+    """The one that this process's clients share."""
+
+    def __init__(self) -> None:
+        self._after_fork()
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._context: zmq.Context[wire.Socket] | None = None
+
+    def get(self) -> zmq.Context[wire.Socket]:
+        with self._lock:
+            if self._context is None:
+                resources.require(wire.CONTEXT_DESCRIPTORS, wire.CONTEXT_THREADS)
+                context: zmq.Context[wire.Socket] = zmq.Context()
+                context.set(zmq.MAX_SOCKETS, 1 << 14)
+                context.socket(zmq.PAIR).close()  # this starts its threads, while there is room
+                self._context = context
+            return self._context
+
+
+_context = _Context()
 
 
 class _Connection:
     """It never connects again by itself, as it would then send a request that was given up."""
 
     def __init__(self, address: Address, token: Token, encrypt: bool) -> None:
-        self.socket = wire.new_socket(_context(os.getpid()), zmq.DEALER)
+        self.socket = wire.new_socket(_context.get(), zmq.DEALER)
         name = f"inproc://{secrets.token_hex(8)}"
         self.socket.monitor(name, _EVENTS)
         self.events = self.socket.context.socket(zmq.PAIR)
@@ -54,12 +75,13 @@ class _Connection:
         token.present(self.socket, encrypt)
         self.socket.connect(f"tcp://{address}")
 
-    def next_event(self, seconds: float) -> int | None:
+    def next_event(self, seconds: float) -> tuple[int | None, int]:
+        """Its kind and its value."""
         if not self.events.poll(round(1000 * max(0, seconds))):
-            return None
-        event = int(recv_monitor_message(self.events)["event"])
+            return None, 0
+        event = recv_monitor_message(self.events)
         self._is_over = bool(self.events.poll(0))  # only now is the next event news
-        return event
+        return event["event"], event["value"]
 
     def is_over(self) -> bool:
         """Asking ZeroMQ is slow, so first asks the kernel whether it has any news."""
@@ -90,13 +112,16 @@ class AddressLink:
 
     def __init__(self, ways: list[Address], token: Token | None, encrypt: bool) -> None:
         self._ways, self._token, self._encrypt = ways, token, encrypt
-        self._idle: list[_Connection] = []
+        self._after_fork()
         renew_after_fork(self)
 
-    def close(self) -> None:
-        self._idle = []
+    def _after_fork(self) -> None:
+        self._idle: list[_Connection] = []
 
-    _after_fork = close
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AddressLink, (self._ways, self._token, self._encrypt)
@@ -133,23 +158,31 @@ class AddressLink:
                 raise TimeoutError(f"{self} did not answer in time; is it paused or cut off?")
         if reply := connection.last_words():
             return reply
-        self._idle = []  # they are of the same server
+        self.close()  # the idle connections were to the same server
         raise (NoAnswer if is_sent else Unreachable)(f"{self} has died, or hung up")
 
     def _connect(self, end: float) -> _Connection:
         # A CURVE server hangs up on a wrong key, as one that dies does. That one is gone next time.
         for _ in range(3):
+            resources.require(_DESCRIPTORS)
             address, encrypts = self._find(end)
             if self._encrypt and not encrypts:
                 raise self._refusal("does not encrypt; serve with encrypt=True")
             self._token = self._token or access.stored_token()
-            connection = _Connection(address, self._token, encrypts)
-            event = connection.next_event(end - time.monotonic())
+            try:
+                connection = _Connection(address, self._token, encrypts)
+            except zmq.ZMQError as error:
+                if resources.is_out_of_descriptors(error):  # another thread was quicker
+                    raise resources.out_of_descriptors() from None
+                raise
+            event, status = connection.next_event(end - time.monotonic())
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._encrypt = encrypts  # and so never goes back to plain text
                 return connection
             connection.close()
             if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                if status == wire.FULL:
+                    raise Unreachable(f"{self} {FULL}")
                 break
             if event != zmq.EVENT_DISCONNECTED or not encrypts:
                 raise Unreachable(f"{self} did not finish connecting; is it paused or cut off?")
@@ -163,10 +196,10 @@ class AddressLink:
             try:
                 with socket.create_connection(way, seconds) as probe, probe.makefile("rb") as reply:
                     probe.sendall(_HELLO)
-                    address, mechanism = probe.getpeername()[:2], reply.read(32)[12:17]
+                    address, mechanism = Address.of(probe.getpeername()), reply.read(32)[12:17]
                 if mechanism in _ENCRYPTS:
                     self._ways = [way, *(other for other in self._ways if other != way)]
-                    return Address(*address), _ENCRYPTS[mechanism]
+                    return address, _ENCRYPTS[mechanism]
                 cause = "what listens there is no trl_shared server"
             except OSError as error:
                 cause = error.strerror or "no answer"

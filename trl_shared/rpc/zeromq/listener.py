@@ -3,52 +3,69 @@
 import contextlib
 import errno
 import hmac
+import logging
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 from functools import partial
+from typing import Any
 
 import zmq
 
+from trl_shared.rpc import resources
 from trl_shared.rpc.directory import Directory
 from trl_shared.rpc.frames import Frame
 from trl_shared.rpc.zeromq import wire
 from trl_shared.rpc.zeromq.access import Token
-from trl_shared.rpc.zeromq.addresses import WILDCARDS, Address
+from trl_shared.rpc.zeromq.addresses import WILDCARDS, Address, resolve
 
 _FAREWELLS = 4096  # how many of the latest connections are remembered, to be told of the end
 _LINGER_MS = 1000  # for the last replies to leave
 _BACKLOG = 4096
+_THREADS = 3  # the listener's two, and its first service's
+_WARNING_SECONDS = 60  # between two warnings
 
+_log = logging.getLogger(__name__)
 _lock = threading.RLock()
 _listeners: dict[Address, "Listener"] = {}
 
 
 class Listener:
-    def __init__(self, family: int, address: Address, token: Token, encrypt: bool) -> None:
+    def __init__(self, family: int, place: Any, token: Token, encrypt: bool) -> None:
         self.directory = Directory()
         self.users = 0
         self._credentials = token.credentials(encrypt)
-        tcp = _listen(family, address)
-        self.address = Address(*tcp.getsockname()[:2])
+        self._warning_time = -math.inf
+        resources.require(wire.CONTEXT_DESCRIPTORS + _reserve(), wire.CONTEXT_THREADS + _THREADS)
+        with _listen(family, place) as tcp, contextlib.ExitStack() as undo:
+            self.address = Address.of(tcp.getsockname())
+            self._context: zmq.Context[wire.Socket] = zmq.Context()
+            undo.callback(self._context.term)
 
-        self._context: zmq.Context[wire.Socket] = zmq.Context()
-        doorman = wire.new_socket(self._context, zmq.REP)
-        doorman.bind("inproc://zeromq.zap.01")  # before the port: with none, ZeroMQ lets all in
-        self._router = wire.new_socket(self._context, zmq.ROUTER)
-        token.guard(self._router, encrypt)
-        self._router.bind("inproc://replies")
-        self._router.use_fd = tcp.detach()
-        self._router.bind(f"tcp://{self.address}")
+            def new_socket(kind: int) -> wire.Socket:
+                return undo.enter_context(wire.new_socket(self._context, kind))
 
-        # A socket belongs to one thread, so the others' replies go through this one.
-        self._inner, self._inner_lock = self._context.socket(zmq.DEALER), threading.Lock()
-        self._inner.routing_id = self._inner_id = b"inner" + secrets.token_bytes(16)
-        self._inner.connect("inproc://replies")
+            doorman = new_socket(zmq.REP)
+            doorman.bind("inproc://zeromq.zap.01")  # before the port: with none, ZeroMQ lets all in
+            self._router = new_socket(zmq.ROUTER)
+            token.guard(self._router, encrypt)
+            self._router.bind("inproc://replies")
+            self._router.use_fd = tcp.detach()
+            self._router.bind(f"tcp://{self.address}")
+
+            # A socket belongs to one thread, so the others' replies go through this one.
+            self._inner = undo.enter_context(self._context.socket(zmq.DEALER))
+            self._inner_lock = threading.Lock()
+            self._inner.routing_id = self._inner_id = b"inner" + secrets.token_bytes(16)
+            self._inner.connect("inproc://replies")
+            undo.pop_all()
         self._thread = threading.Thread(target=self._answer, name="trl_shared server", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._admit, args=[doorman], daemon=True).start()
+        self._admitter = threading.Thread(target=self._admit, args=[doorman], daemon=True)
+        self._admitter.start()
 
     def _admit(self, doorman: wire.Socket) -> None:
         """Answers ZeroMQ's question about each new connection (RFC 27)."""
@@ -57,7 +74,20 @@ class Listener:
                 version, number, _, _, _, *given = doorman.recv_multipart()
                 is_right = hmac.compare_digest(b"\0".join(given), b"\0".join(self._credentials))
                 status = b"200" if is_right else b"400"
+                if is_right and resources.free_descriptors() < _reserve():
+                    status = b"%d" % wire.FULL
+                    self._warn_of_refusal()
                 doorman.send_multipart([version, number, status, b"", b"", b""])
+
+    def _warn_of_refusal(self) -> None:
+        if time.monotonic() > self._warning_time + _WARNING_SECONDS:
+            self._warning_time = time.monotonic()
+            _log.warning(
+                "The server at %s refuses new connections, as it is near its limit of %d file "
+                "descriptors; raise `ulimit -Hn`, or use fewer clients",
+                self.address,
+                resources.descriptor_limit(),
+            )
 
     def _answer(self) -> None:
         router = self._router
@@ -99,17 +129,21 @@ class Listener:
                     self._inner.close(-1)
                 self._thread.join()
                 self._context.term()
+                self._admitter.join()
+
+
+def _reserve() -> int:
+    """The descriptors that no client gets. The buffer's files need some, and ZeroMQ spins on a
+    connection that it cannot accept, even if only to refuse it."""
+    return min(64, resources.descriptor_limit() // 4)
 
 
 def listener_on(address: Address, token: Token, encrypt: bool) -> Listener:
     """This process's, if it listens there already. The caller releases it."""
-    try:
-        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-    except socket.gaierror as error:
-        raise OSError(f"cannot listen on {address}: {error.strerror}; check the host") from None
-    address = Address(str(place[0]), address.port)
+    family, place = resolve(address)
+    address = Address.of(place)
     with _lock:
-        listener = _listeners.get(address) or Listener(family, address, token, encrypt)
+        listener = _listeners.get(address) or Listener(family, place, token, encrypt)
         if listener._credentials != token.credentials(encrypt):
             raise ValueError(
                 f"this process serves on {address} with another token or encrypt=; pass the same, "
@@ -120,10 +154,11 @@ def listener_on(address: Address, token: Token, encrypt: bool) -> Listener:
     return listener
 
 
-def _listen(family: int, address: Address) -> socket.socket:
+def _listen(family: int, place: Any) -> socket.socket:
+    address = Address.of(place)
     try:
         both = address.host == "::"
-        tcp = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        tcp = socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except OSError as error:
         advice = "end the other server, or use another port"
         if error.errno != errno.EADDRINUSE:
@@ -140,7 +175,7 @@ def _is_ours(fd: int) -> bool:
     try:
         if found.family not in (socket.AF_INET, socket.AF_INET6):
             return False
-        host, port = found.getsockname()[:2]
+        host, port = Address.of(found.getsockname())
         is_tcp = found.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
         return is_tcp and any(Address(own, port) in _listeners for own in (host, *WILDCARDS))
     finally:

@@ -2,16 +2,25 @@
 
 import numpy as np
 import zmq
+from zmq.utils.garbage import gc
 
+from trl_shared.ring.packed import Bytes
+from trl_shared.rpc import resources
 from trl_shared.rpc.frames import MAX_PAYLOAD, Frame
+from trl_shared.rpc.signal_safety import gets_signals, uninterrupted
 
 Socket = zmq.Socket[bytes]
 
 MORE = int(zmq.SNDMORE)  # pyzmq's enums are slow
 _BYTES_WORTH_LENDING = 256 << 10  # ZeroMQ gives back what it borrows through one more thread
+_BYTES_WORTH_A_THREAD = 1 << 20  # the main thread needs yet another to lend; see _lend
 # A longer payload is a part of its own, which ZeroMQ receives into aligned memory.
 _INLINE_BYTES = 32 << 10
 _LENGTH_BYTES = 4
+
+# What a context takes once it has a socket, with a few descriptors for its first sockets.
+CONTEXT_DESCRIPTORS, CONTEXT_THREADS = 12, 2
+FULL = 500  # the status with which a server that is short of descriptors ends a handshake
 
 _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_PAYLOAD,
@@ -42,8 +51,22 @@ def send(socket: Socket, frame: Frame) -> None:
     elif payload.size <= _INLINE_BYTES:
         socket.send(start + payload.data)
     else:
+        is_small = payload.size < (
+            _BYTES_WORTH_A_THREAD if gets_signals() else _BYTES_WORTH_LENDING
+        )
+        rest = payload.data if is_small else uninterrupted(lambda: _lend(payload))
         socket.send(start, MORE)
-        socket.send(payload.data, 0, payload.size < _BYTES_WORTH_LENDING)
+        socket.send(rest)
+
+
+def _lend(payload: Bytes) -> "zmq.Frame | memoryview":
+    """Ctrl-C in here can make pyzmq take its thread for dead, and then hang on starting another."""
+    if not gc.is_alive():  # that thread has a context of its own
+        try:
+            resources.require(CONTEXT_DESCRIPTORS, CONTEXT_THREADS + 1)
+        except OSError:
+            return payload.data
+    return zmq.Frame(payload.data, copy=False)
 
 
 def receive(socket: Socket) -> Frame:
