@@ -93,6 +93,24 @@ def test_ctrl_c_in_a_write_or_a_flush(served, is_pipelined):
     assert local._rows.ring.count(core.REMOTE_WRITERS) == 1
 
 
+def test_ctrl_c_in_a_first_pipelined_write(served):
+    local, address = served()
+    (writer := Writer(connect(address))).write()
+
+    def reconnect():
+        writer.rb.close()
+        writer.rb = connect(address, pipeline=True)
+        writer.prepare()
+
+    with leaking_nothing():
+        reconnect()
+        for _ in at_each_point(writer.write):
+            writer.write_next()
+            reconnect()
+        writer.rb.close()
+    writer.check(local)
+
+
 def test_write_that_ctrl_c_left_in_a_full_pipeline_holds_up_no_other(served, monkeypatch):
     monkeypatch.setattr(pipeline, "MAX_BATCHES", 1)
     local, address = served()
@@ -172,6 +190,7 @@ def test_handler_may_close_in_a_pipelined_write(served):
     def reconnect():
         writer.rb = connect(address, pipeline=True)
         writer.write_next()
+        writer.rb.flush(SOON)
         writer.prepare()
 
     def write():
