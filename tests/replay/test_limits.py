@@ -12,7 +12,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import (
+    LazyTensorStorage,
+    RandomSampler,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
 from torchrl.data.replay_buffers import ConsumingSampler, RateLimitedReplayBuffer
 
 from tests.processes import is_asleep_on_a_futex, shared_integers, wait_for
@@ -24,6 +30,7 @@ from trl_shared import (
     SharedSliceSampler,
     SharedStorage,
     attach,
+    rpc,
 )
 from trl_shared.ring import schema
 
@@ -422,15 +429,19 @@ def test_queue_has_no_other_sampler_and_no_read_only_reader():
     assert [rb.stats()[key] for key in ("size", "storage_size", "samples_returned")] == [1, 2, 1]
 
 
-@pytest.mark.parametrize("sampler", [None, SharedPrioritizedSampler])
-def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler):
-    rb = SharedReplayBuffer(50, name="run", samples_per_insert=1, min_size=4, tolerance=4)
-    watcher = attach("run", readonly=True, sampler=sampler and sampler())
+@pytest.mark.parametrize(
+    "sampler", [RandomSampler, SharedPrioritizedSampler, SamplerWithoutReplacement]
+)
+@pytest.mark.parametrize("transport", ["auto", "network"])
+def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler, transport, request):
+    rb = SharedReplayBuffer(50, samples_per_insert=1, min_size=4, tolerance=4)
+    request.addfinalizer((server := rpc.serve(rb, 0)).close)
+    watcher = rpc.connect(server.address, transport=transport, readonly=True, sampler=sampler())
     rb.extend(batch(range(3)))
     assert not watcher.can_sample(1)
     rb.extend(batch([3]))
     before = rb.stats()["sample_budget"]
     for _ in range(3):
-        assert len(watcher.sample(20, wait=True, timeout=10)) == 20
+        assert ids_in(watcher.sample(20, wait=True, timeout=10))
     assert rb.stats()["sample_budget"] == before == len(rb.sample(before))
-    assert len(watcher.sample(20)) == 20
+    assert ids_in(watcher.sample(20, wait=True, timeout=10))

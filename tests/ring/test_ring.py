@@ -15,6 +15,7 @@ from trl_shared.ring.errors import DeadSlot, ShutDown
 from trl_shared.ring.packed import pack, rows_at, unpack
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import TEXT, Column, Schema, Settings
+from trl_shared.shm import room
 
 
 def streams(ring):
@@ -143,19 +144,17 @@ def test_racing_first_writers_agree_on_one_schema(processes, shared_dir):
     assert len(list(shared_dir.glob("*/columns-*"))) == 1
 
 
-@pytest.mark.parametrize("codec", ["", TEXT])
-def test_close_at_any_point_gives_the_closed_error_and_leaves_no_file(codec, shared_dir):
+def test_close_at_any_point_gives_the_closed_error_and_leaves_no_file(shared_dir, monkeypatch):
     """Another thread can close the handle wherever a signal handler can."""
     rings = [Ring.open(Settings(4, heap_size=1024))]
-    column = Column(TEXT, 0, (), TEXT) if codec else Column("int64", 8, (2,))
-    schema = Schema.fitted(rings[0].settings, (), (column,), None)
+    monkeypatch.setattr(room, "memory_limits", lambda _: ())  # which has most of the points
+    schema = Schema.fitted(rings[0].settings, (), (Column(TEXT, 0, (), TEXT),), None)
 
     def use():
         try:
             rings[0].define(schema)
             write_values(rings[0], [b"value"])
-            if codec:
-                values_in(rings[0])
+            values_in(rings[0])
         except ValueError as error:
             if "is closed" not in str(error):
                 raise

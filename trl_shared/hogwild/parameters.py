@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trl_shared._threads import on_one_thread
 from trl_shared.ring import files
 from trl_shared.ring.base import PARAMETERS, AnyRing
-from trl_shared.ring.deadline import Deadline, check_timeout, within
+from trl_shared.ring.deadline import Deadline, check_timeout
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import Column, Schema, Settings
@@ -88,8 +88,7 @@ class SharedParameters:
         return version
 
     def _publish(self, tensors: dict[str, Tensor], timeout: float | None) -> int:
-        with within(Deadline(timeout)):
-            ordered = self._ordered(tensors)
+        ordered = Deadline(timeout).run(self._ordered, tensors)
         sources = [
             t if _is_contiguous(t) else on_one_thread(partial(_plain_copy, t)) for t in ordered
         ]
@@ -103,8 +102,7 @@ class SharedParameters:
             timeout: seconds to wait for a server's answers.
         """
         if timeout is not None:
-            with within(Deadline(timeout)):
-                return self.pull(module, force=force)
+            return Deadline(timeout).run(partial(self.pull, module, force=force))
         version, last = self.version, _pulled.get(key := id(module))
         if last and last[1] == version and last[0] == self._ring.id and not force:
             return version

@@ -308,6 +308,7 @@ class Handle(Checkpointed, ReplayBuffer):
 
     def close(self) -> None:
         """Detaches this handle. Other processes go on."""
+        self._prefetch = False  # so that samples in other threads get the "closed" error
         for executor in (self._update_executor, self._prefetch_executor):
             if executor is not None:
                 executor.shutdown()

@@ -1,6 +1,5 @@
 """A ring's rows as tensors."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from trl_shared.replay.models import TOOLS, model_of
 from trl_shared.replay.priority_values import PriorityKey
 from trl_shared.ring import blobs
 from trl_shared.ring.base import AnyRing
-from trl_shared.ring.deadline import Deadline, check_timeout, within
+from trl_shared.ring.deadline import Deadline, check_timeout
 from trl_shared.ring.draws import FREE, AnyIndex, PackedIndex, Rule, Terms
 from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
 from trl_shared.ring.streams import Streams
@@ -120,8 +119,10 @@ class Rows:
                 sent = priority_writes.among(self.ring, layout, tensors, count, source)
         else:
             form = Form(batched, time_dim, self.labelled)
-            with contextlib.nullcontext() if timeout is None else within(Deadline(timeout)):
+            if timeout is None:
                 tensors, count, sent = self._columns_of(data, form, source)
+            else:
+                tensors, count, sent = Deadline(timeout).run(self._columns_of, data, form, source)
             addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
         slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
         given = 0 if sent is None else sent.data_ptr()

@@ -19,7 +19,7 @@ from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.loading.upload import Upload
 from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, read_uniformly
 from trl_shared.ring import gate
-from trl_shared.ring.deadline import PATIENCE, Deadline, within
+from trl_shared.ring.deadline import PATIENCE, Deadline
 from trl_shared.ring.errors import DeadSlot, NoRows, ShutDown, closed_handle, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE, whole_number
@@ -154,8 +154,7 @@ class Sampling(Handle):
         size, deadline = self._size_of_batch(batch_size), Deadline(timeout) if wait else None
         if timeout is None or self._rows.ring.is_local:
             return self._attempts(size, deadline, cancel_event)
-        with within(deadline or Deadline(timeout)):
-            return self._attempts(size, deadline, cancel_event)
+        return (deadline or Deadline(timeout)).run(self._attempts, size, deadline, cancel_event)
 
     def _attempts(self, size: int, deadline: Deadline | None, cancel_event: Any) -> _Result:
         ring, count, patience = self._storage._rows.ring, size, None
@@ -189,7 +188,7 @@ class Sampling(Handle):
         try:
             sample: _Result = ReplayBuffer.sample(self, size, return_info=True)
         except (AttributeError, IndexError, RuntimeError):
-            if self._rows.ring.closed:  # by another thread, which has ended the prefetching
+            if self._prefetch_cap and not self._prefetch:  # close() has ended the prefetching
                 raise closed_handle() from None
             raise
         return sample

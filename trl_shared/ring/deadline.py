@@ -1,12 +1,11 @@
 """The clock of every wait (G8)."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from numbers import Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -37,6 +36,14 @@ class Deadline:
     def left(self) -> float | None:
         return None if self.timeout is None else round(max(0.0, self._end - time.monotonic()), 3)
 
+    def run(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Makes this the deadline of the round trips in `work`.
+
+        It sets that in a copy of the context, so Ctrl-C cannot leave it set for later calls.
+        """
+        (context := copy_context()).run(current_deadline.set, self)
+        return context.run(work, *arguments)
+
     def retry(self, attempt: Callable[[], _T], passing: type[Exception]) -> _T:
         """Repeats `attempt` for as long as it raises `passing` and there is time."""
         while True:
@@ -59,12 +66,3 @@ def check_timeout(timeout: object) -> None:
 
 # The deadline of the user's call, for the round trips that it needs on the way.
 current_deadline: ContextVar[Deadline | None] = ContextVar("current_deadline", default=None)
-
-
-@contextlib.contextmanager
-def within(deadline: Deadline | None) -> Iterator[None]:
-    token = current_deadline.set(deadline)
-    try:
-        yield
-    finally:
-        current_deadline.reset(token)

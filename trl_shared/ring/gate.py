@@ -177,3 +177,26 @@ def wait_for_rows(
             ring.native.await_goal(state.operation, False, goal, nap)
             ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
     return False
+
+
+def poll_for_rows(
+    ring: "AnyRing",
+    count: int,
+    can_draw: Callable[[], bool],
+    deadline: Deadline,
+    cancelled: Callable[[], bool],
+) -> bool:
+    """The same, where no one server or futex can tell when to look again."""
+    has_waited = False
+    while not cancelled():
+        has_ended = ring.last_state().shut_down == len(ring.shards)
+        if ring.allowance(count) and can_draw():
+            return True
+        if has_ended:
+            raise ShutDown()
+        if not (nap := deadline.nap(NAPS)):
+            break
+        if not has_waited:
+            has_waited = bool(ring.count(core.SAMPLE_WAITS, 1))
+        time.sleep(nap)
+    return False

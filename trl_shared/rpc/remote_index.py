@@ -4,7 +4,7 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any
 
-from trl_shared.ring import blobs, draws, packed
+from trl_shared.ring import blobs, draws, gate, packed
 from trl_shared.ring.draws import FREE, Marks, Outputs, PackedIndex, Rule, Survey, Terms
 from trl_shared.rpc import tails
 
@@ -27,13 +27,21 @@ class RemoteIndex(PackedIndex):
 
     def survey(self, rule: Rule, count: int) -> Survey:
         session, self.last_rule = self.ring.session, rule
-        return Survey(*session.call("survey", session.who, self._kind, rule, count)[0])
+        asked = 0 if self.ring.samples_freely else count
+        survey = Survey(*session.call("survey", session.who, self._kind, rule, asked)[0])
+        return survey if asked == count else survey._replace(allowed=self.ring.allowance(count))
 
     def fetch(
         self, rule: Rule, count: int, seed: int, output: tuple[int, bool], terms: Terms
     ) -> tuple[int, packed.Bytes]:
         ring, self.last_rule = self.ring, rule
-        is_queue = terms.takes and not ring.is_unlimited and ring.is_queue
+        if terms.takes and ring.samples_freely:
+            if not ring.allowance(count * rule.length):
+                raise gate.not_yet(ring, count * rule.length)
+            drawn, batch = self.fetch(rule, count, seed, output, terms._replace(takes=False))
+            ring.count_sample(drawn * rule.length)
+            return drawn, batch
+        is_queue = terms.takes and ring.is_queue
         if is_queue:
             ring.check_writable()
         order = _order(self._kind, rule, terms, count, output)

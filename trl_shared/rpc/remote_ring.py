@@ -10,7 +10,7 @@ from trl_shared._native import core
 from trl_shared.ring import blobs, gate, packed
 from trl_shared.ring import schema as schemas
 from trl_shared.ring.base import ANY_SLOT, AnyRing
-from trl_shared.ring.deadline import PATIENCE, Deadline, within
+from trl_shared.ring.deadline import PATIENCE, Deadline
 from trl_shared.ring.draws import Marks
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema, Settings
@@ -36,6 +36,7 @@ class RemoteRing(AnyRing):
         self.settings = Settings.checked(**greeting["settings"])
         self.readonly = readonly or greeting["readonly"]
         self.id, self.kind = greeting["id"], greeting["kind"]
+        self.is_on_disk = greeting["kept"]
         self.name, self.defaults = greeting["name"], greeting["defaults"]
         self._schema: Schema | None = None
         self._limit: Limit | None = None
@@ -132,15 +133,18 @@ class RemoteRing(AnyRing):
         self.check_writable()
         if not rows:
             return 0
-        deadline, streams = Deadline(timeout), streams or self._streams
-        with within(deadline):
-            schema, stream = self.require_schema(), self._stream_of(streams)
+        deadline = Deadline(timeout)
+
+        def send() -> int:
+            schema, stream = self.require_schema(), self._stream_of(streams or self._streams)
             limit, lanes = self._limit or NO_LIMIT, schema.lane_count
             if not limit.fits_write(rows * lanes):  # G5: refused before its first piece
                 self.flush(timeout)
                 gate.bound_for_write(limit, self.state(), rows, lanes)
             whole = Batch(rows, stream, at, bool(priorities))
             return self._send_all(whole, [*sources, 0, priorities], slots, deadline)
+
+        return deadline.run(send)
 
     def restore(self, sources: list[int], rows: int, priorities: int) -> None:
         self.check_writable()
@@ -198,16 +202,17 @@ class RemoteRing(AnyRing):
             self._pipeline.flush(Deadline(timeout))
 
     def persist(self, timeout: float | None = None) -> None:
-        if not self.session.greeting["kept"] or self.readonly:
-            return
-        with within(deadline := Deadline(timeout)):
-            answer = self.session.ask("persist", [None], None)
-            while not answer.is_met:
-                if not (wait := deadline.within(frames.LONGEST_WAIT)):
-                    raise TimeoutError(
-                        f"the disk of {self.session.link} is still being synced; flush() again"
-                    )
-                answer = self.session.ask("persist", [answer.result], None, wait)
+        if self.is_on_disk and not self.readonly:
+            (deadline := Deadline(timeout)).run(self._await_sync, deadline)
+
+    def _await_sync(self, deadline: Deadline) -> None:
+        answer = self.session.ask("persist", [None], None)
+        while not answer.is_met:
+            if not (wait := deadline.within(frames.LONGEST_WAIT)):
+                raise TimeoutError(
+                    f"the disk of {self.session.link} is still being synced; flush() again"
+                )
+            answer = self.session.ask("persist", [answer.result], None, wait)
 
     def _change(self, request: str, *arguments: Any, payload: packed.Bytes | None = None) -> None:
         self.check_writable()
@@ -285,8 +290,14 @@ class RemoteRing(AnyRing):
         deadline: Deadline,
         cancelled: Callable[[], bool] | None,
     ) -> bool:
-        longest, seen, has_waited = _CANCEL_WAIT if cancelled else frames.LONGEST_WAIT, None, False
-        with within(deadline):
+        if self.samples_freely:
+            return deadline.run(
+                gate.poll_for_rows, self, count, can_draw, deadline, cancelled or bool
+            )
+        longest = _CANCEL_WAIT if cancelled else frames.LONGEST_WAIT
+
+        def ask_until_met() -> bool:
+            seen, has_waited = None, False
             while not (cancelled and cancelled()):
                 wait = deadline.within(longest) if has_waited else 0
                 if self.session.ask("wait", (count, seen), None, wait)[0]:
@@ -297,7 +308,14 @@ class RemoteRing(AnyRing):
                     break
                 if not has_waited:
                     has_waited = bool(self.count(core.SAMPLE_WAITS, 1))
-        return False
+            return False
+
+        return deadline.run(ask_until_met)
+
+    @property
+    def samples_freely(self) -> bool:
+        """The server would charge this read-only handle's samples to the rate limit."""
+        return self.readonly and not self.is_unlimited and not self.is_queue
 
     # Priorities
 

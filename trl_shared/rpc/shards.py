@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 from trl_shared._native import core
 from trl_shared.ring import gate, packed
 from trl_shared.ring.base import ANY_SLOT, AnyRing
-from trl_shared.ring.deadline import Deadline, within
+from trl_shared.ring.deadline import Deadline
 from trl_shared.ring.draws import Marks
-from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
+from trl_shared.ring.errors import Conflict, DeadSlot
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
 from trl_shared.ring.state import State
@@ -208,8 +207,8 @@ class ShardedRing(AnyRing):
         self.check_writable()
         if not rows:
             return 0
-        with within(Deadline(timeout)):
-            shard = self.checked(home := self._own_shard())
+        deadline = Deadline(timeout)
+        shard = deadline.run(self.checked, home := deadline.run(self._own_shard))
         if at != ANY_SLOT:
             raise Conflict("shards have no common cursor")
         first = shard.append(sources, rows, slots, timeout, at, streams, priorities)
@@ -313,21 +312,7 @@ class ShardedRing(AnyRing):
         deadline: Deadline,
         cancelled: Callable[[], bool] | None,
     ) -> bool:
-        has_waited = False
-        with within(deadline):
-            while not (cancelled and cancelled()):
-                has_ended = all(self._all(lambda shard: shard.last_state().shut_down))
-                if self.allowance(count) and can_draw():
-                    return True
-                if has_ended:
-                    raise ShutDown()
-                if not (nap := deadline.nap(gate.NAPS)):
-                    break
-                if not has_waited:
-                    self.count(core.SAMPLE_WAITS, 1)
-                has_waited = True
-                time.sleep(nap)
-        return False
+        return deadline.run(gate.poll_for_rows, self, count, can_draw, deadline, cancelled or bool)
 
     # Priorities
 

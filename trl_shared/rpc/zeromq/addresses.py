@@ -41,7 +41,8 @@ def parse(address: Any) -> Address:
         raise ValueError(f"{str(address)[:300]!r} is no address; {advice}")
     host = found[1] or found[2] or _loopback()
     if host == "*":
-        host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        has_ipv4 = any(not ip.is_loopback for ip in _ipv4_addresses())
+        host = "::" if not has_ipv4 and socket.has_dualstack_ipv6() else "0.0.0.0"
     return Address(host, int(found[3]))
 
 
