@@ -29,9 +29,14 @@ static void drop_inherited(void) {
     unlock_list();
 }
 
+/* Python initializes the module once for each name that it is imported by. A second set of
+ * handlers would lock the list twice, and so hang every fork. */
 bool tokens_init(void) {
+    static bool has_handlers;
+    if (has_handlers) return true;
     errno = pthread_atfork(lock_list, unlock_list, drop_inherited);
-    return errno == 0;
+    has_handlers = errno == 0;
+    return has_handlers;
 }
 
 /* The descriptor is never mapped, because a mapping would keep its lock alive in a child. */
