@@ -1,5 +1,6 @@
 """Copies of the project whose extension is built another way, or whose source is altered."""
 
+import importlib.util
 import os
 import shlex
 import shutil
@@ -9,11 +10,16 @@ import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+NATIVE = ROOT / "trl_shared/_native"
+# Where a wheel is tested, the package is installed elsewhere and ROOT has only its C sources.
+PACKAGE = Path(importlib.util.find_spec("trl_shared").origin).parent
 
 
 def copy_project(target):
-    for folder in ("trl_shared", "tests"):
-        shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__py*"))
+    folders = {"trl_shared": PACKAGE, "trl_shared/_native": NATIVE, "tests": ROOT / "tests"}
+    caches = shutil.ignore_patterns("__py*")
+    for name, folder in folders.items():
+        shutil.copytree(folder, target / name, ignore=caches, dirs_exist_ok=True)
     shutil.copy(ROOT / "pyproject.toml", target)
     return target
 

@@ -1,0 +1,28 @@
+/* Stands in for mapping.c: all the files of one small ring, in one struct. */
+#ifndef EXPLORER_FAKE_FILES_H
+#define EXPLORER_FAKE_FILES_H
+
+#include "ring.h"
+#include "rows.h"
+
+#define JOURNAL_FILES 32
+#define JOURNAL_BYTES 512
+#define LOG_LENGTH 8
+
+typedef struct {
+    Control control;
+    Rows rows;
+    uint64_t streams[MAX_ROWS];
+    Word stamps[MAX_ROWS], edited[COLUMNS];
+    Receipt receipt;
+    alignas(CACHE_LINE) char priorities[sizeof(Priorities) + sizeof(Word[MAX_ROWS + LOG_LENGTH])];
+    alignas(CACHE_LINE) char journals[JOURNAL_FILES][JOURNAL_BYTES];
+} Files;
+
+extern Files files;
+extern Table *table;
+
+void reset_files(uint64_t capacity);
+void open_files(Ring *ring);
+
+#endif

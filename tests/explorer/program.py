@@ -1,0 +1,50 @@
+"""Builds and runs the explorer. main.c is the place to start reading it."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from tests.builds import NATIVE
+
+HERE = Path(__file__).parent
+# The fakes stand in for the files that call the system, and nothing here calls Python.
+FAKED = {"mapping.c", "os.c", "together.c", "token.c"}
+PYTHON = "match.c", "module"
+
+# A fortified longjmp refuses to go to another stack.
+FLAGS = "-std=gnu2x", "-O1", "-g", "-U_FORTIFY_SOURCE", "-iquote", NATIVE
+HOOKS = "-include", HERE / "hooks.h"
+WARNINGS = "-Wall", "-Wextra", "-Werror=switch"
+
+
+def _compile(folder, *arguments):
+    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *arguments]
+    subprocess.run(command, cwd=folder, check=True, timeout=120)
+
+
+class Explorer:
+    def __init__(self, folder, objects):
+        self.objects, self.path = objects, folder / "explorer"
+        _compile(folder, *objects, "-lm", "-o", self.path)
+
+    @classmethod
+    def build(cls, folder):
+        real = [
+            source
+            for source in NATIVE.glob("*.c")
+            if source.name not in FAKED and not source.name.startswith(PYTHON)
+        ]
+        _compile(folder, *HOOKS, "-c", *real)
+        _compile(folder, *WARNINGS, "-c", *HERE.glob("*.c"))
+        return cls(folder, sorted(folder.glob("*.o")))
+
+    def with_source(self, source):
+        """Another explorer, in which that file replaces the extension's file of the same name."""
+        _compile(source.parent, *HOOKS, "-c", source)
+        kept = [path for path in self.objects if path.stem != source.stem]
+        return Explorer(source.parent, [*kept, source.with_suffix(".o")])
+
+    def run(self, first_seed, count):
+        command = [self.path, str(first_seed), str(count)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=280)

@@ -1,0 +1,185 @@
+#include "workloads.h"
+
+#include <math.h>
+
+#include "calls.h"
+#include "fake_files.h"
+#include "history.h"
+#include "schedule.h"
+#include "scheduler.h"
+
+#define OPERATIONS_PER_TASK 6
+#define MIX_SIZE 4
+#define DRAWN_ROWS 2
+
+static uint64_t last_id;
+
+/* The memory that an append's request points to. */
+typedef struct {
+    Rows rows;
+    char *sources[COLUMNS];
+    float priorities[MAX_ROWS];
+} NewRows;
+
+static Request append_of(NewRows *new, uint64_t count) {
+    *new = (NewRows){.sources = COLUMNS_OF(new->rows)};
+    for (uint64_t r = 0; r < count; r++) {
+        set_row(&new->rows, r, ++last_id, 0);
+        new->priorities[r] = (float)last_id;
+    }
+    return (Request){
+        .kind = APPEND, .rows = count, .sources = new->sources, .priorities = new->priorities};
+}
+
+static void append(void) {
+    NewRows new;
+    write_or_wait(append_of(&new, 1 + below(one_in(3) ? table->capacity : 2)));
+}
+
+/* Tasks that do this at once are servers to which one remote writer has sent the same batch. */
+static void append_with_receipt(void) {
+    NewRows new;
+    Request request = append_of(&new, 1);
+    request.receipt = 1;
+    request.mark = latest()->mark + one_in(2);
+    write_or_wait(request);
+}
+
+/* A conditional edit adds one to each version. Any other sets versions that no row has had. */
+static void edit_some_rows(bool is_conditional) {
+    State state;
+    Batch batch = {0};
+    uint64_t since = checked_state(&state), tickets[MAX_ROWS];
+    for (uint64_t ticket = state.floor; ticket < state.cursor; ticket++) {
+        if (one_in(2)) continue;
+        tickets[batch.count] = ticket;
+        batch.slots[batch.count++] = (int64_t)(ticket % table->capacity);
+    }
+    if (!batch.count || !checked_read(&batch)) return;
+
+    Rows *rows = &batch.rows;
+    for (uint64_t r = 0; r < batch.count; r++)
+        set_row(rows, r, rows->ids[r], is_conditional ? rows->versions[r] + 1 : 1000 * ++last_id);
+    char *sources[] = COLUMNS_OF(*rows);
+    sources[ID] = NULL;
+    write_or_wait((Request){.kind = EDIT,
+                            .rows = batch.count,
+                            .sources = sources,
+                            .tickets = tickets,
+                            .since = is_conditional ? since : UINT64_MAX});
+}
+
+static void edit(void) { edit_some_rows(false); }
+static void edit_conditionally(void) { edit_some_rows(true); }
+static void restart(void) { write_or_wait((Request){.kind = RESTART, .written = -1}); }
+static void claim(void) { write_or_wait((Request){.kind = CLAIM, .taken = 1}); }
+static void evict(void) { write_or_wait((Request){.kind = EVICT, .ticket = latest()->floor + 1}); }
+
+static void settle(void) {
+    Outcome outcome = ring_settle(&current->process->ring, &(Reply){0});
+    require(outcome == DONE || outcome == BLOCKED, "settling failed");
+}
+
+static void read_some_rows(void) {
+    State state;
+    checked_state(&state);
+    Batch batch = {.count = 1 + below(2)};
+    for (uint64_t r = 0; r < batch.count; r++)
+        batch.slots[r] = (int64_t)below(table->capacity);
+    checked_read(&batch);
+}
+
+static bool draw_by_priority(Batch *batch) {
+    float weights[DRAWN_ROWS];
+    char *targets[] = COLUMNS_OF(batch->rows);
+    Draw draw = {.count = batch->count,
+                 .seed = below(UINT32_MAX),
+                 .beta = 1,
+                 .lightest = INFINITY,
+                 .cells = batch->slots,
+                 .generations = batch->generations,
+                 .targets = targets,
+                 .weights = weights};
+    Rule rule = {.length = 1, .strict = true, .alpha = 1};
+    if (!current->index) current->index = index_new(table, true, NULL);
+
+    uint64_t since = last_operation;
+    Outcome outcome = ring_sample(&current->process->ring, current->index, &rule, &draw);
+    require(outcome == DONE || outcome == NOTHING || outcome == OUTRUN, "a draw failed");
+    if (outcome != DONE) return false;
+    check_rows(batch, since);
+    totals.draws++;
+    return true;
+}
+
+static void learn(void) {
+    Batch batch = {.count = DRAWN_ROWS};
+    if (!draw_by_priority(&batch)) return;
+
+    float priorities[DRAWN_ROWS];
+    for (uint64_t r = 0; r < batch.count; r++) {
+        uint64_t slot = (uint64_t)batch.slots[r], id = batch.rows.ids[r];
+        uint64_t ticket = (uint64_t)batch.generations[r] * table->capacity + slot;
+        /* The index may have dropped this row while it drew the other anew. */
+        if (ticket >= current->index->floor)
+            require((uint64_t)as_float(tree_priority(&current->index->tree, slot)) == id,
+                    "a priority is another row's");
+        priorities[r] = (float)id + 0.5f;
+    }
+    Update update = {batch.count, batch.slots, batch.generations, priorities};
+    require(update_priorities(&current->process->ring, &update) == DONE, "an update failed");
+}
+
+/* One that is listed twice comes twice as often. */
+static void (*const operations[])(void) = {
+    append,
+    append,
+    append,
+    append_with_receipt,
+    edit,
+    edit_conditionally,
+    edit_conditionally,
+    restart,
+    claim,
+    evict,
+    settle,
+    read_some_rows,
+    read_some_rows,
+    learn,
+};
+
+/* A few operations meet each other more often than all would. */
+static void (*mix[MIX_SIZE])(void);
+
+void reset_workloads(void) {
+    last_id = 1; /* so that no row has the default priority */
+    for (unsigned i = 0; i < MIX_SIZE; i++)
+        mix[i] = operations[below(sizeof operations / sizeof *operations)];
+}
+
+void run_operations(void) {
+    for (unsigned i = 0; i < OPERATIONS_PER_TASK; i++)
+        mix[below(MIX_SIZE)]();
+}
+
+static void append_at_once(uint64_t count) {
+    NewRows new;
+    require(checked_write(append_of(&new, count), &(Reply){0}) == DONE,
+            "a dead writer blocks a live one");
+}
+
+void append_first_rows(void) { append_at_once(1 + below(table->capacity)); }
+void overwrite_everything(void) { append_at_once(table->capacity); }
+
+void read_everything(void) {
+    Batch batch = {0};
+    for (uint64_t ticket = latest()->floor; ticket < latest()->cursor; ticket++)
+        batch.slots[batch.count++] = (int64_t)(ticket % table->capacity);
+    require(checked_read(&batch), "a paused writer blocks a reader");
+
+    float priorities[MAX_ROWS];
+    require(read_priorities(&current->process->ring, batch.slots, batch.count, priorities) == DONE,
+            "priorities could not be read");
+    for (uint64_t r = 0; r < batch.count; r++)
+        require((uint64_t)priorities[r] == batch.rows.ids[r], "a priority was lost");
+}
