@@ -10,10 +10,12 @@ from tests.processes import DEADLINE, innermost, is_stopped, output_of, wait_for
 VICTIM = """
     import os, sys
     sys.path.insert(0, sys.argv[1])
+    from tests.native.file_steps import stop_before
     from tests.ring import draws, values
     from tests.ring.rows import *
     ring = reopen("ring")
     ring.require_schema()
+    exec(sys.argv[4])
     os.environ["STOP_AT"] = sys.argv[2]
     print(eval(sys.argv[3]))
 """
@@ -29,14 +31,29 @@ def stepping_build(tmp_path_factory):
 class Stopped:
     """A program that has stopped itself in the middle of a call."""
 
-    def __init__(self, program):
-        self._program = program
-        wait_for(lambda: program.poll() is not None or is_stopped(innermost(program.pid)))
+    def __init__(self, program, is_wrapped):
+        self._program, self._is_wrapped = program, is_wrapped
+        self._await_stop()
+
+    @property
+    def pid(self):
+        return innermost(self._program.pid) if self._is_wrapped else self._program.pid
+
+    def _await_stop(self):
+        program = self._program
+        wait_for(lambda: program.poll() is not None or is_stopped(self.pid))
         assert program.poll() is None, f"it never reached its step: {output_of(program)}"
-        self.pid = innermost(program.pid)
+
+    def advance(self):
+        """Lets it run until it stops again."""
+        os.kill(self.pid, signal.SIGCONT)
+        self._await_stop()
 
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
+        self.wait()
+
+    def wait(self):
         self._program.wait(DEADLINE)
 
     def finish(self):
@@ -46,10 +63,10 @@ class Stopped:
 
 @pytest.fixture
 def stop_at(processes, stepping_build):
-    """Evaluates `call` in another program, on the ring named "ring", up to `step`."""
+    """A program opens the ring named "ring", runs `setup`, and then `call` up to `step`."""
 
-    def start(step, call, wrapper=()):
-        program = processes.program(VICTIM, stepping_build, step, call, wrapper=wrapper)
-        return Stopped(program)
+    def start(step, call, wrapper=(), setup=""):
+        program = processes.program(VICTIM, stepping_build, step, call, setup, wrapper=wrapper)
+        return Stopped(program, is_wrapped=bool(wrapper))
 
     return start

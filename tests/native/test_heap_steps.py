@@ -44,3 +44,25 @@ def test_reader_whose_chunk_is_freed_reads_the_new_row(stop_at):
     reader = stop_at("reading", "values.values_in(ring)")
     write_values(ring, [b"new" * 20])
     assert reader.finish() == str([b"new" * 20])
+
+
+def test_writer_that_passed_the_barrier_plans_anew_after_a_compaction(stop_at):
+    ring = make_heap_ring(4)
+    victim = stop_at("marked", "values.write_values(ring, [b'late' * 20])")
+    # This fills the heap with no commit, which would make the victim plan anew anyway.
+    stop_at("staged", "values.write_values(ring, [bytes(1000)])").kill()
+    ring.heap.trim(ring)
+    victim.finish()
+    assert values_in(ring) == [b"late" * 20]
+
+
+def test_reader_ignores_a_freed_chunk_that_a_paused_writer_made_again(stop_at):
+    write_values(ring := make_heap_ring(1), [b"old"])
+    reader = stop_at(None, "values.values_in(ring)", setup="stop_before('open')")
+    writer = stop_at(
+        None, "values.write_values(ring, [b'late'])", setup="stop_before('open', 'os.remove')"
+    )
+    for _ in range(3):
+        write_values(ring, [b"new" * 20])
+    writer.advance()  # the chunk is back, with a hole where the old value was
+    assert reader.finish() == str([b"new" * 20])

@@ -37,3 +37,48 @@ def test_colliding_ids_neither_free_a_live_writer_nor_hide_a_dead_one(stop_at, p
     paused.kill()
     assert output_of(processes.program(WRITER, 0, wrapper=CONTAINER)) == ""
     assert contents(ring)[0] == [50, 51, 52, 53]
+
+
+CONTENDERS = """
+    import ctypes, os, signal, time
+    from tests.ring.rows import *
+    CLONE_NEWPID = 0x20000000
+    ring, ready = reopen("ring"), os.pipe()
+
+    def start(work):
+        if (pid := os.fork()) == 0:
+            work()
+            os._exit(0)
+        return pid
+
+    def call(work):
+        assert os.waitpid(start(work), 0)[1] == 0
+
+    def contend():
+        ring.native.settle()
+        os.write(ready[1], bytes([os.getpid()]))
+        while True:
+            ring.native.settle()
+
+    def kill_a_contender():
+        pid = start(contend)
+        assert os.read(ready[0], 1) == bytes([2])
+        time.sleep(0.001)
+        os.kill(pid, signal.SIGKILL)
+
+    def in_a_namespace():
+        assert ctypes.CDLL(None).unshare(CLONE_NEWPID) == 0
+        call(kill_a_contender)
+
+    for _ in range(100):
+        call(in_a_namespace)
+"""
+
+
+def test_killing_contenders_with_its_id_never_frees_a_live_writer(stop_at, processes):
+    ring = make_ring(4, name="ring")
+    paused = stop_at("copying", "append(ring, [1, 2, 3])", wrapper=CONTAINER)
+    output_of(processes.program(CONTENDERS))
+    with pytest.raises(TimeoutError, match="process 2 "):
+        append(ring, [4, 5], timeout=0)
+    paused.finish()
