@@ -3,10 +3,13 @@
 import pytest
 
 from tests.builds import ROOT, build, copy_project, run_tests
+from tests.explorer.program import Explorer
 
 STEPS = "native/test_steps.py::test_"
 STRESS = "ring/test_stress.py::test_"
 SAMPLING = "native/test_sampling_steps.py::test_"
+DEATHS = "native/test_deaths.py::test_"
+HEAP = "native/test_heap_steps.py::test_"
 
 # What is removed: (file, its text, the replacement, a test that must then fail).
 REMOVALS = {
@@ -94,11 +97,29 @@ REMOVALS = {
         "if (false)",
         STEPS + "killed_append_is_recovered_by_the_next_write[copying]",
     ),
-    "G3 robust mutex": (
+    "G3 the mutex's early mark": (
         "_native/os.c",
         "PTHREAD_MUTEX_ROBUST",
         "PTHREAD_MUTEX_STALLED",
-        STEPS + "killed_append_is_recovered_by_the_next_write[copying]",
+        DEATHS + "mark_frees_the_journal_before_the_tokens_lock_has_gone",
+    ),
+    "G3 the token's lock": (
+        "_native/os.c",
+        "if (range.l_type == F_UNLCK) return 0;",
+        "",
+        DEATHS + "writer_whose_memory_is_reaped",
+    ),
+    "G3 a forked child drops its parent's tokens": (
+        "_native/token.c",
+        "unlock_list, drop_inherited)",
+        "unlock_list, unlock_list)",
+        DEATHS + "writer_whose_forked_child_lives_on",
+    ),
+    "G4 a handle knows its own token": (
+        "_native/token.c",
+        "number == atomic_load(&own->number)",
+        "false",
+        DEATHS + "writer_in_another_thread_of_the_handle_is_alive",
     ),
     "G4 reading from journals": (
         "_native/read.c",
@@ -224,7 +245,19 @@ REMOVALS = {
         "_native/write.c",
         "atomic_load(&lease->heap->barrier) > lease->first",
         "false",
-        "native/test_heap_steps.py::test_paused_writer_points_to_no_freed_chunk[staged-ring fills]",
+        HEAP + "paused_writer_points_to_no_freed_chunk[staged-ring fills]",
+    ),
+    "heap: a commit before compacting": (
+        "ring/compaction.py",
+        "if not ring.evict(0):",
+        "if False:",
+        HEAP + "writer_that_passed_the_barrier_plans_anew_after_a_compaction",
+    ),
+    "heap: a freed chunk's file is not read": (
+        "ring/heap.py",
+        "if (current := chunk) < self._word(_FREED):",
+        "if (current := chunk) < 0:",
+        HEAP + "reader_ignores_a_freed_chunk_that_a_paused_writer_made_again",
     ),
     "checkpoints: noticing that writers have come round": (
         "replay/checkpoints/saving.py",
@@ -265,9 +298,117 @@ REMOVALS = {
 }
 
 
-@pytest.mark.parametrize("protection", REMOVALS)
+def swapped(file, first, second):
+    return file, first + second, second + first
+
+
+# What the explorer must notice: (file, its text, the replacement).
+EXPLORED_REMOVALS = {
+    **{
+        protection: REMOVALS[protection][:3]
+        for protection in (
+            "G1 commit by compare-and-swap",
+            "G1 spare descriptor",
+            "G2 floor check",
+            "G2 stamps",
+            "G2 journal check",
+            "G2 waiting for a writer of the same slots",
+            "G2 conditional edits",
+            "G3 the mark",
+            "G3 recovery",
+            "G4 reading from journals",
+        )
+    },
+    "G2 stamping before an edit's copy": (
+        "_native/journal.c",
+        "if (change->kind == EDIT) stamp_slots(table, word, change, journal);",
+        "",
+    ),
+    "G2 reading the commit word again": (
+        "_native/view.c",
+        "if (again == word) return word;",
+        "return word;",
+    ),
+    "G2 reading a status again": (
+        "_native/view.c",
+        "if (!is_pending(control, pending->word)) continue;",
+        "",
+    ),
+    "G2 checking an edit again after another": (
+        "_native/write.c",
+        "checked_at != view.state.edits",
+        "checked_at == UINT64_MAX",
+    ),
+    "G2 readers scan a journal before a handle remembers it": swapped(
+        "_native/write.c",
+        "        raise_to(&ring->control->journals_used, j + 1);\n",
+        "        atomic_store_explicit(&ring->last_journal, j, memory_order_release);\n",
+    ),
+    "G3 recovery reads the word first": swapped(
+        "_native/write.c",
+        "uint64_t named = atomic_load(&control->commit); /* the word first, then the mark */\n",
+        "    uint64_t status = atomic_load(&control->status[j]);\n",
+    ),
+    "G3 marking by compare-and-swap": (
+        "_native/write.c",
+        "atomic_compare_exchange_strong(status, &unmarked, base | COMMITTED);",
+        "atomic_store(status, base | COMMITTED);",
+    ),
+    "G3 finishing for a dead writer that is in the way": (
+        "_native/write.c",
+        "if (outcome == BLOCKED) outcome = see_finished(ring, other, reply);",
+        "reply->value = other->word;",
+    ),
+    "G3 asking for the token": (
+        "_native/owner.c",
+        "return token_find(token, owner >> TOKEN_SHIFT, pid);",
+        "return (*pid = 1);",
+    ),
+    "G4 believing a live token": ("_native/owner.c", "if (*holder) return BUSY;", ""),
+    "G4 taking a journal by compare-and-swap": (
+        "_native/owner.c",
+        "!atomic_compare_exchange_weak(&journal->owner, &owner, own)",
+        "0 * atomic_exchange(&journal->owner, own)",
+    ),
+    "G4 the count of holds": ("_native/owner.c", "(((owner | ARMED) + 1) & HOLD_BITS)", "0"),
+    "G4 a release keeps the count": ("_native/owner.c", "own & HOLD_BITS,", "0,"),
+    "G4 a mark counts only once armed": ("_native/owner.c", "owner & ARMED && ", ""),
+    "G4 arming only after locking": (
+        "_native/owner.c",
+        "(((owner | ARMED) + 1) & HOLD_BITS)",
+        "(((owner | ARMED) + 2) & HOLD_BITS)",
+    ),
+    "G4 arming only if there is a mutex": (
+        "_native/owner.c",
+        "if (os_mutex_reset_and_lock(&journal->mutex))",
+        "os_mutex_reset_and_lock(&journal->mutex);",
+    ),
+    "G4 unlocking the mutex": (
+        "_native/owner.c",
+        "if (own & ARMED) os_mutex_unlock(&journal->mutex);",
+        "",
+    ),
+    "G4 a view leaves out later operations": (
+        "_native/view.c",
+        " && number_of(status) <= number_of(view->word)",
+        "",
+    ),
+    "priorities: noticing that a journal was reused": (
+        "_native/priority.c",
+        "if (is_pending(ring->control, view->pending[p].word)) return DONE;",
+        "return DONE;",
+    ),
+    "network: the receipt comes before the status": (
+        "_native/write.c",
+        "outcome = leave_receipt(",
+        "atomic_store(&ring->control->status[journal_of(word)], IDLE), outcome = leave_receipt(",
+    ),
+}
+
+
+@pytest.mark.parametrize("protection", REMOVALS | EXPLORED_REMOVALS)
 def test_protection_is_where_it_is_looked_for(protection):
-    file, text, _, _ = REMOVALS[protection]
+    file, text, *_ = (REMOVALS | EXPLORED_REMOVALS)[protection]
     assert (ROOT / "trl_shared" / file).read_text().count(text) == 1
 
 
@@ -280,4 +421,23 @@ def test_removal_is_noticed(tmp_path, protection):
     if source.suffix == ".c":
         build(tmp_path)
     result = run_tests(tmp_path, f"tests/{test}")
+    if "1 skipped" in result.stdout:
+        pytest.skip("its test cannot run here")
     assert "1 failed" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="session")
+def explorer(tmp_path_factory):
+    return Explorer.build(tmp_path_factory.mktemp("explorer"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protection", EXPLORED_REMOVALS)
+def test_explorer_notices_removal(explorer, tmp_path, protection):
+    file, text, replacement = EXPLORED_REMOVALS[protection]
+    original = ROOT / "trl_shared" / file
+    source = tmp_path / original.name
+    source.write_text(original.read_text().replace(text, replacement))
+    result = explorer.with_source(source).run(0, 500_000)
+    print(result.stdout)
+    assert result.stdout.startswith("seed ")
