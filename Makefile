@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SECONDS_EACH ?= 60
+SCHEDULES ?= 2000000
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test test-slow lint bench model fuzz soak
+.PHONY: demo test test-slow lint bench explore fuzz soak
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
@@ -25,8 +26,8 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench $(CORE)
 	$(BIN)/python -m benchmarks
 
-model: $(VENV)/.has-dev
-	MODEL=all $(BIN)/python -m pytest -v tests/model
+explore: $(VENV)/.has-dev
+	SCHEDULES=$(SCHEDULES) $(PYTEST) tests/explorer
 
 soak: $(VENV)/.has-dev $(CORE)
 	$(BIN)/python -m tests.soak
