@@ -1,11 +1,20 @@
-# Builds one wheel for each architecture, and the source package. pyproject.toml has the settings.
+# Builds and tests one wheel for each architecture, and builds the source package. These are the
+# only tests that run on real Arm. pyproject.toml has the settings.
 name: wheels
 
 on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [.github/workflows/wheels.yml, pyproject.toml, setup.py, trl_shared/_native/**]
+    paths:
+      - .github/workflows/wheels.yml
+      - pyproject.toml
+      - setup.py
+      - tests/builds.py
+      - tests/explorer/**
+      - tests/native/**
+      - tests/ring/**
+      - trl_shared/_native/**
   workflow_dispatch:
 
 permissions:
