@@ -39,39 +39,38 @@ def test_colliding_ids_neither_free_a_live_writer_nor_hide_a_dead_one(stop_at, p
     assert contents(ring)[0] == [50, 51, 52, 53]
 
 
+# A timer kills each contender, so that it dies at any instruction, however busy the machine is.
 CONTENDERS = """
-    import ctypes, os, signal, time
+    import ctypes, os, signal
     from tests.ring.rows import *
+    from trl_shared._native import core
     CLONE_NEWPID = 0x20000000
-    ring, ready = reopen("ring"), os.pipe()
+    ring = reopen("ring")
+    ring.require_schema()
+    settle = ring.native.settle
 
-    def start(work):
+    def status_of(work):
         if (pid := os.fork()) == 0:
             work()
             os._exit(0)
-        return pid
-
-    def call(work):
-        assert os.waitpid(start(work), 0)[1] == 0
+        return os.waitpid(pid, 0)[1]
 
     def contend():
-        ring.native.settle()
-        os.write(ready[1], bytes([os.getpid()]))
-        while True:
-            ring.native.settle()
+        assert os.getpid() == 2
+        assert settle()[0] == core.BLOCKED
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        while settle()[0] == core.BLOCKED:
+            pass
 
-    def kill_a_contender():
-        pid = start(contend)
-        assert os.read(ready[0], 1) == bytes([2])
-        time.sleep(0.001)
-        os.kill(pid, signal.SIGKILL)
+    def be_the_first_process():
+        assert status_of(contend) == signal.SIGALRM
 
-    def in_a_namespace():
+    def make_a_namespace():
         assert ctypes.CDLL(None).unshare(CLONE_NEWPID) == 0
-        call(kill_a_contender)
+        assert status_of(be_the_first_process) == 0
 
-    for _ in range(100):
-        call(in_a_namespace)
+    for _ in range(200):
+        assert status_of(make_a_namespace) == 0
 """
 
 
