@@ -43,5 +43,5 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"
 	touch $@
 
-$(CORE): setup.py $(wildcard trl_shared/_native/*.[ch]) | $(BIN)/python
+$(CORE): setup.py $(wildcard trl_shared/_native/*/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --editable .

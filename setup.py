@@ -15,8 +15,9 @@ setup(
     ext_modules=[
         Extension(
             "trl_shared._native.core",
-            sources=sorted(glob("trl_shared/_native/*.c")),
-            depends=sorted(glob("trl_shared/_native/*.h")),
+            sources=sorted(glob("trl_shared/_native/*/*.c")),
+            depends=sorted(glob("trl_shared/_native/*/*.h")),
+            include_dirs=["trl_shared/_native"],
             extra_compile_args=["-std=c11", "-O2", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],

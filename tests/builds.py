@@ -28,10 +28,10 @@ def build(project, *flags):
     native = project / "trl_shared/_native"
     command = [
         *("cc", "-std=c11", "-O0", "-g", "-shared", "-fPIC", "-pthread"),
-        *("-isystem", sysconfig.get_path("include")),
+        *("-I", native, "-isystem", sysconfig.get_path("include")),
         *shlex.split(os.environ.get("CFLAGS", "")),
         *flags,
-        *sorted(native.glob("*.c")),
+        *sorted(native.glob("*/*.c")),
         *("-lm", "-o", native / "core.abi3.so"),
     ]
     subprocess.run(command, check=True, timeout=120)

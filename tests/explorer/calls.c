@@ -37,7 +37,7 @@ Outcome checked_write(Request request, Reply *reply) {
     Outcome outcome = ring_write(&current->process->ring, &request, reply);
     current->request = NULL;
 
-    require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == OUTRUN,
+    require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED,
             "a write failed");
     if (outcome == BLOCKED) check_wait(&request, number_of(reply->value), since);
     bool was_made_before = request.receipt && latest()->mark >= request.mark;
@@ -49,6 +49,6 @@ Outcome checked_write(Request request, Reply *reply) {
 void write_or_wait(Request request) {
     Reply reply;
     Outcome outcome;
-    while ((outcome = checked_write(request, &reply)) == BLOCKED || outcome == OUTRUN)
+    while ((outcome = checked_write(request, &reply)) == BLOCKED || outcome == CONTENDED)
         if (outcome == BLOCKED) await_finish(&files.control, reply.value, 0);
 }

@@ -2,7 +2,7 @@
 #ifndef EXPLORER_CALLS_H
 #define EXPLORER_CALLS_H
 
-#include "ring.h"
+#include "protocol/ring.h"
 #include "rows.h"
 
 /* Returns the number of the operation that the state belongs to. */

@@ -2,7 +2,7 @@
 #ifndef EXPLORER_FAKE_FILES_H
 #define EXPLORER_FAKE_FILES_H
 
-#include "ring.h"
+#include "protocol/ring.h"
 #include "rows.h"
 
 #define JOURNAL_FILES 32

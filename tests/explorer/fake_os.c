@@ -103,6 +103,6 @@ bool os_sync_page(void *) { return true; }
 void *os_allocate(size_t length) { return calloc(1, length); }
 void os_unmap(void *address, size_t) { free(address); }
 
-Outcome ring_read_together(Ring *ring, const Gather *gather, uint64_t *done) {
+Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done) {
     return ring_read(ring, gather, done);
 }

@@ -4,7 +4,7 @@
 #ifndef EXPLORER_HISTORY_H
 #define EXPLORER_HISTORY_H
 
-#include "ring.h"
+#include "protocol/ring.h"
 #include "rows.h"
 
 typedef struct {

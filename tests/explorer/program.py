@@ -9,8 +9,7 @@ from tests.builds import NATIVE
 
 HERE = Path(__file__).parent
 # The fakes stand in for the files that call the system, and nothing here calls Python.
-FAKED = {"mapping.c", "os.c", "together.c", "token.c"}
-PYTHON = "match.c", "module"
+FAKED = {"mapping.c", "os.c", "read_parallel.c", "token.c"}
 
 # A fortified longjmp refuses to go to another stack.
 FLAGS = "-std=gnu2x", "-O1", "-g", "-U_FORTIFY_SOURCE", "-iquote", NATIVE
@@ -32,8 +31,8 @@ class Explorer:
     def build(cls, folder):
         real = [
             source
-            for source in NATIVE.glob("*.c")
-            if source.name not in FAKED and not source.name.startswith(PYTHON)
+            for source in NATIVE.glob("*/*.c")
+            if source.name not in FAKED and source.parent.name != "bindings"
         ]
         _compile(folder, *HOOKS, "-c", *real)
         _compile(folder, *WARNINGS, "-c", *HERE.glob("*.c"))

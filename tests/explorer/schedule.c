@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "random.h"
+#include "sampling/random.h"
 
 Totals totals;
 static uint64_t current_seed, generator;

@@ -4,7 +4,7 @@
 #include <ucontext.h>
 
 #include "fake_os.h"
-#include "random.h"
+#include "sampling/random.h"
 #include "schedule.h"
 
 #define STACK_BYTES (256 << 10)

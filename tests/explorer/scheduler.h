@@ -4,7 +4,7 @@
 
 #include <setjmp.h>
 
-#include "index.h"
+#include "sampling/index.h"
 
 #define MAX_TASKS 6
 

@@ -95,17 +95,17 @@ static bool draw_by_priority(Batch *batch) {
     Draw draw = {.count = batch->count,
                  .seed = below(UINT32_MAX),
                  .beta = 1,
-                 .lightest = INFINITY,
+                 .min_weight = INFINITY,
                  .cells = batch->slots,
                  .generations = batch->generations,
                  .targets = targets,
                  .weights = weights};
-    Rule rule = {.length = 1, .strict = true, .alpha = 1};
+    SamplerParams rule = {.length = 1, .strict = true, .alpha = 1};
     if (!current->index) current->index = index_new(table, true, NULL);
 
     uint64_t since = last_operation;
     Outcome outcome = ring_sample(&current->process->ring, current->index, &rule, &draw);
-    require(outcome == DONE || outcome == NOTHING || outcome == OUTRUN, "a draw failed");
+    require(outcome == DONE || outcome == NOTHING || outcome == CONTENDED, "a draw failed");
     if (outcome != DONE) return false;
     check_rows(batch, since);
     totals.draws++;

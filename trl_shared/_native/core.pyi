@@ -4,13 +4,13 @@ from typing import Any, Final
 # Outcomes. A failed system call raises OSError instead.
 DONE: Final[int]
 BLOCKED: Final[int]
-OUTRUN: Final[int]
+CONTENDED: Final[int]
 NEEDS_ROOM: Final[int]
 UNBOUND: Final[int]
 CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
-FORGOTTEN: Final[int]
+RECEIPT_EXPIRED: Final[int]
 STALE: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
@@ -23,7 +23,7 @@ SEEDS: Final[int]
 SAMPLE_CALLS: Final[int]
 SAMPLED_ROWS: Final[int]
 SAMPLE_WAITS: Final[int]
-SAMPLE_NAPS: Final[int]
+SAMPLE_POLLS: Final[int]
 PRIORITIZED: Final[int]
 STALE_UPDATES: Final[int]
 SHARD_WRITERS: Final[int]
@@ -198,7 +198,7 @@ class Core:
         rule: tuple[int, int, int, bool, float, float, float, bool],
         count: int,
         seed: int,
-        lightest: float,
+        min_weight: float,
         targets: list[int],
         cells: int,
         generations: int,
@@ -207,7 +207,7 @@ class Core:
         lengths: int,
         /,
     ) -> tuple[int, float, float]:
-        """Returns (outcome, mass, lightest weight). With a `count` of 0, only catches up."""
+        """Returns (outcome, mass, min_weight weight). With a `count` of 0, only catches up."""
 
     def update_priorities(
         self, cells: int, generations: int, priorities: int, count: int, /

@@ -74,7 +74,7 @@ class Stalemate:
         waited = time.monotonic() - self._since
         if operation == self._operation and waited < clock.PATIENCE:
             return
-        naps, limit = self._ring.count(core.SAMPLE_NAPS), self._ring.limit or NO_LIMIT
+        naps, limit = self._ring.count(core.SAMPLE_POLLS), self._ring.limit or NO_LIMIT
         if operation == self._operation and (naps - self._naps) * clock.NAP > waited / 2:
             warnings.warn(
                 f"writers and samplers are waiting for each other ({limit}); use {limit.remedy}, "
@@ -175,7 +175,7 @@ def wait_for_rows(
             notice.post(ROWS)
             goal = state.inserted + 1 if is_allowed else goal_for_sample(ring, state, count)
             ring.native.await_goal(state.operation, False, goal, nap)
-            ring.count(core.SAMPLE_NAPS, NAPS * (ring.state().operation == state.operation))
+            ring.count(core.SAMPLE_POLLS, NAPS * (ring.state().operation == state.operation))
     return False
 
 

@@ -81,10 +81,10 @@ class Index(AnyIndex):
                 steps, lanes = count * rule.length, heap.schema.lane_count
                 extents = blobs.extents_in(heap.schema, outputs[0], steps, lanes)
                 if not self.ring.use_files(heap.fetch, extents):
-                    outcome = core.OUTRUN
+                    outcome = core.CONTENDED
             if outcome in (core.DONE, core.NOTHING):
                 return mass, least
-            if outcome != core.OUTRUN:
+            if outcome != core.CONTENDED:
                 raise self.ring.error(outcome)
             deadline, seed = deadline or Deadline(clock.PATIENCE), seed + 1
             if not deadline.nap():

@@ -40,7 +40,7 @@ class Leasing:
             if reply[0] != core.STALE:
                 return reply
             self._stored = None
-        return core.OUTRUN, 0, 0
+        return core.CONTENDED, 0, 0
 
     def _store(self, sources: list[int]) -> tuple[list[int], Extents | None, Any]:
         """The caller's extents stay as they are, for another attempt."""

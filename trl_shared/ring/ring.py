@@ -238,7 +238,7 @@ class Ring(Attached):
             deadline = deadline or Deadline(clock.PATIENCE if timeout is None else timeout)
             if outcome == core.BLOCKED:
                 self._wait_for_writer(value, detail, deadline)
-            elif outcome == core.OUTRUN:
+            elif outcome == core.CONTENDED:
                 if not deadline.nap():
                     raise edits_outrun(deadline.timeout)
             elif outcome == core.NEEDS_ROOM:
@@ -333,7 +333,7 @@ class Ring(Attached):
             return ShutDown()
         if outcome == core.CONFLICT:
             return Conflict("another write came first")
-        if outcome == core.FORGOTTEN:
+        if outcome == core.RECEIPT_EXPIRED:
             return Forgotten()
         if outcome == core.LIMITED:
             return Limited()

@@ -89,7 +89,7 @@ class Parking:
                     return
                 operation, parked = ring.state().operation, list(self._parked)
             goals = self._retry(parked)
-            ring.count(core.SAMPLE_NAPS, False in goals and operation == last)
+            ring.count(core.SAMPLE_POLLS, False in goals and operation == last)
             last = operation
             for number, goal in enumerate(goals.items(), 1):
                 ring.native.await_goal(operation, *goal, clock.NAP * (number == len(goals)))

@@ -1,0 +1,499 @@
+/* The Python face of the extension; core.pyi documents it. Memory comes as addresses, which
+ * the ring layer takes from buffers whose sizes it has checked. */
+#include "bindings/module.h" /* first, as it includes Python.h */
+
+#include "sampling/index.h"
+
+/* Below this, giving up the GIL costs more than the copy. */
+#define BYTES_WORTH_UNLOCKING (64 << 10)
+
+PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
+    if (outcome == FAILED) return PyErr_SetFromErrnoWithFilename(PyExc_OSError, folder);
+    return PyLong_FromLong(outcome);
+}
+
+/* Copies a list of `count` integers to memory that the caller frees. One more follows, as 0,
+ * unless the list has it too: the stream column is optional everywhere. */
+uint64_t *words_from(PyObject *list, size_t count) {
+    Py_ssize_t size = PyList_Size(list);
+    if (size < 0) return NULL;
+    if ((size_t)size != count && (size_t)size != count + 1)
+        return (void *)PyErr_Format(PyExc_ValueError, "expected %zu columns", count);
+
+    uint64_t *words = PyMem_Calloc(count + 1, sizeof(uint64_t));
+    if (!words) return (void *)PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < size; i++) {
+        words[i] = PyLong_AsUnsignedLongLong(PyList_GetItem(list, i));
+        if (words[i] == UINT64_MAX && PyErr_Occurred()) {
+            PyMem_Free(words);
+            return NULL;
+        }
+    }
+    return words;
+}
+
+const Table *mapped_table(Ring *ring) {
+    const Table *table = atomic_load(&ring->table);
+    if (!table) PyErr_SetString(PyExc_ValueError, "the columns are not mapped");
+    return table;
+}
+
+/* As words_from, for one address per column. Adds the widths of those given to `*width`. */
+char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
+    const Table *table = mapped_table(ring);
+    if (!table) return NULL;
+    char **addresses = (char **)words_from(list, table->count - 1);
+    for (size_t c = 0; addresses && c < table->count; c++)
+        if (addresses[c]) *width += table->columns[c].width;
+    return addresses;
+}
+
+PyThreadState *unlock_for(size_t bytes) {
+    return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
+}
+
+static PyObject *thread_count; /* a function, or NULL for one thread */
+
+static PyObject *count_threads_with(PyObject *Py_UNUSED(module), PyObject *function) {
+    PyObject *before = thread_count;
+    thread_count = Py_NewRef(function);
+    Py_XDECREF(before);
+    return Py_BuildValue("");
+}
+
+unsigned threads_for(size_t bytes) {
+    if (bytes < 2 * BYTES_WORTH_A_THREAD || !thread_count) return 1;
+    PyObject *answer = PyObject_CallNoArgs(thread_count);
+    long count = answer ? PyLong_AsLong(answer) : 0;
+    Py_XDECREF(answer);
+    return PyErr_Occurred() ? 0 : count > 1 ? (unsigned)count : 1;
+}
+
+void relock(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread); /* which keeps errno */
+}
+
+static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply) {
+    if (outcome == FAILED) return outcome_or_errno(outcome, ring->folder);
+    return Py_BuildValue("ikI", outcome, reply->value, reply->detail);
+}
+
+static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t start) {
+    size_t width = 0;
+    char **addresses = addresses_from(ring, sources, &width);
+    if (!addresses) return NULL;
+    const Table *table = atomic_load(&ring->table);
+    bool sound = request->rows > 0 && request->rows <= table->capacity;
+    for (size_t c = 0; c < table->count; c++) {
+        if (addresses[c])
+            addresses[c] += start * table->columns[c].width;
+        else if (request->kind == APPEND && table->columns[c].width && c + 1 < table->count)
+            sound = false;
+    }
+    request->sources = addresses;
+    if (request->priorities) request->priorities += start * table->lanes;
+    if (!sound || journal_bytes(table, request) > table->max_journal) {
+        PyMem_Free(addresses);
+        return PyErr_Format(PyExc_ValueError, "a column has no memory, or %lu rows are too many",
+                            request->rows);
+    }
+
+    Reply reply;
+    PyThreadState *thread = unlock_for(width * request->rows);
+    Outcome outcome = ring_write(ring, request, &reply);
+    relock(thread);
+    PyObject *result = reply_to_python(ring, outcome, &reply);
+    PyMem_Free(addresses);
+    return result;
+}
+
+static PyObject *write_state(Ring *ring, const Request *request) {
+    Reply reply;
+    return reply_to_python(ring, ring_write(ring, request, &reply), &reply);
+}
+
+static PyObject *core_append(PyObject *self, PyObject *args) {
+    Request request = {.kind = APPEND};
+    PyObject *sources;
+    uint64_t lease, priorities, start, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "Okkkkkklkk|kk", &sources, &lease, &priorities, &start,
+                          &request.rows, &request.dropped, &request.stream, &request.slot,
+                          &request.bound, &request.restarts, &writer, &sequence))
+        return NULL;
+    request.lease = (const Lease *)lease;
+    request.receipt = writer ? writer % RECEIPTS + 1 : 0;
+    request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
+    request.priorities = (const float *)priorities;
+    return write_rows(ring_of(self), &request, sources, start);
+}
+
+static PyObject *core_edit(PyObject *self, PyObject *args) {
+    Request request = {.kind = EDIT};
+    PyObject *sources;
+    uint64_t lease, start, tickets;
+    if (!PyArg_ParseTuple(args, "Okkkkk", &sources, &lease, &start, &request.rows, &tickets,
+                          &request.since))
+        return NULL;
+    request.lease = (const Lease *)lease;
+    request.tickets = (const uint64_t *)tickets + start;
+    return write_rows(ring_of(self), &request, sources, start);
+}
+
+static PyObject *core_restart(PyObject *self, PyObject *args) {
+    Request request = {.kind = RESTART};
+    if (!PyArg_ParseTuple(args, "klkk", &request.ticket, &request.written, &request.inserted,
+                          &request.taken))
+        return NULL;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_claim(PyObject *self, PyObject *args) {
+    Request request = {.kind = CLAIM};
+    if (!PyArg_ParseTuple(args, "kkk", &request.taken, &request.bound, &request.restarts))
+        return NULL;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_shutdown(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return write_state(ring_of(self), &(Request){.kind = SHUTDOWN});
+}
+
+static PyObject *core_reopen(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return write_state(ring_of(self), &(Request){.kind = SHUTDOWN, .reopens = true});
+}
+
+static PyObject *core_evict(PyObject *self, PyObject *args) {
+    Request request = {.kind = EVICT};
+    int is_queue;
+    if (!PyArg_ParseTuple(args, "kp", &request.ticket, &is_queue)) return NULL;
+    request.is_queue = is_queue;
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_settle(PyObject *self, PyObject *Py_UNUSED(args)) {
+    Reply reply = {0};
+    return reply_to_python(ring_of(self), ring_settle(ring_of(self), &reply), &reply);
+}
+
+static PyObject *core_seal(PyObject *self, PyObject *args) {
+    uint64_t seal;
+    if (!PyArg_ParseTuple(args, "k", &seal)) return NULL;
+    raise_to(&ring_of(self)->control->seal, seal);
+    return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->seal));
+}
+
+static PyObject *core_recover_from_reboot(PyObject *self, PyObject *Py_UNUSED(args)) {
+    ring_recover_from_reboot(ring_of(self));
+    return Py_BuildValue("");
+}
+
+static PyObject *core_read(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    Gather gather;
+    PyObject *targets;
+    uint64_t indices, generations, done;
+    if (!PyArg_ParseTuple(args, "kkkOkk", &indices, &gather.count, &gather.parts, &targets,
+                          &generations, &done))
+        return NULL;
+    if (!gather.parts) return PyErr_Format(PyExc_ValueError, "a row has at least one part");
+
+    size_t width = 0;
+    char **addresses = addresses_from(ring, targets, &width);
+    if (!addresses) return NULL;
+    gather.indices = (const int64_t *)indices;
+    gather.generations = (int64_t *)generations;
+    gather.targets = addresses;
+    size_t bytes = width / gather.parts * gather.count;
+    if (!(gather.threads = threads_for(bytes))) {
+        PyMem_Free(addresses);
+        return NULL;
+    }
+
+    PyThreadState *thread = unlock_for(bytes);
+    Outcome outcome = ring_read_parallel(ring, &gather, &done);
+    relock(thread);
+    PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
+                                         : Py_BuildValue("ik", outcome, done);
+    PyMem_Free(addresses);
+    return result;
+}
+
+static PyObject *core_state(PyObject *self, PyObject *Py_UNUSED(args)) {
+    State state;
+    uint64_t word = read_state(ring_of(self)->control, &state);
+    return Py_BuildValue("kkkkkkkk", number_of(word), state.floor, state.cursor, state.written,
+                         state.restarts, state.shut_down, state.inserted, state.taken);
+}
+
+static PyObject *core_size(PyObject *self, PyObject *Py_UNUSED(args)) {
+    State state;
+    read_state(ring_of(self)->control, &state);
+    return PyLong_FromUnsignedLong(state.cursor - state.floor);
+}
+
+static PyObject *core_count(PyObject *self, PyObject *args) {
+    unsigned counter;
+    uint64_t amount;
+    if (!PyArg_ParseTuple(args, "Ik", &counter, &amount)) return NULL;
+    if (counter >= ALL_COUNTERS) return PyErr_Format(PyExc_ValueError, "no counter %u", counter);
+    Control *control = ring_of(self)->control;
+    Word *word = counter < COUNTERS ? &control->counters[counter]
+                                    : &control->more_counters[counter - COUNTERS];
+    return PyLong_FromUnsignedLong(atomic_fetch_add(word, amount) + amount);
+}
+
+static PyObject *core_count_sample(PyObject *self, PyObject *args) {
+    uint64_t count, calls = 1;
+    if (!PyArg_ParseTuple(args, "k|k", &count, &calls)) return NULL;
+    count_sample(ring_of(self)->control, count, calls);
+    return Py_BuildValue("");
+}
+
+static PyObject *core_journal_grew(PyObject *self, PyObject *args) {
+    unsigned char journal;
+    uint64_t size;
+    if (!PyArg_ParseTuple(args, "bk", &journal, &size)) return NULL;
+    ring_journal_grew(ring_of(self), journal, size);
+    return Py_BuildValue("");
+}
+
+static PyObject *core_await_finish(PyObject *self, PyObject *args) {
+    uint64_t word;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "kd", &word, &seconds)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    await_finish(ring_of(self)->control, word, seconds);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
+static PyObject *core_await_goal(PyObject *self, PyObject *args) {
+    uint64_t number, count;
+    int taken;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "kpkd", &number, &taken, &count, &seconds)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    await_goal(ring_of(self)->control, number, taken ? TAKEN : INSERTED, count, seconds);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
+static PyObject *core_open(PyObject *self, PyObject *args) {
+    const char *folder;
+    if (!PyArg_ParseTuple(args, "y", &folder)) return NULL;
+    return outcome_or_errno(ring_open(ring_of(self), folder), folder);
+}
+
+static PyObject *core_bind(PyObject *self, PyObject *args) {
+    const char *folder;
+    Table sizes = {0};
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "ykkkkO!", &folder, &sizes.capacity, &sizes.lanes,
+                          &sizes.log_length, &sizes.max_journal, &PyList_Type, &list))
+        return NULL;
+    sizes.count = (size_t)PyList_Size(list);
+    uint64_t *widths = words_from(list, sizes.count);
+    if (!widths) return NULL;
+    Outcome outcome = ring_bind(ring_of(self), folder, &sizes, widths);
+    PyObject *result = outcome_or_errno(outcome, folder);
+    PyMem_Free(widths);
+    return result;
+}
+
+static void core_dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ring_close(ring_of(self));
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *format(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *folder;
+    if (!PyArg_ParseTuple(args, "y", &folder)) return NULL;
+    return outcome_or_errno(ring_format(folder), folder);
+}
+
+static PyObject *file_system(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    return PyLong_FromUnsignedLong(os_file_system(path));
+}
+
+static PyObject *lock_first_byte(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    return os_lock_range(fd, 0, 1) ? Py_BuildValue("") : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *is_first_byte_locked(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    int64_t length = os_locked_length(fd, 0);
+    return length < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyBool_FromLong(length);
+}
+
+static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    int fd = os_memory_file(name);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    uint64_t offset, length;
+    if (!PyArg_ParseTuple(args, "ikk", &fd, &offset, &length)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    os_prefer_huge_pages(fd, offset, length);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("");
+}
+
+static PyObject *fill_slots(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address, ticket, count, capacity;
+    if (!PyArg_ParseTuple(args, "kkkk", &address, &ticket, &count, &capacity)) return NULL;
+    uint64_t slot = ticket % capacity;
+    for (uint64_t i = 0; i < count; i++) {
+        ((uint64_t *)address)[i] = slot;
+        if (++slot == capacity) slot = 0;
+    }
+    return Py_BuildValue("");
+}
+
+/* G3: one instruction, so there is no lock for a killed process to hold. G5: it never wraps. */
+static PyObject *add_to(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address;
+    int64_t amount, sum;
+    if (!PyArg_ParseTuple(args, "kl", &address, &amount)) return NULL;
+    _Atomic int64_t *word = (_Atomic int64_t *)address;
+    int64_t seen = atomic_load(word);
+    do {
+        if (__builtin_add_overflow(seen, amount, &sum))
+            return PyErr_Format(PyExc_OverflowError, "the sum does not fit in 64 bits");
+    } while (amount && !atomic_compare_exchange_weak(word, &seen, sum));
+    return PyLong_FromLong(sum);
+}
+
+static PyObject *raise_word(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t address, value;
+    if (!PyArg_ParseTuple(args, "kk", &address, &value)) return NULL;
+    raise_to((Word *)address, value);
+    return Py_BuildValue("");
+}
+
+static PyMethodDef core_methods[] = {
+    {"open", core_open, METH_VARARGS, NULL},
+    {"bind", core_bind, METH_VARARGS, NULL},
+    {"append", core_append, METH_VARARGS, NULL},
+    {"edit", core_edit, METH_VARARGS, NULL},
+    {"restart", core_restart, METH_VARARGS, NULL},
+    {"claim", core_claim, METH_VARARGS, NULL},
+    {"shutdown", core_shutdown, METH_NOARGS, NULL},
+    {"reopen", core_reopen, METH_NOARGS, NULL},
+    {"evict", core_evict, METH_VARARGS, NULL},
+    {"settle", core_settle, METH_NOARGS, NULL},
+    {"seal", core_seal, METH_VARARGS, NULL},
+    {"recover_from_reboot", core_recover_from_reboot, METH_NOARGS, NULL},
+    {"read", core_read, METH_VARARGS, NULL},
+    {"draw", core_draw, METH_VARARGS, NULL},
+    {"state", core_state, METH_NOARGS, NULL},
+    {"size", core_size, METH_NOARGS, NULL},
+    {"count", core_count, METH_VARARGS, NULL},
+    {"count_sample", core_count_sample, METH_VARARGS, NULL},
+    {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
+    {"await_finish", core_await_finish, METH_VARARGS, NULL},
+    {"await_goal", core_await_goal, METH_VARARGS, NULL},
+    {"new_index", core_new_index, METH_VARARGS, NULL},
+    {"sample", core_sample, METH_VARARGS, NULL},
+    {"update_priorities", core_update_priorities, METH_VARARGS, NULL},
+    {"read_priorities", core_read_priorities, METH_VARARGS, NULL},
+    {"running_maximum", core_running_maximum, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyType_Spec core_spec = {
+    .name = "trl_shared._native.core.Core",
+    .basicsize = sizeof(Core),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_methods, core_methods}, {Py_tp_dealloc, core_dealloc}, {0}},
+};
+
+static PyMethodDef functions[] = {
+    {"format", format, METH_VARARGS, NULL},
+    {"file_system", file_system, METH_VARARGS, NULL},
+    {"lock_first_byte", lock_first_byte, METH_VARARGS, NULL},
+    {"is_first_byte_locked", is_first_byte_locked, METH_VARARGS, NULL},
+    {"memory_file", memory_file, METH_VARARGS, NULL},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
+    {"match_batch", match_batch, METH_VARARGS, NULL},
+    {"count_threads_with", count_threads_with, METH_O, NULL},
+    {"fill_slots", fill_slots, METH_VARARGS, NULL},
+    {"add_to", add_to, METH_VARARGS, NULL},
+    {"raise_to", raise_word, METH_VARARGS, NULL},
+    {"packed_size", packed_size, METH_VARARGS, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
+    {"view", view, METH_VARARGS, NULL},
+    {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "trl_shared._native.core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    {"DONE", DONE},
+    {"BLOCKED", BLOCKED},
+    {"CONTENDED", CONTENDED},
+    {"NEEDS_ROOM", NEEDS_ROOM},
+    {"UNBOUND", UNBOUND},
+    {"CONFLICT", CONFLICT},
+    {"LIMITED", LIMITED},
+    {"NOTHING", NOTHING},
+    {"RECEIPT_EXPIRED", RECEIPT_EXPIRED},
+    {"STALE", STALE},
+    {"SHUT_DOWN", SHUT_DOWN},
+    {"DEAD_SLOT", DEAD_SLOT},
+    {"OUTDATED", OUTDATED},
+    {"DAMAGED", DAMAGED},
+    {"STREAMS", STREAMS},
+    {"SEEDS", SEEDS},
+    {"SAMPLE_CALLS", SAMPLE_CALLS},
+    {"SAMPLED_ROWS", SAMPLED_ROWS},
+    {"SAMPLE_WAITS", SAMPLE_WAITS},
+    {"SAMPLE_POLLS", SAMPLE_POLLS},
+    {"PRIORITIZED", PRIORITIZED},
+    {"STALE_UPDATES", STALE_UPDATES},
+    {"SHARD_WRITERS", SHARD_WRITERS},
+    {"REMOTE_WRITERS", REMOTE_WRITERS},
+    {"EVICTED", EVICTED},
+    {"RECEIPTS", RECEIPTS},
+    {"RECEIPT_BYTES", sizeof(Receipt)},
+    {"SEQUENCE_BITS", SEQUENCE_BITS},
+    {"MAX_ENDS", MAX_ENDS},
+    {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},
+    {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},
+    {"FORMAT_VERSION", FORMAT_VERSION},
+    {"CONTROL_BYTES", sizeof(Control)},
+};
+
+PyMODINIT_FUNC PyInit_core(void) {
+    os_init();
+    if (!tokens_init()) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+
+    PyObject *type = PyType_FromSpec(&core_spec);
+    bool ready = PyModule_AddObjectRef(module, "Core", type) == 0;
+    Py_XDECREF(type);
+    for (size_t i = 0; ready && i < sizeof constants / sizeof *constants; i++)
+        ready = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
+    if (!ready) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,41 @@
+/* What the files of the Python face share; core.pyi documents that face. */
+#ifndef TRL_MODULE_H
+#define TRL_MODULE_H
+
+#include "bindings/match.h" /* first, as it includes Python.h */
+
+#include "protocol/ring.h"
+
+typedef struct {
+    PyObject ob_base;
+    Ring ring;
+} Core;
+
+static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
+
+/* module.c. Each sets a Python error when it returns NULL. */
+PyObject *outcome_or_errno(Outcome outcome, const char *folder);
+const Table *mapped_table(Ring *ring);
+uint64_t *words_from(PyObject *list, size_t count);
+PyThreadState *unlock_for(size_t bytes);
+unsigned threads_for(size_t bytes); /* 0 with an error */
+void relock(PyThreadState *thread);
+char **addresses_from(Ring *ring, PyObject *list, size_t *width);
+
+/* samplers.c */
+PyObject *core_new_index(PyObject *self, PyObject *args);
+PyObject *core_sample(PyObject *self, PyObject *args);
+PyObject *core_update_priorities(PyObject *self, PyObject *args);
+PyObject *core_read_priorities(PyObject *self, PyObject *args);
+PyObject *core_running_maximum(PyObject *self, PyObject *args);
+PyObject *find_bad_priority(PyObject *module, PyObject *args);
+
+/* uniform.c */
+PyObject *core_draw(PyObject *self, PyObject *args);
+
+/* packing.c */
+PyObject *packed_size(PyObject *module, PyObject *args);
+PyObject *pack(PyObject *module, PyObject *args);
+PyObject *view(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,126 @@
+/* The Python face of priorities and indexes. */
+#include "bindings/module.h" /* first, as it includes Python.h */
+
+#include "sampling/index.h"
+
+static const char INDEX[] = "trl_shared.index";
+
+static void free_capsule(PyObject *capsule) { index_free(PyCapsule_GetPointer(capsule, INDEX)); }
+
+static bool is_mark(const Table *table, int64_t column) {
+    if (column == NO_COLUMN) return true;
+    if (column < 0 || (size_t)column + 1 >= table->count) return false;
+    size_t width = table->columns[column].width;
+    return width && width % table->lanes == 0 && width / table->lanes <= sizeof(uint64_t);
+}
+
+static bool parse_marks(const Table *table, PyObject *tuple, EpisodeColumns *marks) {
+    PyObject *ends;
+    if (!PyArg_ParseTuple(tuple, "llllO!", &marks->id, &marks->step, &marks->next_step,
+                          &marks->start, &PyTuple_Type, &ends))
+        return false;
+    marks->end_count = (size_t)PyTuple_Size(ends);
+    bool sound = cells_of(table) <= MAX_EPISODE_CELLS && marks->end_count <= MAX_ENDS &&
+                 is_mark(table, marks->id) && is_mark(table, marks->step) &&
+                 is_mark(table, marks->next_step) && is_mark(table, marks->start);
+    for (size_t e = 0; sound && e < marks->end_count; e++) {
+        marks->ends[e] = PyLong_AsLong(PyTuple_GetItem(ends, (Py_ssize_t)e));
+        sound = marks->ends[e] != NO_COLUMN && is_mark(table, marks->ends[e]);
+    }
+    if (!sound) PyErr_SetString(PyExc_ValueError, "these columns cannot mark episodes");
+    return sound;
+}
+
+PyObject *core_new_index(PyObject *self, PyObject *args) {
+    int prioritized;
+    PyObject *tuple;
+    EpisodeColumns marks;
+    const Table *table = mapped_table(ring_of(self));
+    if (!table || !PyArg_ParseTuple(args, "pO", &prioritized, &tuple)) return NULL;
+    if (tuple != Py_None && !parse_marks(table, tuple, &marks)) return NULL;
+
+    Index *index = index_new(table, prioritized, tuple == Py_None ? NULL : &marks);
+    if (!index) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(index, INDEX, free_capsule);
+    if (!capsule) index_free(index);
+    return capsule;
+}
+
+PyObject *core_sample(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    PyObject *capsule, *list;
+    SamplerParams rule;
+    Draw draw;
+    uint64_t cells, generations, weights, lengths;
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &rule.length, &rule.left,
+                          &rule.right, &rule.strict, &rule.alpha, &draw.beta, &rule.eps,
+                          &rule.lowers_maximum, &draw.count, &draw.seed, &draw.min_weight, &list,
+                          &cells, &generations, &weights, &draw.doubles, &lengths))
+        return NULL;
+    Index *index = PyCapsule_GetPointer(capsule, INDEX);
+    if (!index) return NULL;
+    if (rule.left >= rule.length || rule.right >= rule.length ||
+        (!index->episodic && (rule.length > 1 || lengths)) ||
+        (draw.count && index->prioritized != (weights != 0)))
+        return PyErr_Format(PyExc_ValueError, "this draw does not suit its index");
+
+    size_t width = 0;
+    char **targets = draw.count ? addresses_from(ring, list, &width) : NULL;
+    if (draw.count && !targets) return NULL;
+    draw.targets = targets;
+    draw.threads = threads_for(width / mapped_table(ring)->lanes * draw.count * rule.length);
+    if (!draw.threads) {
+        PyMem_Free(targets);
+        return NULL;
+    }
+    draw.cells = (int64_t *)cells;
+    draw.generations = (int64_t *)generations;
+    draw.weights = (void *)weights;
+    draw.lengths = (int64_t *)lengths;
+
+    PyThreadState *thread = PyEval_SaveThread();
+    Outcome outcome = ring_sample(ring, index, &rule, &draw);
+    PyEval_RestoreThread(thread);
+    double mass = outcome == DONE ? mass_of(atomic_load(&ring->table), index) : 0;
+    PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
+                                         : Py_BuildValue("idd", outcome, mass, lightest_of(index));
+    PyMem_Free(targets);
+    return result;
+}
+
+PyObject *core_update_priorities(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    uint64_t cells, generations, priorities, count;
+    if (!mapped_table(ring) ||
+        !PyArg_ParseTuple(args, "kkkk", &cells, &generations, &priorities, &count))
+        return NULL;
+    Update update = {count, (const int64_t *)cells, (const int64_t *)generations,
+                     (const float *)priorities};
+    return outcome_or_errno(update_priorities(ring, &update), ring->folder);
+}
+
+PyObject *core_read_priorities(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    uint64_t cells, count, priorities;
+    if (!mapped_table(ring) || !PyArg_ParseTuple(args, "kkk", &cells, &count, &priorities))
+        return NULL;
+    Outcome outcome = read_priorities(ring, (const int64_t *)cells, count, (float *)priorities);
+    return outcome_or_errno(outcome, ring->folder);
+}
+
+PyObject *core_running_maximum(PyObject *self, PyObject *args) {
+    float value;
+    const Table *table = mapped_table(ring_of(self));
+    if (!table || !PyArg_ParseTuple(args, "f", &value)) return NULL;
+    State state;
+    read_state(ring_of(self)->control, &state);
+    if (first_bad_priority(&value, 1) < 0)
+        raise_maximum(table, tagged(state.restarts, as_priority(value)));
+    return PyFloat_FromDouble(as_float(running_maximum(table, state.restarts)));
+}
+
+PyObject *find_bad_priority(PyObject *Py_UNUSED(module), PyObject *args) {
+    uint64_t priorities, count;
+    if (!PyArg_ParseTuple(args, "kk", &priorities, &count)) return NULL;
+    return PyLong_FromLong(first_bad_priority((const float *)priorities, count));
+}

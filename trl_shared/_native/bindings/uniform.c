@@ -1,0 +1,115 @@
+/* The usual `sample` in one call: makes a batch, draws its slots and reads it. core.pyi has the
+ * details. What it knows of torch and TensorDict comes in its arguments. */
+#include "bindings/module.h" /* first, as it includes Python.h */
+
+typedef struct {
+    PyObject *address_of, *randomize, *new_object, *wrapped;
+    size_t columns; /* of the ring; the slots and the generations follow them */
+    char **addresses;
+    PyObject *slots; /* borrowed from the batch */
+} Maker;
+
+static PyObject *dict_name;
+
+static PyObject *make_like(Maker *maker, PyObject *model);
+
+static PyObject *make_tensor(Maker *maker, PyObject *leaf) {
+    size_t column = PyLong_AsSize_t(PyTuple_GetItem(leaf, 0));
+    if (column >= maker->columns + 2) return PyErr_Format(PyExc_ValueError, "no such column");
+    PyObject *tensor = PyObject_CallNoArgs(PyTuple_GetItem(leaf, 1));
+    PyObject *address =
+        tensor ? PyObject_CallFunctionObjArgs(maker->address_of, tensor, NULL) : NULL;
+    if (address) maker->addresses[column] = PyLong_AsVoidPtr(address);
+    if (!address) Py_CLEAR(tensor);
+    Py_XDECREF(address);
+    if (column == maker->columns) maker->slots = tensor;
+    return tensor;
+}
+
+/* Replaces `model`, which `dict` has under `key`, by what it stands for. */
+static bool make_item(Maker *maker, PyObject *dict, PyObject *key, PyObject *model) {
+    PyObject *value = make_like(maker, model);
+    bool is_set = value && PyDict_SetItem(dict, key, value) == 0;
+    Py_XDECREF(value);
+    return is_set;
+}
+
+static PyObject *make_dict(Maker *maker, PyObject *model) {
+    PyObject *dict = PyDict_Copy(model), *key, *child;
+    for (Py_ssize_t position = 0; dict && PyDict_Next(model, &position, &key, &child);)
+        if (!make_item(maker, dict, key, child)) Py_CLEAR(dict);
+    return dict;
+}
+
+static PyObject *make_wrapper(Maker *maker, PyObject *model) {
+    PyObject *own = PyObject_GetAttr(model, dict_name), *wrapper = NULL;
+    PyObject *attributes = own ? PyDict_Copy(own) : NULL;
+    if (attributes &&
+        make_item(maker, attributes, maker->wrapped, PyDict_GetItem(own, maker->wrapped)))
+        wrapper = PyObject_CallFunctionObjArgs(maker->new_object, Py_TYPE(model), NULL);
+    if (wrapper && PyObject_SetAttr(wrapper, dict_name, attributes) < 0) Py_CLEAR(wrapper);
+    Py_XDECREF(attributes);
+    Py_XDECREF(own);
+    return wrapper;
+}
+
+static PyObject *make_like(Maker *maker, PyObject *model) {
+    if (PyTuple_CheckExact(model)) return make_tensor(maker, model);
+    return PyDict_CheckExact(model) ? make_dict(maker, model) : make_wrapper(maker, model);
+}
+
+static bool randomize(const Maker *maker, uint64_t size, PyObject *generator) {
+    PyObject *arguments = Py_BuildValue("Ok", maker->slots, size), *result = NULL;
+    PyObject *keywords =
+        generator == Py_None ? NULL : Py_BuildValue("{sO}", "generator", generator);
+    if (arguments && (keywords || generator == Py_None))
+        result = PyObject_Call(maker->randomize, arguments, keywords);
+    Py_XDECREF(arguments);
+    Py_XDECREF(keywords);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static bool read_all(Ring *ring, const Table *table, const Maker *maker, uint64_t count) {
+    Gather gather = {.count = count,
+                     .indices = (const int64_t *)maker->addresses[maker->columns],
+                     .parts = 1,
+                     .targets = maker->addresses,
+                     .generations = (int64_t *)maker->addresses[maker->columns + 1]};
+    size_t bytes = count * bytes_per_part(table, &gather);
+    uint64_t done = 0;
+    if (!(gather.threads = threads_for(bytes))) return false;
+    PyThreadState *thread = unlock_for(bytes);
+    Outcome outcome = ring_read_parallel(ring, &gather, &done);
+    relock(thread);
+    return outcome == DONE && done == count;
+}
+
+PyObject *core_draw(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    const Table *table = mapped_table(ring);
+    Maker maker = {0};
+    PyObject *model, *generator;
+    uint64_t count;
+    if (!table || !PyArg_ParseTuple(args, "(OOOO)OkO", &maker.address_of, &maker.randomize,
+                                    &maker.new_object, &maker.wrapped, &model, &count, &generator))
+        return NULL;
+    if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
+
+    State state;
+    read_state(ring->control, &state);
+    uint64_t size = state.cursor - state.floor;
+    bool starts_at_0 = size == table->capacity || state.floor % table->capacity == 0;
+    if (!size || size > table->capacity || !starts_at_0) return Py_BuildValue("");
+
+    maker.columns = table->count;
+    if (!(maker.addresses = PyMem_Calloc(maker.columns + 2, sizeof(char *))))
+        return PyErr_NoMemory();
+    PyObject *batch = make_like(&maker, model);
+    if (batch && !randomize(&maker, size, generator)) Py_CLEAR(batch);
+    bool is_read = batch && read_all(ring, table, &maker, count);
+    PyMem_Free(maker.addresses);
+    if (is_read) count_sample(ring->control, count, 1);
+    if (!is_read) Py_CLEAR(batch);
+    return is_read || PyErr_Occurred() ? batch : Py_BuildValue("");
+}

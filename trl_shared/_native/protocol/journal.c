@@ -1,0 +1,138 @@
+/* What a journal holds: each column's offset (0 if absent), an edit's tickets or an append's
+ * mark, the columns, then an append's priorities.
+ *
+ * A reader may look at a journal that is being reused, and finds out afterwards. So nothing
+ * read from one is trusted to be in bounds.
+ */
+#include <string.h>
+
+#include "sampling/priority.h"
+#include "system/copy.h"
+
+static size_t aligned(size_t bytes) { return (bytes + CACHE_LINE - 1) & ~(size_t)(CACHE_LINE - 1); }
+
+static uint64_t header_word(const char *journal, size_t position) {
+    return atomic_load_explicit((const Word *)journal + position, memory_order_relaxed);
+}
+
+static size_t header_bytes(const Table *table, const Request *request) {
+    size_t more = request->kind == EDIT ? request->rows : request->receipt != 0;
+    return aligned((table->count + more) * sizeof(uint64_t));
+}
+
+static bool is_staged(const Request *request, size_t column) {
+    return request->kind == APPEND || request->sources[column];
+}
+
+size_t journal_bytes(const Table *table, const Request *request) {
+    size_t bytes = header_bytes(table, request);
+    for (size_t c = 0; c < table->count; c++)
+        if (is_staged(request, c)) bytes += aligned(request->rows * table->columns[c].width);
+    return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
+}
+
+/* G3: from here on, anyone can finish the operation without its writer. */
+void stage(const Table *table, const Request *request, char *journal, Change *change) {
+    atomic_thread_fence(memory_order_release); /* Release [reuse]. */
+    uint64_t *header = (uint64_t *)journal;
+    if (request->kind == EDIT)
+        memcpy(header + table->count, request->tickets, request->rows * sizeof(uint64_t));
+    if (request->receipt) header[table->count] = request->mark;
+
+    size_t offset = header_bytes(table, request);
+    for (size_t c = 0; c < table->count; c++) {
+        header[c] = is_staged(request, c) ? offset : 0;
+        if (!header[c]) continue;
+
+        size_t bytes = request->rows * table->columns[c].width;
+        if (request->sources[c])
+            memcpy(journal + offset, request->sources[c], bytes);
+        else if (c + 1 == table->count)
+            for (uint64_t row = 0; row < request->rows; row++)
+                ((uint64_t *)(journal + offset))[row] = request->stream;
+        offset += aligned(bytes);
+        STEP("staging");
+    }
+    if (request->priorities) stage_priorities(table, request, journal, offset, change);
+}
+
+const char *staged_column(const Table *table, const Change *change, const char *journal,
+                          size_t column) {
+    uint64_t offset = header_word(journal, column);
+    size_t bytes = change->rows * table->columns[column].width;
+    bool present = offset && offset <= change->bytes && bytes <= change->bytes - offset;
+    return present ? journal + offset : NULL;
+}
+
+/* Returns where in the journal the row of `ticket` is, or -1. */
+int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket) {
+    uint64_t distance = ticket - change->first;
+    if (distance >= change->span) return -1;
+    if (change->kind == APPEND) return distance < change->rows ? (int64_t)distance : -1;
+
+    for (uint64_t low = change->skip, high = change->rows; low < high;) {
+        uint64_t middle = low + (high - low) / 2;
+        uint64_t found = header_word(journal, table->count + middle);
+        if (found == ticket) return (int64_t)middle;
+        if (found < ticket)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return -1;
+}
+
+uint64_t staged_mark(const Table *table, const char *journal) {
+    return header_word(journal, table->count);
+}
+
+uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {
+    return header_word(journal, table->count + row) % table->capacity;
+}
+
+static void append_column(const Table *table, const Column *column, const Change *change,
+                          const char *rows) {
+    uint64_t slot = change->first % table->capacity;
+    uint64_t head = table->capacity - slot < change->rows ? table->capacity - slot : change->rows;
+    copy_past_cache(column->data + slot * column->width, rows, head * column->width);
+    copy_past_cache(column->data, rows + head * column->width,
+                    (change->rows - head) * column->width);
+}
+
+static void edit_column(const Table *table, const Column *column, const Change *change,
+                        const char *journal, const char *rows) {
+    for (uint64_t row = change->skip; row < change->rows; row++)
+        memcpy(column->data + edited_slot(table, journal, row) * column->width,
+               rows + row * column->width, column->width);
+}
+
+/* memcpy writes long rows with streaming stores, which could otherwise overtake the stamps. */
+static void stamp_slots(const Table *table, uint64_t word, const Change *change,
+                        const char *journal) {
+    for (uint64_t row = change->skip; row < change->rows; row++)
+        atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)], number_of(word),
+                              memory_order_relaxed);
+    fence_copies();
+}
+
+/* Safe to repeat, so a process that dies while it finishes for another loses nothing (G3).
+ * The new floor tells readers of an append; only an edit needs stamps to do so (G2). */
+Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal) {
+    if (change->kind == EDIT) stamp_slots(table, word, change, journal);
+    atomic_thread_fence(memory_order_release); /* Release [overwrite]. */
+
+    for (size_t c = 0; c < table->count; c++) {
+        const char *rows = staged_column(table, change, journal, c);
+        if (!rows) {
+            if (change->kind == APPEND) return DAMAGED;
+            continue;
+        }
+        if (change->kind == APPEND)
+            append_column(table, &table->columns[c], change, rows);
+        else
+            edit_column(table, &table->columns[c], change, journal, rows);
+        STEP("copying");
+    }
+    fence_copies(); /* Release [finished]. */
+    return change->priority ? give_priorities(table, change, journal) : DONE;
+}

@@ -1,0 +1,136 @@
+/* The shared words, as every process maps them. docs/format.md describes the same bytes. */
+#ifndef TRL_LAYOUT_H
+#define TRL_LAYOUT_H
+
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
+#define FORMAT_VERSION 3
+#define MAX_JOURNALS 256
+#define CACHE_LINE 64
+
+typedef _Atomic uint64_t Word;
+_Static_assert(ATOMIC_LONG_LOCK_FREE == 2 && sizeof(long) == 8, "needs 64-bit atomics");
+
+/* The commit word is (operation number, journal, descriptor, 0). A journal's status is the
+ * commit word of its operation with a phase in the low bits, or IDLE. */
+enum { IDLE = 0, PROPOSED = 1, COMMITTED = 2, PHASE_BITS = 3 };
+
+static inline uint64_t make_word(uint64_t number, unsigned journal, unsigned descriptor) {
+    return number << 11 | journal << 3 | descriptor << 2;
+}
+static inline uint64_t number_of(uint64_t word) { return word >> 11; }
+static inline unsigned journal_of(uint64_t word) { return word >> 3 & (MAX_JOURNALS - 1); }
+static inline unsigned descriptor_of(uint64_t word) { return word >> 2 & 1; }
+static inline uint64_t without_phase(uint64_t status) { return status & ~(uint64_t)PHASE_BITS; }
+
+/* The ring after an operation. Tickets from `floor` up to `cursor` are live. Since the last
+ * restart, `inserted` rows were appended and `taken` transitions claimed. */
+typedef struct {
+    uint64_t floor, cursor, written, edits, restarts, shut_down, inserted, taken;
+} State;
+
+typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM, EVICT } Kind;
+
+/* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
+ * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
+typedef struct {
+    uint32_t kind;
+    uint32_t receipt; /* which receipt an append leaves, plus 1; or 0 */
+    uint64_t first, span, skip, rows, bytes;
+    uint64_t priority;   /* the rows' largest, tagged with `restarts`; 0 if all have the default */
+    uint64_t priorities; /* where the journal holds each one's, or 0 if all have `priority` */
+} Change;
+
+#define WORDS_IN(type) (sizeof(type) / sizeof(uint64_t))
+
+typedef struct {
+    alignas(CACHE_LINE) Word state[WORDS_IN(State)];
+    alignas(CACHE_LINE) Word change[WORDS_IN(Change)];
+} Descriptor;
+
+#define TOKEN_SHIFT 24 /* in an owner word. Format 2 had a pid there, which reads as free */
+
+typedef struct {
+    alignas(CACHE_LINE) Word size; /* bytes reserved in its file */
+    Word owner;                    /* who holds it; owner.c explains this and the mutex */
+    pthread_mutex_t mutex;
+    Descriptor descriptors[2]; /* the commit word may name one, so the other is written */
+} Journal;
+
+typedef enum {
+    STREAMS,
+    SEEDS,
+    SAMPLE_CALLS,
+    SAMPLED_ROWS,
+    SAMPLE_WAITS,
+    SAMPLE_POLLS,
+    PRIORITIZED,
+    STALE_UPDATES,
+    COUNTERS,
+    SHARD_WRITERS = COUNTERS, /* these lie elsewhere, as that cache line is full */
+    REMOTE_WRITERS,
+    EVICTED,
+    ALL_COUNTERS
+} Counter;
+
+typedef enum { INSERTED, TAKEN, GOALS } Goal;
+
+typedef struct {
+    alignas(CACHE_LINE) uint64_t magic;
+    Word version;
+    uint64_t size; /* of this struct */
+    Word more_counters[ALL_COUNTERS - COUNTERS];
+    Word seal;   /* 1 + the last operation, if the files on the disk are as that left them */
+    Word tokens; /* how many have been issued */
+    alignas(CACHE_LINE) Word commit;
+    Word journals_used;
+    alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
+    _Atomic uint32_t alarm;                     /* a futex for those who sleep until a goal */
+    Word goals[GOALS];                          /* the nearest of each, inverted; 0 for none */
+    alignas(CACHE_LINE) Word counters[COUNTERS];
+    alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* side by side, as each call scans them */
+    Journal journals[MAX_JOURNALS];
+} Control;
+
+/* The last append of a remote writer. Writer `w` has receipt `w % RECEIPTS`, until a later one
+ * takes it over. A mark is (w / RECEIPTS, the batch's sequence number), and so only grows. */
+#define RECEIPTS 65536
+#define SEQUENCE_BITS 40
+typedef struct {
+    Word mark, ticket;
+} Receipt;
+
+/* Bytes are written to the heap's chunks before the rows that point to them are committed, and
+ * never change. Offsets and chunks' numbers only grow. ring/heap.py has the rest. */
+typedef struct {
+    alignas(CACHE_LINE) Word head;   /* the next offset */
+    Word barrier;                    /* no more rows may point to chunks before this one */
+    Word freed;                      /* chunks before this one are gone */
+    alignas(CACHE_LINE) Word ends[]; /* by chunk, modulo their count: its rows' tickets are less */
+} Heap;
+
+/* A priority is the bits of a float that is not negative, so priorities compare as integers. */
+typedef uint32_t Priority;
+#define DEFAULT_PRIORITY 0x3f800000u /* 1.0 */
+
+/* A tagged priority holds only for one generation, or between two restarts. Otherwise the
+ * default does, so a word of 0 needs no setting up and an old one no clearing. */
+static inline uint64_t stored_tag(uint64_t tag) { return tag % UINT32_MAX + 1; }
+static inline uint64_t tagged(uint64_t tag, Priority priority) {
+    return stored_tag(tag) << 32 | priority;
+}
+static inline bool has_tag(uint64_t word, uint64_t tag) { return word >> 32 == stored_tag(tag); }
+
+/* A cell is one transition's place: slot * lanes + lane. */
+typedef struct {
+    alignas(CACHE_LINE) Word largest; /* the running maximum, tagged with `restarts` */
+    alignas(CACHE_LINE) Word logged;  /* how many entries the log has had */
+    alignas(CACHE_LINE) Word cells[]; /* each tagged with its generation; then the log */
+} Priorities;
+
+#endif

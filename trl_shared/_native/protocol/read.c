@@ -1,0 +1,146 @@
+/* The read protocol: take a view, copy, take the state again, and repeat for the rows that a
+ * writer may have touched meanwhile (G2). A reader stores nothing shared and waits for nobody.
+ */
+#include <string.h>
+
+#include "protocol/ring.h"
+#include "system/copy.h"
+
+/* Rows are checked a chunk at a time, so that a long read gets through beside fast writers. */
+#define CHUNK_ROWS 256
+#define CHUNK_BYTES (1 << 20)
+#define ROUNDS 64 /* then the caller looks at its clock and its signals */
+
+typedef struct {
+    uint64_t position; /* in the caller's indices */
+    uint64_t slot, ticket;
+    const Pending *pending; /* the operation whose journal holds the row, if any */
+    uint64_t staged;        /* the row's place in that journal */
+} Row;
+
+static Outcome find_tickets(const View *view, const Gather *gather, Row *rows, size_t count) {
+    uint64_t capacity = view->table->capacity, floor = view->state.floor;
+    uint64_t generation = floor / capacity;
+    for (Row *row = rows; row < rows + count; row++) {
+        uint64_t index = (uint64_t)gather->indices[row->position];
+        row->slot = gather->parts == 1 ? index : index / gather->parts;
+        bool wrapped = generation * capacity + row->slot < floor;
+        row->ticket = (generation + wrapped) * capacity + row->slot;
+        row->pending = NULL;
+        if (row->slot >= capacity || row->ticket >= view->state.cursor) return DEAD_SLOT;
+        if (gather->generations)
+            gather->generations[row->position] = (int64_t)(generation + wrapped);
+    }
+    return DONE;
+}
+
+/* G4: a row that is committed but not yet in the ring is read from its journal. */
+static Outcome find_in_journals(Ring *ring, const View *view, Row *rows, size_t count) {
+    for (const Pending *pending = view->pending; pending < view->pending + view->count; pending++) {
+        char *journal;
+        Outcome outcome = map_journal(ring, view->table, journal_of(pending->word),
+                                      pending->change.bytes, &journal);
+        if (outcome != DONE) return outcome;
+        for (Row *row = rows; row < rows + count; row++) {
+            int64_t staged = staged_row(view->table, &pending->change, journal, row->ticket);
+            if (staged < 0) continue;
+            row->pending = pending;
+            row->staged = (uint64_t)staged;
+        }
+    }
+    /* Acquire [reuse]: if a reused journal hid a row, that row is in the ring by now. */
+    atomic_thread_fence(memory_order_acquire);
+    return DONE;
+}
+
+static void copy_from_ring(const Table *table, const Gather *gather, const Row *rows,
+                           size_t count) {
+    Move moves[CHUNK_ROWS];
+    for (size_t r = 0; r < count; r++)
+        moves[r] = (Move){rows[r].position, (uint64_t)gather->indices[rows[r].position]};
+    for (size_t c = 0; c < table->count; c++) {
+        if (!gather->targets[c]) continue;
+        const Column *column = &table->columns[c];
+        copy_scattered(gather->targets[c], column->data, column->width / gather->parts, moves,
+                       count);
+        STEP("reading");
+    }
+}
+
+/* Columns that an edit leaves alone keep what was copied from the ring. */
+static void copy_from_journal(Ring *ring, const Table *table, const Gather *gather,
+                              const Row *row) {
+    const char *journal = atomic_load(&ring->journals[journal_of(row->pending->word)].data);
+    uint64_t part = (uint64_t)gather->indices[row->position] % gather->parts;
+    for (size_t c = 0; c < table->count; c++) {
+        size_t width = table->columns[c].width / gather->parts;
+        const char *from = staged_column(table, &row->pending->change, journal, c);
+        if (from && gather->targets[c])
+            memcpy(gather->targets[c] + row->position * width,
+                   from + (row->staged * gather->parts + part) * width, width);
+    }
+}
+
+/* Moves the rows whose copies cannot be trusted to the front, and returns how many they are. */
+static size_t keep_doubtful(const Control *control, const View *view, Row *rows, size_t count) {
+    State now;
+    atomic_thread_fence(memory_order_acquire); /* Acquire [overwrite] [reuse]. */
+    read_state(control, &now);
+
+    if (now.floor == view->state.floor && now.edits == view->state.edits && !view->count) return 0;
+
+    size_t kept = 0;
+    for (const Row *row = rows; row < rows + count; row++) {
+        bool overwritten = row->ticket < now.floor;
+        bool edited = now.edits != view->state.edits &&
+                      atomic_load(&view->table->stamps[row->slot]) > number_of(view->word);
+        bool reused = row->pending && !is_pending(control, row->pending->word);
+        if (overwritten || edited || reused) rows[kept++].position = row->position;
+    }
+    return kept;
+}
+
+static Outcome read_once(Ring *ring, const Gather *gather, Row *rows, size_t *count) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    if (outcome == DONE) outcome = find_tickets(&view, gather, rows, *count);
+    if (outcome == DONE) outcome = find_in_journals(ring, &view, rows, *count);
+    if (outcome != DONE) return outcome;
+
+    copy_from_ring(view.table, gather, rows, *count);
+    for (size_t r = 0; view.count && r < *count; r++)
+        if (rows[r].pending) copy_from_journal(ring, view.table, gather, &rows[r]);
+    *count = keep_doubtful(ring->control, &view, rows, *count);
+    return DONE;
+}
+
+size_t bytes_per_part(const Table *table, const Gather *gather) {
+    size_t bytes = 0;
+    for (size_t c = 0; c < table->count; c++)
+        if (gather->targets[c]) bytes += table->columns[c].width / gather->parts;
+    return bytes;
+}
+
+static size_t rows_per_chunk(const Table *table, const Gather *gather) {
+    size_t rows = CHUNK_BYTES / (bytes_per_part(table, gather) + 1) + 1;
+    return rows > CHUNK_ROWS ? CHUNK_ROWS : rows > INTERLEAVED ? rows - rows % INTERLEAVED : rows;
+}
+
+Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done) {
+    Row rows[CHUNK_ROWS];
+    size_t chunk = rows_per_chunk(atomic_load(&ring->table), gather);
+    while (*done < gather->count) {
+        size_t size = gather->count - *done < chunk ? gather->count - *done : chunk;
+        size_t left = size;
+        for (size_t r = 0; r < size; r++)
+            rows[r].position = *done + r;
+
+        for (unsigned round = 0; left && round < ROUNDS; round++) {
+            Outcome outcome = read_once(ring, gather, rows, &left);
+            if (outcome != DONE) return outcome;
+        }
+        *done = left ? rows[0].position : *done + size;
+        if (left) break;
+    }
+    return DONE;
+}

@@ -1,0 +1,206 @@
+/* One process's handle on a ring. Nothing here touches Python, so all of it runs without the GIL.
+ *
+ * Each release names its acquire by one of these labels:
+ *   [descriptor]  a descriptor is written before the word or status that names it;
+ *   [reuse]       a journal or descriptor is rewritten only after its status is withdrawn;
+ *   [overwrite]   the ring is written only after the commit and the stamps that announce it;
+ *   [finished]    an operation's rows are in the ring before its status is withdrawn;
+ *   [held]        a journal's holder is done with it before the next one has it;
+ *   [mapped]      a mapping is complete before another thread of this process sees it.
+ * Operations with no order given are sequentially consistent.
+ */
+#ifndef TRL_RING_H
+#define TRL_RING_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "protocol/layout.h"
+#include "protocol/owner.h"
+#include "system/os.h"
+
+/* A point between two steps of the protocol. Tests define it to stop a process there. */
+#ifndef STEP
+#define STEP(name) ((void)0)
+#endif
+
+typedef enum {
+    DONE,
+    BLOCKED,         /* another process is copying to these slots, or holds every journal */
+    CONTENDED,       /* other writes keep coming first */
+    NEEDS_ROOM,      /* the journal's file is too small */
+    UNBOUND,         /* there are rows, but this handle has not mapped the columns */
+    CONFLICT,        /* the operation's condition no longer holds */
+    LIMITED,         /* the operation would pass its bound */
+    NOTHING,         /* a sampler has nothing to draw */
+    REPEATED,        /* the append's receipt says that it was made before */
+    RECEIPT_EXPIRED, /* another writer has that receipt now */
+    STALE,           /* the rows point to a chunk of the heap that is being freed */
+    SHUT_DOWN,
+    DEAD_SLOT,
+    OUTDATED, /* the control file has an earlier format; it can be read, but not written */
+    DAMAGED,
+    FAILED, /* see errno */
+} Outcome;
+
+typedef struct {
+    char *data;
+    size_t width; /* bytes per row */
+} Column;
+
+typedef struct {
+    uint64_t capacity, lanes;
+    uint64_t log_length; /* a power of two */
+    size_t max_journal;  /* the most bytes that one operation stages */
+    Word *stamps;        /* per slot, the number of the last operation that edited it */
+    Word *edited;        /* per column, at least the number of the last that edited it */
+    Priorities *priorities;
+    size_t count;
+    Column columns[]; /* the last holds stream ids */
+} Table;
+
+typedef struct {
+    _Atomic(char *) data;
+    Word checked; /* the file is known to have this many bytes */
+} Mapping;
+
+typedef struct {
+    char *folder;
+    Control *control;
+    Token token;
+    _Atomic(Table *) table;      /* NULL until the columns are mapped */
+    _Atomic(Receipt *) receipts; /* NULL until one is needed */
+    Mapping journals[MAX_JOURNALS];
+    _Atomic unsigned last_journal;
+} Ring;
+
+/* An operation that is committed but perhaps not yet copied to the ring. */
+typedef struct {
+    uint64_t word;
+    Change change;
+} Pending;
+
+/* The ring as of one commit word. */
+typedef struct {
+    uint64_t word;
+    State state;
+    const Table *table;
+    unsigned count;
+    Pending pending[MAX_JOURNALS];
+} View;
+
+/* The chunks that some rows point to. */
+typedef struct {
+    Heap *heap; /* NULL to ask only whether the write could be made now */
+    uint64_t ends, first, last;
+} Lease;
+
+typedef struct {
+    Kind kind;
+    const Lease *lease; /* or NULL */
+    uint64_t rows;
+    char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit keeps */
+    uint64_t stream;         /* APPEND: the id for all rows, if their own have no source */
+    uint64_t dropped;        /* APPEND: rows before these that the same batch overwrites */
+    int64_t slot;            /* APPEND: where the cursor must be, or -1 */
+    const float *priorities; /* APPEND: one per transition, or NULL for the running maximum */
+    uint32_t receipt;        /* APPEND: as in Change */
+    uint64_t mark;           /* APPEND: for that receipt */
+    uint64_t bound;          /* APPEND, CLAIM: the most that `inserted` or `taken` may reach... */
+    uint64_t restarts;       /* ...while the count of restarts is this */
+    const uint64_t *tickets; /* EDIT: ascending */
+    uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
+    uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap.
+                              * EVICT: the floor to reach, if there are so many rows */
+    bool is_queue;           /* EVICT: LIMITED if that would drop rows that are not taken */
+    int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
+    uint64_t inserted;       /* RESTART: the new count */
+    uint64_t taken;          /* RESTART: the new count. CLAIM: what to add to it */
+    bool reopens;            /* SHUTDOWN: undo it instead */
+} Request;
+
+#define NO_BOUND UINT64_MAX
+
+/* DONE: `value` is an append's first ticket, an edit's count of rows already overwritten, or an
+ * eviction's count of rows.
+ * BLOCKED: `value` is the operation to wait for, and `detail` the pid of its writer.
+ * NEEDS_ROOM: `value` is the bytes to reserve, and `detail` the journal. */
+typedef struct {
+    uint64_t value;
+    uint32_t detail;
+} Reply;
+
+typedef struct {
+    uint64_t count;
+    const int64_t *indices; /* slot * parts + part */
+    uint64_t parts;         /* each row is read as this many equal parts */
+    char *const *targets;   /* per column, room for `count` parts; NULL to leave it out */
+    int64_t *generations;   /* optional */
+    unsigned threads;       /* the most that ring_read_parallel may use */
+} Gather;
+
+static inline uint64_t cells_of(const Table *table) { return table->capacity * table->lanes; }
+
+/* Of the first row from ticket `floor` on that lies in the cell's slot. */
+static inline uint64_t generation_at(const Table *table, uint64_t floor, uint64_t cell) {
+    return floor / table->capacity + (cell < floor % table->capacity * table->lanes);
+}
+
+static inline void raise_to(Word *word, uint64_t value) {
+    uint64_t seen = atomic_load(word);
+    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
+    }
+}
+
+static inline void count_sample(Control *control, uint64_t transitions, uint64_t calls) {
+    atomic_fetch_add(&control->counters[SAMPLE_CALLS], calls);
+    atomic_fetch_add(&control->counters[SAMPLED_ROWS], transitions);
+}
+
+/* mapping.c */
+Outcome ring_format(const char *folder);
+Outcome ring_open(Ring *ring, const char *folder);
+Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
+Outcome ring_acquire_token(Ring *ring);
+void ring_recover_from_reboot(Ring *ring);
+void ring_close(Ring *ring);
+Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
+Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
+
+/* view.c */
+uint64_t read_state(const Control *control, State *state);
+Outcome take_view(Ring *ring, View *view);
+Outcome check_change(const Table *table, const Change *change);
+bool is_pending(const Control *control, uint64_t word);
+void load_words(void *to, const Word *from, size_t count);
+
+/* journal.c */
+size_t journal_bytes(const Table *table, const Request *request);
+void stage(const Table *table, const Request *request, char *journal, Change *change);
+const char *staged_column(const Table *table, const Change *change, const char *journal,
+                          size_t column);
+uint64_t staged_mark(const Table *table, const char *journal);
+uint64_t edited_slot(const Table *table, const char *journal, uint64_t row);
+int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
+Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);
+
+/* write.c */
+Outcome ring_write(Ring *ring, const Request *request, Reply *reply);
+Outcome ring_settle(Ring *ring, Reply *reply);
+void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
+
+/* read.c: `*done` counts the indices served so far, and the caller repeats until all are. */
+Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
+size_t bytes_per_part(const Table *table, const Gather *gather);
+
+/* read_parallel.c: as ring_read. */
+#define BYTES_WORTH_A_THREAD (4 << 20)
+Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done);
+
+/* event.c */
+void announce(Control *control);
+void sound_alarm(Control *control, const State *state, Kind kind);
+void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, double seconds);
+void await_finish(Control *control, uint64_t word, double seconds);
+
+#endif

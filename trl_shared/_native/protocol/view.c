@@ -1,0 +1,77 @@
+/* Reads the ring's state and its pending operations, without a lock and without a store. */
+#include <string.h>
+
+#include "protocol/ring.h"
+
+void load_words(void *to, const Word *from, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t value = atomic_load_explicit(&from[i], memory_order_relaxed);
+        memcpy((char *)to + i * sizeof value, &value, sizeof value);
+    }
+    /* Acquire [reuse]: if any of these was rewritten, the caller's next check sees why. */
+    atomic_thread_fence(memory_order_acquire);
+}
+
+static const Descriptor *named_by(const Control *control, uint64_t word) {
+    return &control->journals[journal_of(word)].descriptors[descriptor_of(word)];
+}
+
+/* Returns the commit word that `state` belongs to. It repeats only if a writer got further. */
+uint64_t read_state(const Control *control, State *state) {
+    uint64_t word = atomic_load(&control->commit); /* Acquire [descriptor]. */
+    for (;;) {
+        load_words(state, named_by(control, word)->state, WORDS_IN(State));
+        uint64_t again = atomic_load(&control->commit);
+        if (again == word) return word;
+        word = again;
+    }
+}
+
+bool is_pending(const Control *control, uint64_t word) {
+    /* Acquire [finished]. */
+    return without_phase(atomic_load(&control->status[journal_of(word)])) == word;
+}
+
+/* G9: whatever the control file holds, a change that passes stays inside the mappings. */
+Outcome check_change(const Table *table, const Change *change) {
+    if (change->skip == change->rows) return DONE;
+    if (!table) return UNBOUND;
+    bool sound = change->kind <= EDIT && change->skip < change->rows &&
+                 change->rows <= table->capacity && change->bytes <= table->max_journal &&
+                 change->bytes >= (table->count + change->rows) * sizeof(uint64_t);
+    return sound ? DONE : DAMAGED;
+}
+
+static bool is_sound(const State *state, uint64_t capacity) {
+    return state->floor <= state->cursor && state->cursor <= INT64_MAX &&
+           state->cursor - state->floor <= capacity;
+}
+
+/* An operation is committed if the word names it or its successor has marked it, so the word
+ * is read first. Every committed operation up to the word that is not listed is in the ring. */
+Outcome take_view(Ring *ring, View *view) {
+    const Control *control = ring->control;
+    const State *state = &view->state;
+    view->word = read_state(control, &view->state);
+    view->table = atomic_load(&ring->table); /* Acquire [mapped]. */
+    view->count = 0;
+    if (!view->table) return state->cursor ? UNBOUND : DONE;
+
+    uint64_t used = atomic_load(&control->journals_used);
+    if (used > MAX_JOURNALS || !is_sound(state, view->table->capacity)) return DAMAGED;
+
+    for (unsigned j = 0; j < used; j++) {
+        uint64_t status = atomic_load(&control->status[j]); /* Acquire [descriptor] [finished]. */
+        bool marked = status & COMMITTED && number_of(status) <= number_of(view->word);
+        if (!marked && status != (view->word | PROPOSED)) continue;
+        if (journal_of(status) != j) return DAMAGED;
+
+        Pending *pending = &view->pending[view->count];
+        pending->word = without_phase(status);
+        load_words(&pending->change, named_by(control, status)->change, WORDS_IN(Change));
+        if (!is_pending(control, pending->word)) continue;
+        if (check_change(view->table, &pending->change) != DONE) return DAMAGED;
+        if (pending->change.skip != pending->change.rows) view->count++;
+    }
+    return DONE;
+}

@@ -1,0 +1,401 @@
+/* The write protocol: take a journal, stage, plan, commit, copy.
+ *
+ * Nothing here waits. A write that must wait gives its journal back and returns BLOCKED, so
+ * timeouts and Ctrl-C find nothing to undo (G5, G8).
+ */
+#include <string.h>
+
+#include "sampling/priority.h"
+
+#define MAX_RECHECKS 16 /* then the caller looks at its clock and its signals */
+#define BYTES_WORTH_A_LOOK (256 << 10)
+
+static void store_words(Word *to, const void *from, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t value;
+        memcpy(&value, (const char *)from + i * sizeof value, sizeof value);
+        atomic_store_explicit(&to[i], value, memory_order_relaxed);
+    }
+}
+
+void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
+    raise_to(&ring->control->journals[journal].size, size);
+}
+
+/* G2 after a power cut: the disk hears that the seal is out of date before anything that the seal
+ * vouches for is overwritten. The commit word, which shows that, is on the same page. */
+static bool break_seal(Control *control, uint64_t word) {
+    uint64_t seal = atomic_load(&control->seal);
+    if (!seal || number_of(word) < seal) return true;
+    if (!os_sync_page(control)) return false;
+    atomic_compare_exchange_strong(&control->seal, &seal, 0);
+    return true;
+}
+
+static Outcome leave_receipt(Ring *ring, const Change *change, uint64_t mark) {
+    Receipt *receipt;
+    Outcome outcome = map_receipt(ring, change->receipt, &receipt);
+    if (outcome != DONE) return outcome;
+    atomic_store(&receipt->ticket, change->first);
+    atomic_store(&receipt->mark, mark);
+    return DONE;
+}
+
+/* Copies a committed operation to the ring. The caller holds its journal. */
+static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
+    const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+    Outcome outcome = break_seal(ring->control, word) ? check_change(table, change) : FAILED;
+    if (outcome == DONE && change->skip != change->rows) {
+        char *journal;
+        outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
+        if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
+        if (outcome == DONE && change->receipt)
+            outcome = leave_receipt(ring, change, staged_mark(table, journal));
+    }
+    if (outcome != DONE) return outcome;
+    STEP("copied");
+    atomic_store(&ring->control->status[journal_of(word)], IDLE); /* Release [finished]. */
+    STEP("finished");
+    announce(ring->control);
+    return DONE;
+}
+
+/* G3: finishes what the journal's last holder committed, or withdraws what it only proposed. */
+static Outcome recover(Ring *ring, unsigned j) {
+    Control *control = ring->control;
+    uint64_t named = atomic_load(&control->commit); /* the word first, then the mark */
+    uint64_t status = atomic_load(&control->status[j]);
+    if (status == IDLE) return DONE;
+    if (journal_of(status) != j) return DAMAGED;
+
+    if (status & COMMITTED || without_phase(status) == named) {
+        Change change;
+        const Descriptor *descriptor = &control->journals[j].descriptors[descriptor_of(status)];
+        load_words(&change, descriptor->change, WORDS_IN(Change));
+        STEP("recovering");
+        return finish(ring, without_phase(status), &change);
+    }
+    atomic_store(&control->status[j], IDLE);
+    return DONE;
+}
+
+/* G4: only the kernel's word that the holder is dead lets another thread have its journal. */
+static Outcome take_journal(Ring *ring, unsigned j, Reply *reply) {
+    Outcome outcome = atomic_load(&ring->token.number) ? DONE : ring_acquire_token(ring);
+    if (outcome != DONE) return outcome;
+
+    Journal *journal = &ring->control->journals[j];
+    Attempt attempt = journal_acquire(journal, &ring->token, &reply->detail);
+    if (attempt != ACQUIRED) return attempt == BUSY ? BLOCKED : FAILED;
+
+    outcome = recover(ring, j);
+    if (outcome != DONE) journal_release(journal);
+    return outcome;
+}
+
+/* The one that this handle had last, which is still in its core's cache. Or else the lowest free
+ * one, so that there are only as many files as writes have ever overlapped. */
+static Outcome take_any_journal(Ring *ring, unsigned *taken, Reply *reply) {
+    *taken = atomic_load(&ring->last_journal);
+    Outcome outcome = *taken ? take_journal(ring, *taken, reply) : BLOCKED;
+    if (outcome != BLOCKED) return outcome;
+
+    for (unsigned j = 0; j < MAX_JOURNALS; j++) {
+        if ((outcome = take_journal(ring, j, reply)) == BLOCKED) continue;
+        /* G2: readers must scan a journal before another thread of this handle can go to it. */
+        raise_to(&ring->control->journals_used, j + 1);
+        atomic_store_explicit(&ring->last_journal, j, memory_order_release);
+        *taken = j;
+        return outcome;
+    }
+    return BLOCKED;
+}
+
+/* The caller worked its bound out from the other side's count, which only a restart lowers. */
+static bool passes_bound(const Request *request, const State *state, uint64_t count) {
+    return request->bound != NO_BOUND &&
+           (count > request->bound || state->restarts != request->restarts);
+}
+
+/* G1: the rows get the next tickets, and push the oldest out. */
+static Outcome plan_append(const Table *table, const Request *request, State *state,
+                           Change *change) {
+    if (request->slot >= 0 && state->cursor % table->capacity != (uint64_t)request->slot)
+        return CONFLICT;
+    state->inserted += request->dropped + request->rows;
+    if (passes_bound(request, state, state->inserted)) return LIMITED;
+    plan_priority(table, state->restarts, change);
+    change->first = state->cursor + request->dropped;
+    change->span = request->rows;
+    state->cursor = change->first + request->rows;
+    state->written += request->dropped + request->rows;
+    if (state->cursor - state->floor > table->capacity)
+        state->floor = state->cursor - table->capacity;
+    return DONE;
+}
+
+/* Rows that have gone since the caller saw them are skipped. `change` comes from the last plan. */
+static Outcome plan_edit(const Request *request, State *state, Change *change) {
+    uint64_t last = request->tickets[request->rows - 1];
+    if (last >= state->cursor) return DEAD_SLOT;
+    while (change->skip < request->rows && request->tickets[change->skip] < state->floor)
+        change->skip++;
+    change->first = change->skip < request->rows ? request->tickets[change->skip] : last + 1;
+    change->span = last + 1 - change->first;
+    state->edits++;
+    return DONE;
+}
+
+/* Going on from the next lap makes every index and generation from before stale. */
+static void plan_restart(const Table *table, const Request *request, State *state) {
+    uint64_t capacity = table ? table->capacity : 1;
+    uint64_t ticket = (state->cursor + capacity - 1) / capacity * capacity;
+    state->floor = state->cursor = request->ticket > ticket ? request->ticket : ticket;
+    if (request->written >= 0) state->written = (uint64_t)request->written;
+    state->inserted = request->inserted;
+    state->taken = request->taken;
+    state->restarts++;
+}
+
+static Outcome plan_eviction(const Request *request, State *state, Change *change) {
+    uint64_t floor = request->ticket < state->cursor ? request->ticket : state->cursor;
+    if (floor < state->floor) floor = state->floor;
+    if (request->is_queue &&
+        (int64_t)(state->cursor - floor) < (int64_t)(state->inserted - state->taken))
+        return LIMITED;
+    change->first = floor - state->floor;
+    state->floor = floor;
+    return DONE;
+}
+
+static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
+    *state = view->state;
+    bool is_allowed = request->kind == CLAIM || request->kind == EVICT || request->reopens;
+    if (state->shut_down && !is_allowed) return SHUT_DOWN;
+    switch (request->kind) {
+    case APPEND: return plan_append(view->table, request, state, change);
+    case EDIT: return plan_edit(request, state, change);
+    case RESTART: plan_restart(view->table, request, state); break;
+    case SHUTDOWN: state->shut_down = !request->reopens; break;
+    case EVICT: return plan_eviction(request, state, change);
+    case CLAIM:
+        state->taken += request->taken;
+        return passes_bound(request, state, state->taken) ? LIMITED : DONE;
+    }
+    return DONE;
+}
+
+static bool spans_share_a_slot(const Change *a, const Change *b, uint64_t capacity) {
+    uint64_t a_to_b = (b->first % capacity + capacity - a->first % capacity) % capacity;
+    return a_to_b < a->span || (capacity - a_to_b) % capacity < b->span;
+}
+
+/* G4: returns BLOCKED only if `other` is copying to a slot that `change` would write. */
+static Outcome check_overlap(Ring *ring, const Table *table, const Request *request,
+                             const Change *change, const Pending *other) {
+    if (!change->span || !spans_share_a_slot(change, &other->change, table->capacity)) return DONE;
+    if (request->kind == APPEND && other->change.kind == APPEND) return BLOCKED;
+
+    char *journal;
+    Outcome outcome =
+        map_journal(ring, table, journal_of(other->word), other->change.bytes, &journal);
+    if (outcome != DONE) return outcome;
+    bool shared = false;
+    if (request->kind == EDIT) {
+        for (uint64_t row = change->skip; !shared && row < request->rows; row++)
+            shared = staged_row(table, &other->change, journal, request->tickets[row]) >= 0;
+    } else {
+        for (uint64_t row = other->change.skip; !shared && row < other->change.rows; row++) {
+            Change edited = {.first = edited_slot(table, journal, row), .span = 1};
+            shared = spans_share_a_slot(change, &edited, table->capacity);
+        }
+    }
+    /* Acquire [reuse]: a journal that was reused meanwhile had finished. */
+    atomic_thread_fence(memory_order_acquire);
+    return shared ? BLOCKED : DONE;
+}
+
+/* G3: an operation whose writer is dead is finished on the spot. */
+static Outcome see_finished(Ring *ring, const Pending *other, Reply *reply) {
+    unsigned j = journal_of(other->word);
+    Outcome outcome = take_journal(ring, j, reply);
+    if (outcome == DONE) journal_release(&ring->control->journals[j]);
+    if (outcome == BLOCKED && !is_pending(ring->control, other->word)) outcome = DONE;
+    reply->value = other->word;
+    return outcome;
+}
+
+/* G2: two operations never copy to one slot at once. */
+static Outcome clear_the_way(Ring *ring, const View *view, const Request *request,
+                             const Change *change, Reply *reply) {
+    for (unsigned p = 0; p < view->count; p++) {
+        const Pending *other = &view->pending[p];
+        Outcome outcome = check_overlap(ring, view->table, request, change, other);
+        if (outcome == BLOCKED) outcome = see_finished(ring, other, reply);
+        if (outcome != DONE) return outcome;
+    }
+    return DONE;
+}
+
+/* G1: a batch that is sent again goes in once. The receipt is up to date once the view's appends
+ * to it have finished, and any later one makes the caller's swap fail. */
+static Outcome check_receipt(Ring *ring, const View *view, const Request *request, Reply *reply) {
+    if (!request->receipt) return DONE;
+    Receipt *receipt;
+    Outcome outcome = map_receipt(ring, request->receipt, &receipt);
+    for (unsigned p = 0; outcome == DONE && p < view->count; p++)
+        if (view->pending[p].change.receipt == request->receipt)
+            outcome = see_finished(ring, &view->pending[p], reply);
+    if (outcome != DONE) return outcome;
+
+    uint64_t mark = atomic_load(&receipt->mark);
+    if (mark < request->mark) return DONE;
+    reply->value = atomic_load(&receipt->ticket);
+    return mark >> SEQUENCE_BITS == request->mark >> SEQUENCE_BITS ? REPEATED : RECEIPT_EXPIRED;
+}
+
+static Outcome check_unedited(const Table *table, const Request *request, const Change *change) {
+    if (request->kind != EDIT || request->since == UINT64_MAX) return DONE;
+    for (uint64_t row = change->skip; row < request->rows; row++) {
+        const Word *stamp = &table->stamps[request->tickets[row] % table->capacity];
+        if (atomic_load_explicit(stamp, memory_order_relaxed) > request->since) return CONFLICT;
+    }
+    return DONE;
+}
+
+/* Before the commit, so that a sampler that sees the edit also sees which columns it has. */
+static void note_edited(const Table *table, const Request *request, uint64_t word) {
+    for (size_t c = 0; request->kind == EDIT && c < table->count; c++)
+        if (request->sources[c]) raise_to(&table->edited[c], number_of(word));
+}
+
+/* G2: this raises the ends and then reads the barrier, and whoever frees a chunk does the reverse.
+ * So either these rows are refused, or that one sees them and first evicts them. */
+static Outcome hold_chunks(const Lease *lease, const Change *change) {
+    if (!lease) return DONE;
+    for (uint64_t chunk = lease->first; chunk <= lease->last; chunk++)
+        raise_to(&lease->heap->ends[chunk % lease->ends], change->first + change->span);
+    return atomic_load(&lease->heap->barrier) > lease->first ? STALE : DONE;
+}
+
+/* Writes the descriptor that `base` does not name, and returns the word that would name it. */
+static uint64_t propose(Control *control, unsigned j, uint64_t base, const State *state,
+                        const Change *change) {
+    unsigned spare = journal_of(base) == j && descriptor_of(base) == 0;
+    uint64_t word = make_word(number_of(base) + 1, j, spare);
+    Descriptor *descriptor = &control->journals[j].descriptors[spare];
+
+    atomic_thread_fence(memory_order_release); /* Release [reuse]. */
+    store_words(descriptor->state, state, WORDS_IN(State));
+    STEP("describing");
+    store_words(descriptor->change, change, WORDS_IN(Change));
+    atomic_store(&control->status[j], word | PROPOSED); /* Release [descriptor]. */
+    return word;
+}
+
+/* The swap is the commit point. Until then the word alone says that `base` is committed, so
+ * `base` is marked first. */
+static bool swap(Control *control, uint64_t base, uint64_t word) {
+    Word *status = &control->status[journal_of(base)];
+    uint64_t unmarked = base | PROPOSED;
+    if (atomic_load(status) == unmarked)
+        atomic_compare_exchange_strong(status, &unmarked, base | COMMITTED);
+    STEP("marked");
+    /* Release [descriptor]. */
+    return atomic_compare_exchange_strong(&control->commit, &base, word);
+}
+
+/* Repeats only when another writer has committed, so some writer always gets through. */
+static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *change,
+                      uint64_t *word, Reply *reply) {
+    View view;
+    State state;
+    uint64_t checked_at = UINT64_MAX;
+    unsigned rechecks = 0;
+    for (;;) {
+        Outcome outcome = take_view(ring, &view);
+        if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
+        if (outcome == DONE) outcome = plan(&view, request, &state, change);
+        /* Only another edit can get in an edit's way anew. Checking each time round would
+         * starve a long edit beside quick appends. */
+        if (outcome == DONE && (request->kind != EDIT || checked_at != view.state.edits)) {
+            if (request->kind == EDIT && rechecks++ == MAX_RECHECKS) return CONTENDED;
+            outcome = clear_the_way(ring, &view, request, change, reply);
+            if (outcome == DONE) outcome = check_unedited(view.table, request, change);
+            checked_at = view.state.edits;
+        }
+        if (outcome == DONE) outcome = hold_chunks(request->lease, change);
+        if (outcome == DONE && !break_seal(ring->control, view.word)) outcome = FAILED;
+        if (outcome != DONE) return outcome;
+        STEP("planned");
+
+        *word = propose(ring->control, j, view.word, &state, change);
+        note_edited(view.table, request, *word);
+        STEP("proposed");
+        if (swap(ring->control, view.word, *word)) {
+            sound_alarm(ring->control, &state, request->kind);
+            return DONE;
+        }
+        atomic_store(&ring->control->status[j], IDLE);
+    }
+}
+
+/* G8: spares a blocked writer from staging a large batch again after every nap. */
+static Outcome look_ahead(Ring *ring, const Request *request, Change change, Reply *reply) {
+    View view;
+    State state;
+    Outcome outcome = take_view(ring, &view);
+    if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
+    if (outcome == DONE) outcome = plan(&view, request, &state, &change);
+    return outcome == DONE ? clear_the_way(ring, &view, request, &change, reply) : outcome;
+}
+
+static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
+    Change change = {.kind = request->kind, .receipt = request->receipt, .rows = request->rows};
+    if (request->lease && !request->lease->heap) return look_ahead(ring, request, change, reply);
+    if (request->rows) {
+        const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+        change.bytes = journal_bytes(table, request);
+        if (change.bytes > atomic_load(&ring->control->journals[j].size)) {
+            *reply = (Reply){.value = change.bytes, .detail = j};
+            return NEEDS_ROOM;
+        }
+        char *journal;
+        Outcome outcome = map_journal(ring, table, j, change.bytes, &journal);
+        if (outcome == DONE && change.bytes >= BYTES_WORTH_A_LOOK)
+            outcome = look_ahead(ring, request, change, reply);
+        if (outcome != DONE) return outcome;
+        stage(table, request, journal, &change);
+    }
+    STEP("staged");
+
+    uint64_t word;
+    Outcome outcome = commit(ring, j, request, &change, &word, reply);
+    if (outcome != DONE) return outcome;
+    STEP("committed");
+
+    reply->value = request->kind == EDIT ? change.skip : change.first;
+    return finish(ring, word, &change);
+}
+
+Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
+    unsigned j;
+    *reply = (Reply){0};
+    Outcome outcome = take_any_journal(ring, &j, reply);
+    if (outcome != DONE) return outcome;
+    STEP("locked");
+
+    outcome = write_through(ring, j, request, reply);
+    journal_release(&ring->control->journals[j]);
+    return outcome == REPEATED ? DONE : outcome;
+}
+
+/* DONE once every operation up to number `reply->value` is in the ring. */
+Outcome ring_settle(Ring *ring, Reply *reply) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    for (unsigned p = 0; outcome == DONE && p < view.count; p++)
+        outcome = see_finished(ring, &view.pending[p], reply);
+    if (outcome == DONE) reply->value = number_of(view.word);
+    return outcome;
+}

@@ -1,0 +1,199 @@
+#include "sampling/priority.h"
+
+#include <float.h>
+
+#define CELL_BITS 42 /* an entry of the log is a cell, below the count of the log's laps */
+
+int64_t first_bad_priority(const float *priorities, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++)
+        if (!(priorities[i] >= 0 && priorities[i] <= FLT_MAX)) return (int64_t)i;
+    return -1;
+}
+
+/* G9: whatever a file holds, this is a finite number. */
+static Priority finite_part(uint64_t word) {
+    return (Priority)word <= as_priority(FLT_MAX) ? (Priority)word : DEFAULT_PRIORITY;
+}
+
+static Priority untagged(uint64_t word, uint64_t tag) {
+    return has_tag(word, tag) ? finite_part(word) : DEFAULT_PRIORITY;
+}
+
+Priority running_maximum(const Table *table, uint64_t restarts) {
+    return untagged(atomic_load(&table->priorities->largest), restarts);
+}
+
+/* The tag is the high half, so a word from before a restart raises nothing. */
+void raise_maximum(const Table *table, uint64_t word) {
+    uint64_t restarts = (word >> 32) - 1;
+    if ((Priority)word > running_maximum(table, restarts))
+        raise_to(&table->priorities->largest, word);
+}
+
+void stage_priorities(const Table *table, const Request *request, char *journal, size_t offset,
+                      Change *change) {
+    Priority *staged = (Priority *)(journal + offset), largest = 0;
+    for (uint64_t i = 0; i < request->rows * table->lanes; i++) {
+        staged[i] = as_priority(request->priorities[i]);
+        if (staged[i] > largest) largest = staged[i];
+    }
+    change->priorities = offset;
+    change->priority = largest;
+}
+
+/* While no priority has passed the default, an append stores none. */
+void plan_priority(const Table *table, uint64_t restarts, Change *change) {
+    Priority priority =
+        change->priorities ? (Priority)change->priority : running_maximum(table, restarts);
+    bool is_default = !change->priorities && priority == DEFAULT_PRIORITY;
+    change->priority = is_default ? 0 : tagged(restarts, priority);
+}
+
+static bool holds_its_priorities(const Table *table, const Change *change) {
+    return change->priorities % sizeof(Priority) == 0 && change->priorities <= change->bytes &&
+           (!change->priorities ||
+            change->rows * table->lanes <= (change->bytes - change->priorities) / sizeof(Priority));
+}
+
+static Priority staged_priority(const Change *change, const char *journal, uint64_t position) {
+    if (!change->priorities) return finite_part(change->priority);
+    const _Atomic Priority *staged = (const _Atomic Priority *)(journal + change->priorities);
+    return finite_part(atomic_load_explicit(&staged[position], memory_order_relaxed));
+}
+
+/* A learner may have read a row from the journal and updated it already; that update stands. */
+Outcome give_priorities(const Table *table, const Change *change, const char *journal) {
+    if (!holds_its_priorities(table, change)) return DAMAGED;
+    uint64_t cell = change->first % table->capacity * table->lanes;
+    uint64_t generation = change->first / table->capacity;
+    for (uint64_t position = 0; position < change->rows * table->lanes; position++) {
+        Word *word = &table->priorities->cells[cell];
+        uint64_t seen = atomic_load(word);
+        uint64_t given = tagged(generation, staged_priority(change, journal, position));
+        while (!has_tag(seen, generation) && !atomic_compare_exchange_weak(word, &seen, given)) {
+        }
+        if (++cell == cells_of(table)) cell = 0, generation++;
+    }
+    if (change->priorities) raise_maximum(table, change->priority);
+    return DONE;
+}
+
+/* G4: until its append has finished, a row's first priority is in the journal. */
+Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
+                    Priority *priority) {
+    const Table *table = view->table;
+    const Word *word = &table->priorities->cells[cell];
+    for (unsigned p = 0; p < view->count && !has_tag(atomic_load(word), generation); p++) {
+        const Change *change = &view->pending[p].change;
+        uint64_t position = generation * cells_of(table) + cell - change->first * table->lanes;
+        if (!change->priority || position >= change->rows * table->lanes) continue;
+        if (!holds_its_priorities(table, change)) return DAMAGED;
+
+        char *journal;
+        Outcome outcome =
+            map_journal(ring, table, journal_of(view->pending[p].word), change->bytes, &journal);
+        if (outcome != DONE) return outcome;
+        *priority = staged_priority(change, journal, position);
+        atomic_thread_fence(memory_order_acquire); /* Acquire [reuse]. */
+        if (is_pending(ring->control, view->pending[p].word)) return DONE;
+    }
+    *priority = untagged(atomic_load(word), generation);
+    return DONE;
+}
+
+static bool is_live(const Table *table, const State *state, uint64_t cell, uint64_t generation) {
+    uint64_t place;
+    return !__builtin_mul_overflow(generation, cells_of(table), &place) &&
+           !__builtin_add_overflow(place, cell, &place) && place >= state->floor * table->lanes &&
+           place < state->cursor * table->lanes;
+}
+
+Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float *priorities) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    for (uint64_t i = 0; outcome == DONE && i < count; i++) {
+        uint64_t cell = (uint64_t)cells[i];
+        uint64_t generation = generation_at(view.table, view.state.floor, cell);
+        if (cell >= cells_of(view.table) || !is_live(view.table, &view.state, cell, generation))
+            return DEAD_SLOT;
+        Priority priority = DEFAULT_PRIORITY;
+        outcome = priority_of(ring, &view, cell, generation, &priority);
+        priorities[i] = as_float(priority);
+    }
+    return outcome;
+}
+
+static Word *log_entry(const Table *table, uint64_t position) {
+    return &table->priorities->cells[cells_of(table) + (position & (table->log_length - 1))];
+}
+
+static uint64_t lap_bits(const Table *table, uint64_t position) {
+    return ((position >> __builtin_ctzll(table->log_length)) + 1) << CELL_BITS;
+}
+
+/* The cells hold their new priorities before the count grows. So a sampler that finds an entry
+ * missing, whatever became of its writer, loses nothing by reading every cell instead. */
+static void log_cells(const Table *table, const Update *update) {
+    uint64_t position = atomic_fetch_add(&table->priorities->logged, update->count);
+    STEP("logging");
+    for (uint64_t i = 0; update->count <= table->log_length && i < update->count; i++)
+        atomic_store_explicit(log_entry(table, position + i),
+                              lap_bits(table, position + i) | (uint64_t)update->cells[i],
+                              memory_order_relaxed);
+}
+
+int64_t logged_cell(const Table *table, uint64_t position) {
+    uint64_t entry = atomic_load_explicit(log_entry(table, position), memory_order_relaxed);
+    uint64_t cell = entry ^ lap_bits(table, position);
+    return cell < cells_of(table) ? (int64_t)cell : -1;
+}
+
+/* The word is read before the state. If the row is live then, the word is no later row's, and
+ * the swap fails if a later row gets it meanwhile. */
+static bool update_cell(const Control *control, View *view, uint64_t cell, uint64_t generation,
+                        Priority priority) {
+    Word *word = &view->table->priorities->cells[cell];
+    uint64_t seen = atomic_load(word);
+    do {
+        if (atomic_load(&control->commit) != view->word)
+            view->word = read_state(control, &view->state);
+        if (!is_live(view->table, &view->state, cell, generation)) return false;
+        STEP("updating");
+    } while (!atomic_compare_exchange_weak(word, &seen, tagged(generation, priority)));
+    return true;
+}
+
+Outcome update_priorities(Ring *ring, const Update *update) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    if (outcome != DONE) return outcome;
+    const Table *table = view.table;
+    const State first = view.state;
+
+    /* G5: every cell is checked before any is changed. */
+    for (uint64_t i = 0; i < update->count; i++) {
+        uint64_t cell = (uint64_t)update->cells[i];
+        if (cell >= cells_of(table) ||
+            !(update->generations ||
+              is_live(table, &first, cell, generation_at(table, first.floor, cell))))
+            return DEAD_SLOT;
+        __builtin_prefetch(&table->priorities->cells[cell], 1);
+    }
+
+    uint64_t stale = 0, largest = 0;
+    for (uint64_t i = 0; i < update->count; i++) {
+        uint64_t cell = (uint64_t)update->cells[i];
+        uint64_t generation = update->generations ? (uint64_t)update->generations[i]
+                                                  : generation_at(table, first.floor, cell);
+        Priority priority = as_priority(update->priorities[i]);
+        if (!update_cell(ring->control, &view, cell, generation, priority))
+            stale++;
+        else if (tagged(view.state.restarts, priority) > largest)
+            largest = tagged(view.state.restarts, priority);
+    }
+    STEP("updated");
+    raise_maximum(table, largest);
+    log_cells(table, update);
+    if (stale) atomic_fetch_add(&ring->control->counters[STALE_UPDATES], stale);
+    return DONE;
+}

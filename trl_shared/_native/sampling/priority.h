@@ -1,0 +1,50 @@
+/* The priorities that all processes share: one atomic word per cell is the truth, and a log says
+ * which cells were updated. Nothing here takes a lock, so a death leaves nothing to repair (G3). */
+#ifndef TRL_PRIORITY_H
+#define TRL_PRIORITY_H
+
+#include <string.h>
+
+#include "protocol/ring.h"
+
+typedef struct {
+    uint64_t count;
+    const int64_t *cells;
+    const int64_t *generations; /* NULL for the rows that are there now */
+    const float *priorities;
+} Update;
+
+static inline float as_float(Priority priority) {
+    float value;
+    memcpy(&value, &priority, sizeof value);
+    return value;
+}
+
+static inline Priority as_priority(float value) {
+    Priority priority;
+    memcpy(&priority, &value, sizeof priority);
+    return priority & INT32_MAX; /* -0 is 0 */
+}
+
+/* The position of the first that is negative, infinite or NaN, or -1. */
+int64_t first_bad_priority(const float *priorities, uint64_t count);
+
+Priority running_maximum(const Table *table, uint64_t restarts);
+void raise_maximum(const Table *table, uint64_t word);
+
+/* The steps of an append. */
+void stage_priorities(const Table *table, const Request *request, char *journal, size_t offset,
+                      Change *change);
+void plan_priority(const Table *table, uint64_t restarts, Change *change);
+Outcome give_priorities(const Table *table, const Change *change, const char *journal);
+
+/* The priority in a cell whose row, of that generation, `view` has. */
+Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
+                    Priority *priority);
+Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float *priorities);
+Outcome update_priorities(Ring *ring, const Update *update);
+
+/* The cell of an entry of the log, or -1 if it is not written yet or not there any more. */
+int64_t logged_cell(const Table *table, uint64_t position);
+
+#endif

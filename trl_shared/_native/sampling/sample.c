@@ -1,0 +1,170 @@
+/* Draws rows or slices from an index, and reads them. One that writers touched in between is
+ * drawn anew, so a weight is always that of the row returned, and a slice is whole (G2). */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "sampling/index.h"
+#include "sampling/random.h"
+
+#define CHUNK 256
+#define ROUNDS 64 /* with no progress; then the caller looks at its clock and its signals */
+
+static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static void lay_out(const Index *index, Draw *draw, uint64_t slice, const Episode *episode,
+                    uint64_t start, uint64_t length) {
+    int64_t *cells = draw->cells + slice * index->rule.length;
+    for (uint64_t step = 0; step < index->rule.length; step++)
+        cells[step] = (int64_t)cell_at(episode, start + least(step, length - 1));
+    if (draw->lengths) draw->lengths[slice] = (int64_t)length;
+}
+
+/* An episode, then a place in it, each uniformly. */
+static void choose_evenly(const Index *index, Draw *draw, uint64_t slice) {
+    const Episodes *episodes = &index->episodes;
+    const Episode *episode = episodes->all[random_below(&draw->seed, episodes->long_count)];
+    uint64_t length = least(index->rule.length, episode->count);
+    uint64_t left = least(index->rule.left, length - 1);
+    uint64_t right = least(index->rule.right, length - 1);
+    /* This counts from `left` steps before the episode. */
+    uint64_t place = random_below(&draw->seed, left + episode->count - length + 1 + right);
+    uint64_t start = place - least(place, left);
+    lay_out(index, draw, slice, episode, start,
+            least(place + length - left, episode->count) - start);
+}
+
+static void set_weight(Draw *draw, uint64_t first, uint64_t steps, double ratio) {
+    bool fits_float = !draw->doubles && ratio >= FLT_MIN; /* powf takes half the time */
+    double weight = fits_float ? powf((float)ratio, (float)draw->beta) : pow(ratio, draw->beta);
+    for (uint64_t step = first; step < first + steps; step++)
+        if (draw->doubles)
+            ((double *)draw->weights)[step] = weight;
+        else
+            ((float *)draw->weights)[step] = (float)weight;
+}
+
+static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *slices,
+                               size_t count) {
+    double points[CHUNK], min_weight = fmin(draw->min_weight, lightest_of(index));
+    uint64_t cells[CHUNK];
+    for (size_t i = 0; i < count; i++)
+        points[i] = random_point(&draw->seed);
+    tree_find(&index->tree, points, cells, count);
+
+    for (size_t i = 0; i < count; i++) {
+        set_weight(draw, slices[i] * index->rule.length, index->rule.length,
+                   min_weight / tree_mass(&index->tree, cells[i]));
+        if (!index->episodic) {
+            draw->cells[slices[i]] = (int64_t)cells[i];
+            continue;
+        }
+        const Episode *episode = index->episodes.owners[cells[i]];
+        uint64_t start = position_of(&index->episodes, cells[i]);
+        lay_out(index, draw, slices[i], episode, start,
+                least(index->rule.length, episode->count - start));
+    }
+}
+
+static int64_t any_cell(const Table *table, const Index *index, Draw *draw) {
+    uint64_t cells = (index->cursor - index->floor) * table->lanes;
+    uint64_t place = index->floor * table->lanes + random_below(&draw->seed, cells);
+    return (int64_t)(place % cells_of(table));
+}
+
+static void choose(const Table *table, const Index *index, Draw *draw, const uint64_t *slices,
+                   uint64_t count) {
+    for (uint64_t i = 0; i < count; i += index->prioritized ? CHUNK : 1)
+        if (index->prioritized)
+            choose_by_priority(index, draw, slices + i, least(CHUNK, count - i));
+        else if (index->episodic)
+            choose_evenly(index, draw, slices[i]);
+        else
+            draw->cells[slices[i]] = any_cell(table, index, draw);
+}
+
+/* Steps that could not be read get a generation that no row has. */
+static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uint64_t length,
+                           const uint64_t *slices, uint64_t count) {
+    for (uint64_t first = 0, end; first < count; first = end) {
+        for (end = first + 1; end < count && slices[end] == slices[end - 1] + 1;)
+            end++;
+        uint64_t done = slices[first] * length;
+        Gather gather = {(slices[end - 1] + 1) * length,
+                         draw->cells,
+                         table->lanes,
+                         draw->targets,
+                         draw->generations,
+                         draw->threads};
+        Outcome outcome = ring_read_parallel(ring, &gather, &done);
+        if (outcome != DONE && outcome != DEAD_SLOT) return outcome;
+        while (done < gather.count)
+            draw->generations[done++] = -1;
+    }
+    return DONE;
+}
+
+/* For after an edit, which changes rows but not their generations. */
+static bool is_one_episode(const Table *table, const Index *index, const Draw *draw,
+                           uint64_t slice) {
+    uint64_t first = slice * index->rule.length;
+    Step before = step_at(table, &index->marks, draw->targets, first);
+    uint64_t length = draw->lengths ? (uint64_t)draw->lengths[slice] : index->rule.length;
+    for (uint64_t i = 1; i < length; i++) {
+        Step step = step_at(table, &index->marks, draw->targets, first + i);
+        if (before.ends || step.starts || step.id != before.id || step.step != before.next_step)
+            return false;
+        before = step;
+    }
+    return true;
+}
+
+/* Moves the slices that must be drawn anew to the front, and returns how many they are. */
+static uint64_t keep_spoiled(const Ring *ring, const Table *table, const Index *index,
+                             const Draw *draw, uint64_t *slices, uint64_t count) {
+    State now;
+    read_state(ring->control, &now);
+    bool edited = index->episodic && now.edits != index->edits;
+    uint64_t lap = index->floor / table->capacity, length = index->rule.length;
+    uint64_t oldest = index->floor % table->capacity * table->lanes;
+
+    uint64_t kept = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        bool replaced = false;
+        for (uint64_t p = slices[i] * length; p < (slices[i] + 1) * length; p++)
+            replaced |= (uint64_t)draw->generations[p] != lap + ((uint64_t)draw->cells[p] < oldest);
+        if (replaced || (edited && !is_one_episode(table, index, draw, slices[i])))
+            slices[kept++] = slices[i];
+    }
+    return kept;
+}
+
+static Outcome attempt(Ring *ring, Index *index, const SamplerParams *rule, Draw *draw,
+                       uint64_t *slices, uint64_t *count) {
+    const Table *table = atomic_load(&ring->table);
+    Outcome outcome = catch_up(ring, index, rule);
+    if (outcome != DONE) return outcome;
+    if (!(mass_of(table, index) > 0)) return NOTHING;
+    choose(table, index, draw, slices, *count);
+    STEP("drawn");
+    outcome = read_slices(ring, table, draw, rule->length, slices, *count);
+    if (outcome != DONE) return outcome;
+    *count = keep_spoiled(ring, table, index, draw, slices, *count);
+    return *count ? CONTENDED : DONE;
+}
+
+Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *rule, Draw *draw) {
+    uint64_t count = draw->count, *slices = malloc((count + 1) * sizeof *slices);
+    if (!slices) return FAILED;
+    for (uint64_t i = 0; i < count; i++)
+        slices[i] = i;
+
+    Outcome outcome = CONTENDED;
+    for (unsigned idle = 0; outcome == CONTENDED && idle < ROUNDS; idle++) {
+        uint64_t before = count;
+        outcome = attempt(ring, index, rule, draw, slices, &count);
+        if (count < before) idle = 0;
+    }
+    free(slices);
+    return outcome;
+}

@@ -1,0 +1,97 @@
+#include "system/copy.h"
+
+#include <string.h>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "protocol/layout.h"
+
+#define AHEAD_BYTES 8192 /* about this many bytes of short items are asked for in advance */
+#define SECOND_LEVEL 2   /* that cache can wait for more lines at once than the first */
+#define PIECE_BYTES 16
+#define LONG_BYTES 256
+#define LEAD_BYTES 512
+#define STREAMING_BYTES 4096
+
+/* Unless it is inlined first, GCC finds that this has no effect and drops it. */
+__attribute__((always_inline)) static inline void prefetch(const char *item, size_t width) {
+    size_t bytes = width < LONG_BYTES ? width : LONG_BYTES;
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
+        __builtin_prefetch(item + offset, 0, SECOND_LEVEL);
+    if (bytes > sizeof(uint64_t)) __builtin_prefetch(item + bytes - 1, 0, SECOND_LEVEL);
+}
+
+/* A call of memcpy would take longer than these few moves, of which the last may overlap. */
+static inline void copy_item(char *to, const char *from, size_t width) {
+    if (width < PIECE_BYTES || width >= LONG_BYTES) {
+        memcpy(to, from, width);
+        return;
+    }
+    for (size_t offset = 0; offset + PIECE_BYTES < width; offset += PIECE_BYTES)
+        memcpy(to + offset, from + offset, PIECE_BYTES);
+    memcpy(to + width - PIECE_BYTES, from + width - PIECE_BYTES, PIECE_BYTES);
+}
+
+static inline void copy_in_turn(char *to, const char *from, size_t width, const Move *moves,
+                                size_t count) {
+    size_t ahead = 2 + AHEAD_BYTES / (width + 2 * CACHE_LINE);
+    for (size_t m = 0; m < count && m < ahead; m++)
+        prefetch(from + moves[m].from * width, width);
+    for (size_t m = 0; m < count; m++) {
+        if (m + ahead < count) prefetch(from + moves[m + ahead].from * width, width);
+        copy_item(to + moves[m].to * width, from + moves[m].from * width, width);
+    }
+}
+
+/* A line of each item in turn: a core reads several streams from memory faster than one.
+ * The `next` items are asked for as these end. */
+static void copy_interleaved(char *to, const char *from, size_t width, const Move *moves,
+                             const Move *next) {
+    size_t lead = width < LEAD_BYTES ? width : LEAD_BYTES, last = width - CACHE_LINE;
+    for (size_t offset = 0; offset < width; offset += CACHE_LINE) {
+        const Move *coming = offset + lead < width ? moves : next;
+        size_t soon = offset + lead - (offset + lead < width ? 0 : width);
+        size_t now = offset < last ? offset : last;
+        for (size_t m = 0; m < INTERLEAVED; m++) {
+            __builtin_prefetch(from + coming[m].from * width + soon);
+            memcpy(to + moves[m].to * width + now, from + moves[m].from * width + now, CACHE_LINE);
+        }
+    }
+}
+
+void copy_scattered(char *to, const char *from, size_t width, const Move *moves, size_t count) {
+    for (; width >= LONG_BYTES && count >= INTERLEAVED; moves += INTERLEAVED, count -= INTERLEAVED)
+        copy_interleaved(to, from, width, moves,
+                         count >= 2 * INTERLEAVED ? moves + INTERLEAVED : moves);
+
+    switch (width) { /* a constant width turns memcpy into one move */
+    case 1: copy_in_turn(to, from, 1, moves, count); break;
+    case 4: copy_in_turn(to, from, 4, moves, count); break;
+    case 8: copy_in_turn(to, from, 8, moves, count); break;
+    default: copy_in_turn(to, from, width, moves, count);
+    }
+}
+
+/* The processor then need not fetch each line before it overwrites it. */
+void copy_past_cache(char *to, const char *from, size_t bytes) {
+#ifdef __SSE2__
+    if (bytes >= STREAMING_BYTES) {
+        size_t done = -(uintptr_t)to % CACHE_LINE, end = bytes - (bytes - done) % CACHE_LINE;
+        memcpy(to, from, done);
+        for (; done < end; done += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + done),
+                             _mm_loadu_si128((const __m128i *)(from + done)));
+        memcpy(to + end, from + end, bytes - end);
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+void fence_copies(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}

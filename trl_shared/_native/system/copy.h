@@ -1,0 +1,20 @@
+/* Copies that are tuned for a ring too large for the cache. They know nothing of the protocol. */
+#ifndef TRL_COPY_H
+#define TRL_COPY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define INTERLEAVED 8 /* long items are copied this many at a time */
+
+/* Both count in items of one width. */
+typedef struct {
+    uint64_t to, from;
+} Move;
+
+void copy_scattered(char *to, const char *from, size_t width, const Move *moves, size_t count);
+void copy_past_cache(char *to, const char *from, size_t bytes);
+/* Orders streaming stores with the stores before and after them, which C's fences do not. */
+void fence_copies(void);
+
+#endif
