@@ -1,14 +1,15 @@
-/* Finds the addresses of a batch that is laid out just as it is stored; core.pyi has the details.
+/* The fast path of a write: finds the addresses of a batch whose layout matches the stored one.
+ * core.pyi has the details.
  *
- * It asks tensors through DLPack's C interface, so it needs no torch header or library. Any
- * doubt or error means "no match", and Python's slower path then converts or explains.
+ * Tensors are inspected through DLPack's C interface, so no torch header or library is needed. Any
+ * unexpected input or error means "no match"; Python's slow path then converts or raises.
  */
 #include "bindings/match.h"
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* As much of DLPack 1's ABI as is used here. */
+/* The subset of DLPack 1's ABI that is used here. */
 #define DLPACK_CPU 1
 
 typedef struct {
@@ -30,13 +31,13 @@ typedef struct {
     PyObject *tensor_type, *wrapper_type, *wrapped, *convert;
     PyObject *tensors, *addresses;
     int batched;
-    int64_t rows; /* -1 until the first tensor says */
+    int64_t rows; /* -1 until the first tensor is seen */
 } Match;
 
 static PyObject *dtype_name;
 
-/* Takes a new reference, or NULL after an error. */
-static bool is_just(PyObject *found, PyObject *expected) {
+/* Steals `found`, which is a new reference, or NULL after an error. */
+static bool is_same_object(PyObject *found, PyObject *expected) {
     Py_XDECREF(found);
     return found == expected;
 }
@@ -63,14 +64,14 @@ static bool match_tensor(Match *match, PyObject *leaf, PyObject *value) {
     PyObject *tensor = (PyObject *)Py_TYPE(value) == match->tensor_type
                            ? Py_NewRef(value)
                            : PyObject_CallFunctionObjArgs(match->convert, value, dtype, NULL);
-    /* The list keeps it alive, even if another thread changes the batch during the copy. */
+    /* The list keeps the tensor alive, even if another thread changes the batch during the copy. */
     if (!tensor || PyList_SetItem(match->tensors, column, tensor) < 0) return false;
     if ((PyObject *)Py_TYPE(tensor) != match->tensor_type ||
-        !is_just(PyObject_GetAttr(tensor, dtype_name), dtype))
+        !is_same_object(PyObject_GetAttr(tensor, dtype_name), dtype))
         return false;
     for (Py_ssize_t i = 3; i < PyTuple_Size(leaf); i++)
-        if (!is_just(PyObject_CallFunctionObjArgs(PyTuple_GetItem(leaf, i), tensor, NULL),
-                     Py_False))
+        if (!is_same_object(PyObject_CallFunctionObjArgs(PyTuple_GetItem(leaf, i), tensor, NULL),
+                            Py_False))
             return false;
 
     TensorView view;

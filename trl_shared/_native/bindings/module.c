@@ -1,10 +1,10 @@
-/* The Python face of the extension; core.pyi documents it. Memory comes as addresses, which
+/* The extension's Python bindings, which core.pyi documents. Memory is passed as addresses, which
  * the ring layer takes from buffers whose sizes it has checked. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
 #include "sampling/index.h"
 
-/* Below this, giving up the GIL costs more than the copy. */
+/* Below this size, releasing the GIL costs more than the copy. */
 #define BYTES_WORTH_UNLOCKING (64 << 10)
 
 PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
@@ -12,8 +12,8 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
     return PyLong_FromLong(outcome);
 }
 
-/* Copies a list of `count` integers to memory that the caller frees. One more follows, as 0,
- * unless the list has it too: the stream column is optional everywhere. */
+/* Copies a list of `count` integers to memory that the caller frees. The result has one more entry,
+ * for the optional stream column, which is 0 unless the list includes it. */
 uint64_t *words_from(PyObject *list, size_t count) {
     Py_ssize_t size = PyList_Size(list);
     if (size < 0) return NULL;
@@ -38,7 +38,7 @@ const Table *mapped_table(Ring *ring) {
     return table;
 }
 
-/* As words_from, for one address per column. Adds the widths of those given to `*width`. */
+/* Like words_from, for one address per column. Adds the given columns' widths to `*width`. */
 char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
     const Table *table = mapped_table(ring);
     if (!table) return NULL;
@@ -52,7 +52,7 @@ PyThreadState *unlock_for(size_t bytes) {
     return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
 }
 
-static PyObject *thread_count; /* a function, or NULL for one thread */
+static PyObject *thread_count; /* a Python callback, or NULL for one thread */
 
 static PyObject *count_threads_with(PyObject *Py_UNUSED(module), PyObject *function) {
     PyObject *before = thread_count;
@@ -70,7 +70,7 @@ unsigned threads_for(size_t bytes) {
 }
 
 void relock(PyThreadState *thread) {
-    if (thread) PyEval_RestoreThread(thread); /* which keeps errno */
+    if (thread) PyEval_RestoreThread(thread); /* preserves errno */
 }
 
 static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply) {
@@ -83,16 +83,16 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
     char **addresses = addresses_from(ring, sources, &width);
     if (!addresses) return NULL;
     const Table *table = atomic_load(&ring->table);
-    bool sound = request->rows > 0 && request->rows <= table->capacity;
+    bool valid = request->rows > 0 && request->rows <= table->capacity;
     for (size_t c = 0; c < table->count; c++) {
         if (addresses[c])
             addresses[c] += start * table->columns[c].width;
         else if (request->kind == APPEND && table->columns[c].width && c + 1 < table->count)
-            sound = false;
+            valid = false;
     }
     request->sources = addresses;
     if (request->priorities) request->priorities += start * table->lanes;
-    if (!sound || journal_bytes(table, request) > table->max_journal) {
+    if (!valid || journal_bytes(table, request) > table->max_journal) {
         PyMem_Free(addresses);
         return PyErr_Format(PyExc_ValueError, "a column has no memory, or %lu rows are too many",
                             request->rows);
@@ -360,7 +360,7 @@ static PyObject *fill_slots(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("");
 }
 
-/* G3: one instruction, so there is no lock for a killed process to hold. G5: it never wraps. */
+/* G3: the update is atomic, so a killed process holds no lock. G5: the sum never wraps. */
 static PyObject *add_to(PyObject *Py_UNUSED(module), PyObject *args) {
     uint64_t address;
     int64_t amount, sum;

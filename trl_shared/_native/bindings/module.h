@@ -1,4 +1,4 @@
-/* What the files of the Python face share; core.pyi documents that face. */
+/* Declarations shared by the Python bindings, which core.pyi documents. */
 #ifndef TRL_MODULE_H
 #define TRL_MODULE_H
 
@@ -13,12 +13,12 @@ typedef struct {
 
 static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
 
-/* module.c. Each sets a Python error when it returns NULL. */
+/* module.c. Each function sets a Python error when it returns NULL. */
 PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
 uint64_t *words_from(PyObject *list, size_t count);
 PyThreadState *unlock_for(size_t bytes);
-unsigned threads_for(size_t bytes); /* 0 with an error */
+unsigned threads_for(size_t bytes); /* returns 0 with a Python error set */
 void relock(PyThreadState *thread);
 char **addresses_from(Ring *ring, PyObject *list, size_t *width);
 

@@ -1,4 +1,4 @@
-/* The Python face of packed bytes; ring/packed.py explains them. */
+/* Python bindings for packed bytes, which ring/packed.py explains. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
 #include <string.h>
@@ -29,7 +29,7 @@ PyObject *packed_size(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLong(total);
 }
 
-/* Replaces each address by its piece's place in `data`. */
+/* Also replaces each address with the address of its piece in `data`. */
 static void copy_pieces(char *data, uint64_t *addresses, const uint64_t *sizes, size_t count,
                         bool outward) {
     for (size_t i = 0; i < count; data += padded(sizes[i++])) {

@@ -7,39 +7,40 @@ static const char INDEX[] = "trl_shared.index";
 
 static void free_capsule(PyObject *capsule) { index_free(PyCapsule_GetPointer(capsule, INDEX)); }
 
-static bool is_mark(const Table *table, int64_t column) {
+static bool is_episode_column(const Table *table, int64_t column) {
     if (column == NO_COLUMN) return true;
     if (column < 0 || (size_t)column + 1 >= table->count) return false;
     size_t width = table->columns[column].width;
     return width && width % table->lanes == 0 && width / table->lanes <= sizeof(uint64_t);
 }
 
-static bool parse_marks(const Table *table, PyObject *tuple, EpisodeColumns *marks) {
+static bool parse_episode_columns(const Table *table, PyObject *tuple, EpisodeColumns *fields) {
     PyObject *ends;
-    if (!PyArg_ParseTuple(tuple, "llllO!", &marks->id, &marks->step, &marks->next_step,
-                          &marks->start, &PyTuple_Type, &ends))
+    if (!PyArg_ParseTuple(tuple, "llllO!", &fields->id, &fields->step, &fields->next_step,
+                          &fields->start, &PyTuple_Type, &ends))
         return false;
-    marks->end_count = (size_t)PyTuple_Size(ends);
-    bool sound = cells_of(table) <= MAX_EPISODE_CELLS && marks->end_count <= MAX_ENDS &&
-                 is_mark(table, marks->id) && is_mark(table, marks->step) &&
-                 is_mark(table, marks->next_step) && is_mark(table, marks->start);
-    for (size_t e = 0; sound && e < marks->end_count; e++) {
-        marks->ends[e] = PyLong_AsLong(PyTuple_GetItem(ends, (Py_ssize_t)e));
-        sound = marks->ends[e] != NO_COLUMN && is_mark(table, marks->ends[e]);
+    fields->end_count = (size_t)PyTuple_Size(ends);
+    bool valid = cells_of(table) <= MAX_EPISODE_CELLS && fields->end_count <= MAX_ENDS &&
+                 is_episode_column(table, fields->id) && is_episode_column(table, fields->step) &&
+                 is_episode_column(table, fields->next_step) &&
+                 is_episode_column(table, fields->start);
+    for (size_t e = 0; valid && e < fields->end_count; e++) {
+        fields->ends[e] = PyLong_AsLong(PyTuple_GetItem(ends, (Py_ssize_t)e));
+        valid = fields->ends[e] != NO_COLUMN && is_episode_column(table, fields->ends[e]);
     }
-    if (!sound) PyErr_SetString(PyExc_ValueError, "these columns cannot mark episodes");
-    return sound;
+    if (!valid) PyErr_SetString(PyExc_ValueError, "these columns cannot mark episodes");
+    return valid;
 }
 
 PyObject *core_new_index(PyObject *self, PyObject *args) {
     int prioritized;
     PyObject *tuple;
-    EpisodeColumns marks;
+    EpisodeColumns fields;
     const Table *table = mapped_table(ring_of(self));
     if (!table || !PyArg_ParseTuple(args, "pO", &prioritized, &tuple)) return NULL;
-    if (tuple != Py_None && !parse_marks(table, tuple, &marks)) return NULL;
+    if (tuple != Py_None && !parse_episode_columns(table, tuple, &fields)) return NULL;
 
-    Index *index = index_new(table, prioritized, tuple == Py_None ? NULL : &marks);
+    Index *index = index_new(table, prioritized, tuple == Py_None ? NULL : &fields);
     if (!index) return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(index, INDEX, free_capsule);
     if (!capsule) index_free(index);
@@ -49,18 +50,18 @@ PyObject *core_new_index(PyObject *self, PyObject *args) {
 PyObject *core_sample(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     PyObject *capsule, *list;
-    SamplerParams rule;
+    SamplerParams params;
     Draw draw;
     uint64_t cells, generations, weights, lengths;
-    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &rule.length, &rule.left,
-                          &rule.right, &rule.strict, &rule.alpha, &draw.beta, &rule.eps,
-                          &rule.lowers_maximum, &draw.count, &draw.seed, &draw.min_weight, &list,
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &params.length, &params.left,
+                          &params.right, &params.strict, &params.alpha, &draw.beta, &params.eps,
+                          &params.lowers_maximum, &draw.count, &draw.seed, &draw.min_weight, &list,
                           &cells, &generations, &weights, &draw.doubles, &lengths))
         return NULL;
     Index *index = PyCapsule_GetPointer(capsule, INDEX);
     if (!index) return NULL;
-    if (rule.left >= rule.length || rule.right >= rule.length ||
-        (!index->episodic && (rule.length > 1 || lengths)) ||
+    if (params.left >= params.length || params.right >= params.length ||
+        (!index->episodic && (params.length > 1 || lengths)) ||
         (draw.count && index->prioritized != (weights != 0)))
         return PyErr_Format(PyExc_ValueError, "this draw does not suit its index");
 
@@ -68,7 +69,7 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     char **targets = draw.count ? addresses_from(ring, list, &width) : NULL;
     if (draw.count && !targets) return NULL;
     draw.targets = targets;
-    draw.threads = threads_for(width / mapped_table(ring)->lanes * draw.count * rule.length);
+    draw.threads = threads_for(width / mapped_table(ring)->lanes * draw.count * params.length);
     if (!draw.threads) {
         PyMem_Free(targets);
         return NULL;
@@ -79,11 +80,12 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     draw.lengths = (int64_t *)lengths;
 
     PyThreadState *thread = PyEval_SaveThread();
-    Outcome outcome = ring_sample(ring, index, &rule, &draw);
+    Outcome outcome = ring_sample(ring, index, &params, &draw);
     PyEval_RestoreThread(thread);
     double mass = outcome == DONE ? mass_of(atomic_load(&ring->table), index) : 0;
-    PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
-                                         : Py_BuildValue("idd", outcome, mass, lightest_of(index));
+    PyObject *result = outcome == FAILED
+                           ? outcome_or_errno(outcome, ring->folder)
+                           : Py_BuildValue("idd", outcome, mass, min_weight_of(index));
     PyMem_Free(targets);
     return result;
 }

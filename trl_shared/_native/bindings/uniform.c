@@ -1,5 +1,6 @@
-/* The usual `sample` in one call: makes a batch, draws its slots and reads it. core.pyi has the
- * details. What it knows of torch and TensorDict comes in its arguments. */
+/* The fast path of a uniform `sample`: allocates a batch, draws its slots and reads it in one call.
+ * core.pyi has the details. Everything specific to torch and TensorDict is passed in as
+ * arguments. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
 typedef struct {
@@ -26,7 +27,7 @@ static PyObject *make_tensor(Maker *maker, PyObject *leaf) {
     return tensor;
 }
 
-/* Replaces `model`, which `dict` has under `key`, by what it stands for. */
+/* Replaces the template `model`, which is `dict[key]`, with a new value built from it. */
 static bool make_item(Maker *maker, PyObject *dict, PyObject *key, PyObject *model) {
     PyObject *value = make_like(maker, model);
     bool is_set = value && PyDict_SetItem(dict, key, value) == 0;

@@ -1,12 +1,12 @@
-/* Sleeping until a writer gets further (G8). Writers make no system call unless someone sleeps.
+/* Waits for a writer to make progress (G8). Writers make no system call unless there is a waiter.
  *
- * A writer can die between its change and its announcement, so callers sleep in short slices.
+ * A writer can die between making a change and waking the waiters, so callers use short timeouts.
  */
 #include "protocol/ring.h"
 
-/* The sleeper sets the bit, then looks at the ring; the writer changes the ring, then looks at
- * the bit. All four are sequentially consistent, so one of the two sees the other. */
-static uint32_t ask_to_be_woken(Control *control) {
+/* The waiter sets the bit, then reads the ring; the writer changes the ring, then reads the bit.
+ * All four accesses are sequentially consistent, so at least one side sees the other. */
+static uint32_t register_waiter(Control *control) {
     return atomic_fetch_or(&control->event, 1) | 1;
 }
 
@@ -16,8 +16,9 @@ void announce(Control *control) {
         os_wake_all(&control->event);
 }
 
-/* One that waits for rows or room names the count that it needs, and is spared earlier commits.
- * Clearing the goals may lose one, but its sleeper read the futex first and so wakes too. */
+/* A thread that waits for rows or space publishes its target count, so earlier commits do not wake
+ * it. Clearing the targets may drop a new one, but its waiter read the futex first and wakes
+ * too. */
 void sound_alarm(Control *control, const State *state, Kind kind) {
     uint64_t inserted = atomic_load(&control->goals[INSERTED]);
     uint64_t taken = atomic_load(&control->goals[TAKEN]);
@@ -30,7 +31,7 @@ void sound_alarm(Control *control, const State *state, Kind kind) {
     os_wake_all(&control->alarm);
 }
 
-/* Sleeps unless operation `number` is no longer the last. */
+/* Sleeps only if operation `number` is still the latest. */
 void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, double seconds) {
     uint32_t alarm = atomic_load(&control->alarm);
     raise_to(&control->goals[goal], ~count);
@@ -40,6 +41,6 @@ void await_goal(Control *control, uint64_t number, Goal goal, uint64_t count, do
 
 /* A `word` of 0 waits for any operation to finish. */
 void await_finish(Control *control, uint64_t word, double seconds) {
-    uint32_t event = ask_to_be_woken(control);
+    uint32_t event = register_waiter(control);
     if (!word || is_pending(control, word)) os_sleep_while(&control->event, event, seconds);
 }

@@ -1,8 +1,8 @@
-/* What a journal holds: each column's offset (0 if absent), an edit's tickets or an append's
- * mark, the columns, then an append's priorities.
+/* A journal's layout: each column's offset (0 if absent), an edit's tickets or an append's mark,
+ * the columns, then an append's priorities.
  *
- * A reader may look at a journal that is being reused, and finds out afterwards. So nothing
- * read from one is trusted to be in bounds.
+ * A reader may read a journal while it is being reused, and detects that only afterwards. So every
+ * value read from a journal is bounds-checked.
  */
 #include <string.h>
 
@@ -31,7 +31,7 @@ size_t journal_bytes(const Table *table, const Request *request) {
     return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
 
-/* G3: from here on, anyone can finish the operation without its writer. */
+/* G3: once an operation is staged, any process can finish it without its writer. */
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     uint64_t *header = (uint64_t *)journal;
@@ -64,7 +64,7 @@ const char *staged_column(const Table *table, const Change *change, const char *
     return present ? journal + offset : NULL;
 }
 
-/* Returns where in the journal the row of `ticket` is, or -1. */
+/* Returns the position in the journal of the row with `ticket`, or -1. */
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket) {
     uint64_t distance = ticket - change->first;
     if (distance >= change->span) return -1;
@@ -115,8 +115,8 @@ static void stamp_slots(const Table *table, uint64_t word, const Change *change,
     fence_copies();
 }
 
-/* Safe to repeat, so a process that dies while it finishes for another loses nothing (G3).
- * The new floor tells readers of an append; only an edit needs stamps to do so (G2). */
+/* Idempotent, so nothing is lost if a process dies while finishing a dead writer's copy (G3).
+ * Readers detect an append by the new floor; only an edit needs stamps (G2). */
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal) {
     if (change->kind == EDIT) stamp_slots(table, word, change, journal);
     atomic_thread_fence(memory_order_release); /* Release [overwrite]. */

@@ -1,4 +1,4 @@
-/* The shared words, as every process maps them. docs/format.md describes the same bytes. */
+/* The shared memory layout, as every process maps it. docs/format.md describes the same bytes. */
 #ifndef TRL_LAYOUT_H
 #define TRL_LAYOUT_H
 
@@ -28,7 +28,7 @@ static inline unsigned journal_of(uint64_t word) { return word >> 3 & (MAX_JOURN
 static inline unsigned descriptor_of(uint64_t word) { return word >> 2 & 1; }
 static inline uint64_t without_phase(uint64_t status) { return status & ~(uint64_t)PHASE_BITS; }
 
-/* The ring after an operation. Tickets from `floor` up to `cursor` are live. Since the last
+/* The ring's state after an operation. Tickets from `floor` up to `cursor` are live. Since the last
  * restart, `inserted` rows were appended and `taken` transitions claimed. */
 typedef struct {
     uint64_t floor, cursor, written, edits, restarts, shut_down, inserted, taken;
@@ -36,14 +36,14 @@ typedef struct {
 
 typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM, EVICT } Kind;
 
-/* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets
- * lie in the `span` tickets from `first`; an append has them all, an edit lists its own. */
+/* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets lie
+ * in the `span` tickets from `first`; an append covers the span, an edit lists its tickets. */
 typedef struct {
     uint32_t kind;
-    uint32_t receipt; /* which receipt an append leaves, plus 1; or 0 */
+    uint32_t receipt; /* the number of the receipt that an append updates, plus 1; or 0 */
     uint64_t first, span, skip, rows, bytes;
-    uint64_t priority;   /* the rows' largest, tagged with `restarts`; 0 if all have the default */
-    uint64_t priorities; /* where the journal holds each one's, or 0 if all have `priority` */
+    uint64_t priority;   /* the rows' maximum, tagged with `restarts`; 0 if all have the default */
+    uint64_t priorities; /* journal offset of the priorities, or 0 if all rows have `priority` */
 } Change;
 
 #define WORDS_IN(type) (sizeof(type) / sizeof(uint64_t))
@@ -53,13 +53,13 @@ typedef struct {
     alignas(CACHE_LINE) Word change[WORDS_IN(Change)];
 } Descriptor;
 
-#define TOKEN_SHIFT 24 /* in an owner word. Format 2 had a pid there, which reads as free */
+#define TOKEN_SHIFT 24 /* in an owner word. Format 2 has a pid there, which reads as free */
 
 typedef struct {
-    alignas(CACHE_LINE) Word size; /* bytes reserved in its file */
-    Word owner;                    /* who holds it; owner.c explains this and the mutex */
+    alignas(CACHE_LINE) Word size; /* bytes reserved in the journal's file */
+    Word owner;                    /* the holder; owner.c explains this word and the mutex */
     pthread_mutex_t mutex;
-    Descriptor descriptors[2]; /* the commit word may name one, so the other is written */
+    Descriptor descriptors[2]; /* the commit word may name one, so a writer fills the other */
 } Journal;
 
 typedef enum {
@@ -72,7 +72,7 @@ typedef enum {
     PRIORITIZED,
     STALE_UPDATES,
     COUNTERS,
-    SHARD_WRITERS = COUNTERS, /* these lie elsewhere, as that cache line is full */
+    SHARD_WRITERS = COUNTERS, /* the rest are in `more_counters`: `counters` fills its line */
     REMOTE_WRITERS,
     EVICTED,
     ALL_COUNTERS
@@ -85,20 +85,21 @@ typedef struct {
     Word version;
     uint64_t size; /* of this struct */
     Word more_counters[ALL_COUNTERS - COUNTERS];
-    Word seal;   /* 1 + the last operation, if the files on the disk are as that left them */
-    Word tokens; /* how many have been issued */
+    Word seal;   /* 1 + the last operation's number, if the disk is in sync with that operation */
+    Word tokens; /* how many tokens have been issued */
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
-    alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 says that someone sleeps */
-    _Atomic uint32_t alarm;                     /* a futex for those who sleep until a goal */
-    Word goals[GOALS];                          /* the nearest of each, inverted; 0 for none */
+    alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 is set while there is a waiter */
+    _Atomic uint32_t alarm;                     /* a futex for threads waiting for a target count */
+    Word goals[GOALS];                          /* lowest awaited counts, inverted; 0 for none */
     alignas(CACHE_LINE) Word counters[COUNTERS];
-    alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* side by side, as each call scans them */
+    alignas(CACHE_LINE) Word status[MAX_JOURNALS]; /* contiguous, as every call scans them */
     Journal journals[MAX_JOURNALS];
 } Control;
 
-/* The last append of a remote writer. Writer `w` has receipt `w % RECEIPTS`, until a later one
- * takes it over. A mark is (w / RECEIPTS, the batch's sequence number), and so only grows. */
+/* Records a remote writer's last append, to deduplicate retries. Writer `w` uses receipt `w %
+ * RECEIPTS`, until a later writer takes it over. A mark is (w / RECEIPTS, the batch's sequence
+ * number), so a receipt's mark only grows. */
 #define RECEIPTS 65536
 #define SEQUENCE_BITS 40
 typedef struct {
@@ -106,20 +107,20 @@ typedef struct {
 } Receipt;
 
 /* Bytes are written to the heap's chunks before the rows that point to them are committed, and
- * never change. Offsets and chunks' numbers only grow. ring/heap.py has the rest. */
+ * never change. Offsets and chunk numbers only grow. ring/local/heap.py has the rest. */
 typedef struct {
     alignas(CACHE_LINE) Word head;   /* the next offset */
-    Word barrier;                    /* no more rows may point to chunks before this one */
-    Word freed;                      /* chunks before this one are gone */
-    alignas(CACHE_LINE) Word ends[]; /* by chunk, modulo their count: its rows' tickets are less */
+    Word barrier;                    /* new rows may not point to chunks before this one */
+    Word freed;                      /* chunks before this one are freed */
+    alignas(CACHE_LINE) Word ends[]; /* per chunk, modulo their count: above its rows' tickets */
 } Heap;
 
-/* A priority is the bits of a float that is not negative, so priorities compare as integers. */
+/* A priority is the bits of a non-negative float, so priorities compare as integers. */
 typedef uint32_t Priority;
 #define DEFAULT_PRIORITY 0x3f800000u /* 1.0 */
 
-/* A tagged priority holds only for one generation, or between two restarts. Otherwise the
- * default does, so a word of 0 needs no setting up and an old one no clearing. */
+/* A tagged priority is valid only for one generation, or between two restarts. With another tag the
+ * default applies, so a zero word needs no initialization and a stale word no clearing. */
 static inline uint64_t stored_tag(uint64_t tag) { return tag % UINT32_MAX + 1; }
 static inline uint64_t tagged(uint64_t tag, Priority priority) {
     return stored_tag(tag) << 32 | priority;
@@ -129,7 +130,7 @@ static inline bool has_tag(uint64_t word, uint64_t tag) { return word >> 32 == s
 /* A cell is one transition's place: slot * lanes + lane. */
 typedef struct {
     alignas(CACHE_LINE) Word largest; /* the running maximum, tagged with `restarts` */
-    alignas(CACHE_LINE) Word logged;  /* how many entries the log has had */
+    alignas(CACHE_LINE) Word logged;  /* total entries ever added to the log */
     alignas(CACHE_LINE) Word cells[]; /* each tagged with its generation; then the log */
 } Priorities;
 

@@ -1,4 +1,4 @@
-/* Maps a ring's files, and checks them first: damage is an error, never a crash (G9). */
+/* Validates and maps a ring's files: corruption is an error, never a crash (G9). */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +30,8 @@ static Control *map_control(const char *folder) {
 }
 
 /* Writes only the header. Zeros are the commit word and the state of an empty ring, and the other
- * words of format 2 mean the same in format 3. The version comes last, as it completes both. */
+ * words of format 2 mean the same in format 3. The version is written last, because it marks a
+ * creation or a migration as complete. */
 Outcome ring_format(const char *folder) {
     Control *control = map_control(folder);
     if (!control) return failure();
@@ -60,8 +61,8 @@ Outcome ring_acquire_token(Ring *ring) {
     return has_one ? DONE : failure();
 }
 
-/* The disk may have missed the growth of a journal's file, and the latest ids that were issued.
- * This does no harm to a ring that is in use. */
+/* After a reboot, the disk may lack a journal file's growth and the most recently issued ids.
+ * Calling this on a ring that is in use is harmless. */
 void ring_recover_from_reboot(Ring *ring) {
     Control *control = ring->control;
     for (unsigned j = 0; j < MAX_JOURNALS; j++)
@@ -113,7 +114,7 @@ Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uin
 
     Outcome outcome = map_table(table, columns) ? DONE : failure();
     Table *none = NULL;
-    /* Release [mapped]. If another thread was first, its table is the same. */
+    /* Release [mapped]. If another thread won the race, its table is equivalent. */
     if (outcome != DONE || !atomic_compare_exchange_strong(&ring->table, &none, table)) {
         int error = errno;
         free_table(table);
@@ -122,8 +123,8 @@ Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uin
     return outcome;
 }
 
-/* A journal is mapped once, at the largest size that its file can reach, so no thread ever
- * loses a mapping that it is reading. */
+/* A journal is mapped once, at the largest size that its file can reach, so a mapping is never
+ * replaced while another thread reads it. */
 Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data) {
     Mapping *mapping = &ring->journals[journal];
     /* Acquire [mapped]. */
@@ -139,7 +140,7 @@ Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t byt
     return DONE;
 }
 
-/* `number` counts from 1. Only a buffer that has had a remote writer has the file. */
+/* `number` counts from 1. The receipts file exists only once there has been a remote writer. */
 Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt) {
     if (number > RECEIPTS) return DAMAGED;
     if (!atomic_load(&ring->receipts)) {

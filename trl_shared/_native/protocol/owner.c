@@ -1,17 +1,17 @@
-/* A journal's owner word names its holder by token. That holder is dead once the token's file lock
- * has gone, which is true in any PID namespace, under any emulator, and however it was killed.
+/* A journal's owner word identifies its holder by token. The holder is dead once the token's file
+ * lock is released. This test works in any PID namespace, under any emulator, and for any kill.
  *
- * The kernel drops file locks only after it has freed the process's memory, which can take longer
- * than G3 allows. So the holder also locks a robust mutex, which the kernel usually marks at once.
- * Others only read that mark: if they tried to lock the mutex, the death of one with the holder's
- * thread id in another namespace could mark it too.
+ * The kernel releases file locks only after it has freed the process's memory, which can take
+ * longer than G3 allows. So the holder also locks a robust mutex, on which the kernel usually sets
+ * the owner-died bit at once. Other processes only read that bit: if they tried to lock the mutex,
+ * the death of one with the holder's thread id in another namespace could set it too.
  */
 #include "protocol/owner.h"
 
 #include "system/os.h"
 
-/* The word is (token, count of holds, ARMED). A token of 0 means that the journal is free. */
-#define ARMED 1u /* the holder has locked the mutex, so a mark on it is about this hold */
+/* The owner word is (token, acquisition count, ARMED). Token 0 means that the journal is free. */
+#define ARMED 1u /* the current holder has locked the mutex, so the owner-died bit is valid */
 #define HOLD_BITS ((1u << TOKEN_SHIFT) - 1)
 
 static bool find_holder(Journal *journal, const Token *token, uint64_t owner, uint32_t *pid) {
@@ -21,7 +21,7 @@ static bool find_holder(Journal *journal, const Token *token, uint64_t owner, ui
     return token_find(token, owner >> TOKEN_SHIFT, pid);
 }
 
-/* G4: the swap fails unless the hold that was found dead is still the current one. */
+/* G4: the compare-and-swap fails if the journal changed hands after its holder was found dead. */
 Attempt journal_acquire(Journal *journal, const Token *token, uint32_t *holder) {
     uint64_t owner = atomic_load(&journal->owner), own;
     do {

@@ -4,20 +4,20 @@
 
 #include "protocol/layout.h"
 
-/* A handle's proof of life: a number that no other handle has, and a lock on that number's part
- * of the control file. It is all zeros until the handle first writes, and again after a fork. */
+/* Shows that a handle is alive: a unique number, and a lock on that number's byte range of the
+ * control file. A token is all zeros until the handle first writes, and again after a fork. */
 typedef struct Token {
     Word number;
     int fd;
     uint32_t pid;
-    struct Token *next; /* among this process's tokens */
+    struct Token *next; /* the list of this process's tokens */
 } Token;
 
-/* token.c. Those that can fail return false with errno. */
+/* token.c. Functions that can fail return false and set errno. */
 bool tokens_init(void);
 bool token_acquire(Token *token, const char *control_path, Word *issued);
 void token_release(Token *token);
-/* Sets `*pid` to that of the process with token `number`, or to 0 if it has ended. */
+/* Sets `*pid` to the pid of the process with token `number`, or to 0 if it has exited. */
 bool token_find(const Token *own, uint64_t number, uint32_t *pid);
 
 /* owner.c */

@@ -1,21 +1,21 @@
-/* The read protocol: take a view, copy, take the state again, and repeat for the rows that a
- * writer may have touched meanwhile (G2). A reader stores nothing shared and waits for nobody.
+/* The read protocol: take a view, copy, read the state again, and retry the rows that a writer may
+ * have changed meanwhile (G2). A reader writes no shared memory and never blocks.
  */
 #include <string.h>
 
 #include "protocol/ring.h"
 #include "system/copy.h"
 
-/* Rows are checked a chunk at a time, so that a long read gets through beside fast writers. */
+/* Rows are validated a chunk at a time, so that fast writers cannot starve a long read. */
 #define CHUNK_ROWS 256
 #define CHUNK_BYTES (1 << 20)
-#define ROUNDS 64 /* then the caller looks at its clock and its signals */
+#define ROUNDS 64 /* then return, so that the caller can check its timeout and signals */
 
 typedef struct {
     uint64_t position; /* in the caller's indices */
     uint64_t slot, ticket;
     const Pending *pending; /* the operation whose journal holds the row, if any */
-    uint64_t staged;        /* the row's place in that journal */
+    uint64_t staged;        /* the row's position in that journal */
 } Row;
 
 static Outcome find_tickets(const View *view, const Gather *gather, Row *rows, size_t count) {
@@ -67,7 +67,7 @@ static void copy_from_ring(const Table *table, const Gather *gather, const Row *
     }
 }
 
-/* Columns that an edit leaves alone keep what was copied from the ring. */
+/* Columns that an edit does not change keep the values copied from the ring. */
 static void copy_from_journal(Ring *ring, const Table *table, const Gather *gather,
                               const Row *row) {
     const char *journal = atomic_load(&ring->journals[journal_of(row->pending->word)].data);
@@ -81,8 +81,9 @@ static void copy_from_journal(Ring *ring, const Table *table, const Gather *gath
     }
 }
 
-/* Moves the rows whose copies cannot be trusted to the front, and returns how many they are. */
-static size_t keep_doubtful(const Control *control, const View *view, Row *rows, size_t count) {
+/* Moves the rows whose copies may be torn to the front, and returns their count. */
+static size_t select_rows_to_retry(const Control *control, const View *view, Row *rows,
+                                   size_t count) {
     State now;
     atomic_thread_fence(memory_order_acquire); /* Acquire [overwrite] [reuse]. */
     read_state(control, &now);
@@ -110,7 +111,7 @@ static Outcome read_once(Ring *ring, const Gather *gather, Row *rows, size_t *co
     copy_from_ring(view.table, gather, rows, *count);
     for (size_t r = 0; view.count && r < *count; r++)
         if (rows[r].pending) copy_from_journal(ring, view.table, gather, &rows[r]);
-    *count = keep_doubtful(ring->control, &view, rows, *count);
+    *count = select_rows_to_retry(ring->control, &view, rows, *count);
     return DONE;
 }
 

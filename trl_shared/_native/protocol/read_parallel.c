@@ -1,6 +1,6 @@
-/* A large read, shared among threads: one core cannot draw all that memory can give.
+/* Splits a large read among threads, because one core cannot use the full memory bandwidth.
  *
- * They end before the read returns, so a fork finds no pool to break.
+ * The threads exit before the read returns, so there is no thread pool for a fork to break.
  */
 #include <errno.h>
 
@@ -25,7 +25,7 @@ static void *read_share(void *argument) {
     return NULL;
 }
 
-/* malloc gives large targets fresh pages, whose faults take longer than the copy. */
+/* malloc backs large outputs with fresh pages, whose page faults take longer than the copy. */
 static void prepare_targets(const Table *table, const Gather *gather, uint64_t done) {
     for (size_t c = 0; c < table->count; c++) {
         size_t width = table->columns[c].width / gather->parts;
@@ -57,7 +57,7 @@ Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done) {
         else
             read_share(share);
 
-    /* G2: only what comes before the first row that was not read counts as done. */
+    /* G2: only the rows before the first unread row count as done. */
     const Share *share = shares;
     while (share + 1 < shares + count && share->done == share->gather.count)
         share++;

@@ -19,7 +19,7 @@
 #include "protocol/owner.h"
 #include "system/os.h"
 
-/* A point between two steps of the protocol. Tests define it to stop a process there. */
+/* A hook between two steps of the protocol. Tests define it to stop a process there. */
 #ifndef STEP
 #define STEP(name) ((void)0)
 #endif
@@ -27,14 +27,14 @@
 typedef enum {
     DONE,
     BLOCKED,         /* another process is copying to these slots, or holds every journal */
-    CONTENDED,       /* other writes keep coming first */
+    CONTENDED,       /* other writers keep committing first */
     NEEDS_ROOM,      /* the journal's file is too small */
     UNBOUND,         /* there are rows, but this handle has not mapped the columns */
     CONFLICT,        /* the operation's condition no longer holds */
-    LIMITED,         /* the operation would pass its bound */
+    LIMITED,         /* the operation would exceed its bound */
     NOTHING,         /* a sampler has nothing to draw */
-    REPEATED,        /* the append's receipt says that it was made before */
-    RECEIPT_EXPIRED, /* another writer has that receipt now */
+    REPEATED,        /* the receipt shows that this append is a duplicate */
+    RECEIPT_EXPIRED, /* another writer has taken over the receipt */
     STALE,           /* the rows point to a chunk of the heap that is being freed */
     SHUT_DOWN,
     DEAD_SLOT,
@@ -51,9 +51,9 @@ typedef struct {
 typedef struct {
     uint64_t capacity, lanes;
     uint64_t log_length; /* a power of two */
-    size_t max_journal;  /* the most bytes that one operation stages */
+    size_t max_journal;  /* the maximum bytes that one operation stages */
     Word *stamps;        /* per slot, the number of the last operation that edited it */
-    Word *edited;        /* per column, at least the number of the last that edited it */
+    Word *edited;        /* per column, at least the number of its last edit operation */
     Priorities *priorities;
     size_t count;
     Column columns[]; /* the last holds stream ids */
@@ -69,7 +69,7 @@ typedef struct {
     Control *control;
     Token token;
     _Atomic(Table *) table;      /* NULL until the columns are mapped */
-    _Atomic(Receipt *) receipts; /* NULL until one is needed */
+    _Atomic(Receipt *) receipts; /* NULL until first use */
     Mapping journals[MAX_JOURNALS];
     _Atomic unsigned last_journal;
 } Ring;
@@ -80,7 +80,7 @@ typedef struct {
     Change change;
 } Pending;
 
-/* The ring as of one commit word. */
+/* A snapshot of the ring as of one commit word. */
 typedef struct {
     uint64_t word;
     State state;
@@ -89,9 +89,9 @@ typedef struct {
     Pending pending[MAX_JOURNALS];
 } View;
 
-/* The chunks that some rows point to. */
+/* The heap chunks that a write's rows point to. */
 typedef struct {
-    Heap *heap; /* NULL to ask only whether the write could be made now */
+    Heap *heap; /* NULL for a dry run, which only checks whether the write could proceed */
     uint64_t ends, first, last;
 } Lease;
 
@@ -99,24 +99,24 @@ typedef struct {
     Kind kind;
     const Lease *lease; /* or NULL */
     uint64_t rows;
-    char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit keeps */
-    uint64_t stream;         /* APPEND: the id for all rows, if their own have no source */
-    uint64_t dropped;        /* APPEND: rows before these that the same batch overwrites */
+    char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit skips */
+    uint64_t stream;         /* APPEND: the stream id of all rows, if that column has no source */
+    uint64_t dropped;        /* APPEND: leading rows omitted because the batch overwrites them */
     int64_t slot;            /* APPEND: where the cursor must be, or -1 */
     const float *priorities; /* APPEND: one per transition, or NULL for the running maximum */
     uint32_t receipt;        /* APPEND: as in Change */
-    uint64_t mark;           /* APPEND: for that receipt */
-    uint64_t bound;          /* APPEND, CLAIM: the most that `inserted` or `taken` may reach... */
-    uint64_t restarts;       /* ...while the count of restarts is this */
+    uint64_t mark;           /* APPEND: the value to store in the receipt */
+    uint64_t bound;          /* APPEND, CLAIM: the upper bound on `inserted` or `taken`... */
+    uint64_t restarts;       /* ...valid while the restart count has this value */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
-    uint64_t ticket;         /* RESTART: the lowest ticket to go on from; 0 for the next lap.
-                              * EVICT: the floor to reach, if there are so many rows */
-    bool is_queue;           /* EVICT: LIMITED if that would drop rows that are not taken */
+    uint64_t ticket;         /* RESTART: the lowest ticket to continue from; 0 for the next lap.
+                              * EVICT: the new floor, capped at the cursor */
+    bool is_queue;           /* EVICT: return LIMITED rather than drop unconsumed rows */
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
     uint64_t inserted;       /* RESTART: the new count */
-    uint64_t taken;          /* RESTART: the new count. CLAIM: what to add to it */
-    bool reopens;            /* SHUTDOWN: undo it instead */
+    uint64_t taken;          /* RESTART: the new count. CLAIM: the increment */
+    bool reopens;            /* SHUTDOWN: undo a shutdown instead */
 } Request;
 
 #define NO_BOUND UINT64_MAX
@@ -134,14 +134,14 @@ typedef struct {
     uint64_t count;
     const int64_t *indices; /* slot * parts + part */
     uint64_t parts;         /* each row is read as this many equal parts */
-    char *const *targets;   /* per column, room for `count` parts; NULL to leave it out */
+    char *const *targets;   /* per column, space for `count` parts; NULL to skip the column */
     int64_t *generations;   /* optional */
-    unsigned threads;       /* the most that ring_read_parallel may use */
+    unsigned threads;       /* the maximum that ring_read_parallel may use */
 } Gather;
 
 static inline uint64_t cells_of(const Table *table) { return table->capacity * table->lanes; }
 
-/* Of the first row from ticket `floor` on that lies in the cell's slot. */
+/* The generation of the first row from ticket `floor` on that occupies the cell's slot. */
 static inline uint64_t generation_at(const Table *table, uint64_t floor, uint64_t cell) {
     return floor / table->capacity + (cell < floor % table->capacity * table->lanes);
 }
@@ -189,11 +189,11 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply);
 Outcome ring_settle(Ring *ring, Reply *reply);
 void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
 
-/* read.c: `*done` counts the indices served so far, and the caller repeats until all are. */
+/* read.c: `*done` counts the indices read so far. The caller retries until all are read. */
 Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
 size_t bytes_per_part(const Table *table, const Gather *gather);
 
-/* read_parallel.c: as ring_read. */
+/* read_parallel.c: the same contract as ring_read. */
 #define BYTES_WORTH_A_THREAD (4 << 20)
 Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done);
 

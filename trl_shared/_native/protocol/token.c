@@ -1,12 +1,12 @@
-/* A token's lock starts at its number times PID_LIMIT. Its length is the pid of its process, so
- * the one query that finds a holder alive also names it.
+/* A token's lock starts at its number times PID_LIMIT. The lock's length is the process's pid, so a
+ * single query tells both whether the holder is alive and which process it is.
  */
 #include <errno.h>
 
 #include "protocol/owner.h"
 #include "system/os.h"
 
-#define PID_LIMIT (1 << 22) /* Linux's pids are below it */
+#define PID_LIMIT (1 << 22) /* every Linux pid is below this */
 #define LAST_TOKEN (UINT64_MAX >> TOKEN_SHIFT)
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -71,7 +71,7 @@ void token_release(Token *token) {
 }
 
 bool token_find(const Token *own, uint64_t number, uint32_t *pid) {
-    /* A descriptor does not see its own lock. Another thread of this process has the journal. */
+    /* A descriptor cannot see its own lock, which means that another thread here is the holder. */
     bool is_own = number == atomic_load(&own->number);
     int64_t length = is_own ? own->pid : os_locked_length(own->fd, number * PID_LIMIT);
     *pid = (uint32_t)length;

@@ -1,4 +1,4 @@
-/* Reads the ring's state and its pending operations, without a lock and without a store. */
+/* Reads the ring's state and its pending operations, with no lock and no write to shared memory. */
 #include <string.h>
 
 #include "protocol/ring.h"
@@ -8,7 +8,7 @@ void load_words(void *to, const Word *from, size_t count) {
         uint64_t value = atomic_load_explicit(&from[i], memory_order_relaxed);
         memcpy((char *)to + i * sizeof value, &value, sizeof value);
     }
-    /* Acquire [reuse]: if any of these was rewritten, the caller's next check sees why. */
+    /* Acquire [reuse]: if any of these words was rewritten, the caller's next check detects it. */
     atomic_thread_fence(memory_order_acquire);
 }
 
@@ -16,7 +16,7 @@ static const Descriptor *named_by(const Control *control, uint64_t word) {
     return &control->journals[journal_of(word)].descriptors[descriptor_of(word)];
 }
 
-/* Returns the commit word that `state` belongs to. It repeats only if a writer got further. */
+/* Returns the commit word that `state` belongs to. Retries only if a writer has committed. */
 uint64_t read_state(const Control *control, State *state) {
     uint64_t word = atomic_load(&control->commit); /* Acquire [descriptor]. */
     for (;;) {
@@ -32,23 +32,25 @@ bool is_pending(const Control *control, uint64_t word) {
     return without_phase(atomic_load(&control->status[journal_of(word)])) == word;
 }
 
-/* G9: whatever the control file holds, a change that passes stays inside the mappings. */
+/* G9: even with a corrupt control file, a change that passes this check stays inside the
+ * mappings. */
 Outcome check_change(const Table *table, const Change *change) {
     if (change->skip == change->rows) return DONE;
     if (!table) return UNBOUND;
-    bool sound = change->kind <= EDIT && change->skip < change->rows &&
+    bool valid = change->kind <= EDIT && change->skip < change->rows &&
                  change->rows <= table->capacity && change->bytes <= table->max_journal &&
                  change->bytes >= (table->count + change->rows) * sizeof(uint64_t);
-    return sound ? DONE : DAMAGED;
+    return valid ? DONE : DAMAGED;
 }
 
-static bool is_sound(const State *state, uint64_t capacity) {
+static bool is_valid_state(const State *state, uint64_t capacity) {
     return state->floor <= state->cursor && state->cursor <= INT64_MAX &&
            state->cursor - state->floor <= capacity;
 }
 
-/* An operation is committed if the word names it or its successor has marked it, so the word
- * is read first. Every committed operation up to the word that is not listed is in the ring. */
+/* An operation is committed if the commit word names it or the next operation has marked it, so the
+ * commit word is read first. Committed operations up to that word are either listed as pending or
+ * already in the ring. */
 Outcome take_view(Ring *ring, View *view) {
     const Control *control = ring->control;
     const State *state = &view->state;
@@ -58,7 +60,7 @@ Outcome take_view(Ring *ring, View *view) {
     if (!view->table) return state->cursor ? UNBOUND : DONE;
 
     uint64_t used = atomic_load(&control->journals_used);
-    if (used > MAX_JOURNALS || !is_sound(state, view->table->capacity)) return DAMAGED;
+    if (used > MAX_JOURNALS || !is_valid_state(state, view->table->capacity)) return DAMAGED;
 
     for (unsigned j = 0; j < used; j++) {
         uint64_t status = atomic_load(&control->status[j]); /* Acquire [descriptor] [finished]. */

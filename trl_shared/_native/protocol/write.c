@@ -1,14 +1,14 @@
-/* The write protocol: take a journal, stage, plan, commit, copy.
+/* The write protocol: acquire a journal, stage, plan, commit, copy.
  *
- * Nothing here waits. A write that must wait gives its journal back and returns BLOCKED, so
- * timeouts and Ctrl-C find nothing to undo (G5, G8).
+ * Nothing here blocks. A write that must wait releases its journal and returns BLOCKED, so a
+ * timeout or Ctrl-C has nothing to undo (G5, G8).
  */
 #include <string.h>
 
 #include "sampling/priority.h"
 
-#define MAX_RECHECKS 16 /* then the caller looks at its clock and its signals */
-#define BYTES_WORTH_A_LOOK (256 << 10)
+#define MAX_RECHECKS 16 /* then return, so that the caller can check its timeout and signals */
+#define PRECHECK_BYTES (256 << 10)
 
 static void store_words(Word *to, const void *from, size_t count) {
     for (size_t i = 0; i < count; i++) {
@@ -22,8 +22,8 @@ void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
     raise_to(&ring->control->journals[journal].size, size);
 }
 
-/* G2 after a power cut: the disk hears that the seal is out of date before anything that the seal
- * vouches for is overwritten. The commit word, which shows that, is on the same page. */
+/* G2 after a power cut: invalidates the seal on disk before any sealed data is overwritten. Syncing
+ * one page is enough: the commit word, which shows the seal to be stale, shares its page. */
 static bool break_seal(Control *control, uint64_t word) {
     uint64_t seal = atomic_load(&control->seal);
     if (!seal || number_of(word) < seal) return true;
@@ -60,7 +60,7 @@ static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
     return DONE;
 }
 
-/* G3: finishes what the journal's last holder committed, or withdraws what it only proposed. */
+/* G3: finishes the last holder's operation if it was committed, and otherwise withdraws it. */
 static Outcome recover(Ring *ring, unsigned j) {
     Control *control = ring->control;
     uint64_t named = atomic_load(&control->commit); /* the word first, then the mark */
@@ -79,7 +79,7 @@ static Outcome recover(Ring *ring, unsigned j) {
     return DONE;
 }
 
-/* G4: only the kernel's word that the holder is dead lets another thread have its journal. */
+/* G4: a journal is taken from its holder only if the kernel reports that the holder is dead. */
 static Outcome take_journal(Ring *ring, unsigned j, Reply *reply) {
     Outcome outcome = atomic_load(&ring->token.number) ? DONE : ring_acquire_token(ring);
     if (outcome != DONE) return outcome;
@@ -93,8 +93,8 @@ static Outcome take_journal(Ring *ring, unsigned j, Reply *reply) {
     return outcome;
 }
 
-/* The one that this handle had last, which is still in its core's cache. Or else the lowest free
- * one, so that there are only as many files as writes have ever overlapped. */
+/* Prefers the journal that this handle used last, which is still in the CPU cache. Otherwise takes
+ * the lowest free one, so the number of files is the peak number of concurrent writes. */
 static Outcome take_any_journal(Ring *ring, unsigned *taken, Reply *reply) {
     *taken = atomic_load(&ring->last_journal);
     Outcome outcome = *taken ? take_journal(ring, *taken, reply) : BLOCKED;
@@ -102,7 +102,7 @@ static Outcome take_any_journal(Ring *ring, unsigned *taken, Reply *reply) {
 
     for (unsigned j = 0; j < MAX_JOURNALS; j++) {
         if ((outcome = take_journal(ring, j, reply)) == BLOCKED) continue;
-        /* G2: readers must scan a journal before another thread of this handle can go to it. */
+        /* G2: readers must be scanning a journal before another thread of this handle reuses it. */
         raise_to(&ring->control->journals_used, j + 1);
         atomic_store_explicit(&ring->last_journal, j, memory_order_release);
         *taken = j;
@@ -111,19 +111,19 @@ static Outcome take_any_journal(Ring *ring, unsigned *taken, Reply *reply) {
     return BLOCKED;
 }
 
-/* The caller worked its bound out from the other side's count, which only a restart lowers. */
-static bool passes_bound(const Request *request, const State *state, uint64_t count) {
+/* The caller computed its bound from the other side's count, which only a restart lowers. */
+static bool exceeds_bound(const Request *request, const State *state, uint64_t count) {
     return request->bound != NO_BOUND &&
            (count > request->bound || state->restarts != request->restarts);
 }
 
-/* G1: the rows get the next tickets, and push the oldest out. */
+/* G1: the rows get the next tickets, and overwrite the oldest rows. */
 static Outcome plan_append(const Table *table, const Request *request, State *state,
                            Change *change) {
     if (request->slot >= 0 && state->cursor % table->capacity != (uint64_t)request->slot)
         return CONFLICT;
     state->inserted += request->dropped + request->rows;
-    if (passes_bound(request, state, state->inserted)) return LIMITED;
+    if (exceeds_bound(request, state, state->inserted)) return LIMITED;
     plan_priority(table, state->restarts, change);
     change->first = state->cursor + request->dropped;
     change->span = request->rows;
@@ -134,7 +134,7 @@ static Outcome plan_append(const Table *table, const Request *request, State *st
     return DONE;
 }
 
-/* Rows that have gone since the caller saw them are skipped. `change` comes from the last plan. */
+/* Skips rows overwritten since the caller saw them. `change` comes from the previous attempt. */
 static Outcome plan_edit(const Request *request, State *state, Change *change) {
     uint64_t last = request->tickets[request->rows - 1];
     if (last >= state->cursor) return DEAD_SLOT;
@@ -146,7 +146,7 @@ static Outcome plan_edit(const Request *request, State *state, Change *change) {
     return DONE;
 }
 
-/* Going on from the next lap makes every index and generation from before stale. */
+/* Continuing from the next lap makes every earlier index and generation stale. */
 static void plan_restart(const Table *table, const Request *request, State *state) {
     uint64_t capacity = table ? table->capacity : 1;
     uint64_t ticket = (state->cursor + capacity - 1) / capacity * capacity;
@@ -180,7 +180,7 @@ static Outcome plan(const View *view, const Request *request, State *state, Chan
     case EVICT: return plan_eviction(request, state, change);
     case CLAIM:
         state->taken += request->taken;
-        return passes_bound(request, state, state->taken) ? LIMITED : DONE;
+        return exceeds_bound(request, state, state->taken) ? LIMITED : DONE;
     }
     return DONE;
 }
@@ -210,12 +210,12 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
             shared = spans_share_a_slot(change, &edited, table->capacity);
         }
     }
-    /* Acquire [reuse]: a journal that was reused meanwhile had finished. */
+    /* Acquire [reuse]: if the journal was reused meanwhile, its operation had finished. */
     atomic_thread_fence(memory_order_acquire);
     return shared ? BLOCKED : DONE;
 }
 
-/* G3: an operation whose writer is dead is finished on the spot. */
+/* G3: if the operation's writer is dead, this call finishes the operation. */
 static Outcome see_finished(Ring *ring, const Pending *other, Reply *reply) {
     unsigned j = journal_of(other->word);
     Outcome outcome = take_journal(ring, j, reply);
@@ -226,8 +226,8 @@ static Outcome see_finished(Ring *ring, const Pending *other, Reply *reply) {
 }
 
 /* G2: two operations never copy to one slot at once. */
-static Outcome clear_the_way(Ring *ring, const View *view, const Request *request,
-                             const Change *change, Reply *reply) {
+static Outcome resolve_overlaps(Ring *ring, const View *view, const Request *request,
+                                const Change *change, Reply *reply) {
     for (unsigned p = 0; p < view->count; p++) {
         const Pending *other = &view->pending[p];
         Outcome outcome = check_overlap(ring, view->table, request, change, other);
@@ -237,8 +237,8 @@ static Outcome clear_the_way(Ring *ring, const View *view, const Request *reques
     return DONE;
 }
 
-/* G1: a batch that is sent again goes in once. The receipt is up to date once the view's appends
- * to it have finished, and any later one makes the caller's swap fail. */
+/* G1: a retried batch is appended once. The receipt is up to date once the view's pending appends
+ * to it have finished, and any later append makes the caller's compare-and-swap fail. */
 static Outcome check_receipt(Ring *ring, const View *view, const Request *request, Reply *reply) {
     if (!request->receipt) return DONE;
     Receipt *receipt;
@@ -263,14 +263,15 @@ static Outcome check_unedited(const Table *table, const Request *request, const 
     return DONE;
 }
 
-/* Before the commit, so that a sampler that sees the edit also sees which columns it has. */
+/* Runs before the commit, so that a sampler that sees the edit also sees which columns changed. */
 static void note_edited(const Table *table, const Request *request, uint64_t word) {
     for (size_t c = 0; request->kind == EDIT && c < table->count; c++)
         if (request->sources[c]) raise_to(&table->edited[c], number_of(word));
 }
 
-/* G2: this raises the ends and then reads the barrier, and whoever frees a chunk does the reverse.
- * So either these rows are refused, or that one sees them and first evicts them. */
+/* G2: a writer raises the chunks' ends and then reads the barrier; freeing a chunk does the
+ * reverse. So either these rows are refused, or the freeing process sees them and evicts them
+ * first. */
 static Outcome hold_chunks(const Lease *lease, const Change *change) {
     if (!lease) return DONE;
     for (uint64_t chunk = lease->first; chunk <= lease->last; chunk++)
@@ -293,8 +294,8 @@ static uint64_t propose(Control *control, unsigned j, uint64_t base, const State
     return word;
 }
 
-/* The swap is the commit point. Until then the word alone says that `base` is committed, so
- * `base` is marked first. */
+/* The compare-and-swap is the commit point. Until then only the commit word shows that `base` is
+ * committed, so the status of `base` is marked COMMITTED first. */
 static bool swap(Control *control, uint64_t base, uint64_t word) {
     Word *status = &control->status[journal_of(base)];
     uint64_t unmarked = base | PROPOSED;
@@ -305,7 +306,7 @@ static bool swap(Control *control, uint64_t base, uint64_t word) {
     return atomic_compare_exchange_strong(&control->commit, &base, word);
 }
 
-/* Repeats only when another writer has committed, so some writer always gets through. */
+/* Lock-free: retries only when another writer has committed, so some writer makes progress. */
 static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *change,
                       uint64_t *word, Reply *reply) {
     View view;
@@ -316,11 +317,11 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
         Outcome outcome = take_view(ring, &view);
         if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
-        /* Only another edit can get in an edit's way anew. Checking each time round would
-         * starve a long edit beside quick appends. */
+        /* Only another edit can newly conflict with an edit. Checking on every retry would let fast
+         * appends starve a long edit. */
         if (outcome == DONE && (request->kind != EDIT || checked_at != view.state.edits)) {
             if (request->kind == EDIT && rechecks++ == MAX_RECHECKS) return CONTENDED;
-            outcome = clear_the_way(ring, &view, request, change, reply);
+            outcome = resolve_overlaps(ring, &view, request, change, reply);
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
             checked_at = view.state.edits;
         }
@@ -340,19 +341,20 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
     }
 }
 
-/* G8: spares a blocked writer from staging a large batch again after every nap. */
-static Outcome look_ahead(Ring *ring, const Request *request, Change change, Reply *reply) {
+/* G8: checks before staging, so that a blocked writer does not copy a large batch on every
+ * retry. */
+static Outcome precheck(Ring *ring, const Request *request, Change change, Reply *reply) {
     View view;
     State state;
     Outcome outcome = take_view(ring, &view);
     if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
     if (outcome == DONE) outcome = plan(&view, request, &state, &change);
-    return outcome == DONE ? clear_the_way(ring, &view, request, &change, reply) : outcome;
+    return outcome == DONE ? resolve_overlaps(ring, &view, request, &change, reply) : outcome;
 }
 
 static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
     Change change = {.kind = request->kind, .receipt = request->receipt, .rows = request->rows};
-    if (request->lease && !request->lease->heap) return look_ahead(ring, request, change, reply);
+    if (request->lease && !request->lease->heap) return precheck(ring, request, change, reply);
     if (request->rows) {
         const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
         change.bytes = journal_bytes(table, request);
@@ -362,8 +364,8 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, Rep
         }
         char *journal;
         Outcome outcome = map_journal(ring, table, j, change.bytes, &journal);
-        if (outcome == DONE && change.bytes >= BYTES_WORTH_A_LOOK)
-            outcome = look_ahead(ring, request, change, reply);
+        if (outcome == DONE && change.bytes >= PRECHECK_BYTES)
+            outcome = precheck(ring, request, change, reply);
         if (outcome != DONE) return outcome;
         stage(table, request, journal, &change);
     }
@@ -390,7 +392,7 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
     return outcome == REPEATED ? DONE : outcome;
 }
 
-/* DONE once every operation up to number `reply->value` is in the ring. */
+/* Returns DONE once every operation up to number `reply->value` is in the ring. */
 Outcome ring_settle(Ring *ring, Reply *reply) {
     View view;
     Outcome outcome = take_view(ring, &view);

@@ -29,7 +29,7 @@ void episodes_free(Episodes *episodes) {
     free(episodes->ordinals);
 }
 
-/* The episode that has that rank gets this one's. */
+/* Swaps `episode` with the episode at `rank`. */
 static void move_to(Episodes *episodes, Episode *episode, uint32_t rank) {
     Episode *other = episodes->all[rank];
     episodes->all[other->rank = episode->rank] = other;
@@ -45,7 +45,7 @@ void episodes_require(Episodes *episodes, uint64_t least) {
             move_to(episodes, episodes->all[rank], episodes->long_count++);
 }
 
-/* Where the open episode with this key is linked, or would be. */
+/* Returns the link that points to the open episode with this key, or where to insert one. */
 static Episode **link_of(const Episodes *episodes, Key key) {
     uint64_t hash = scramble(scramble(key.stream << 32 ^ key.lane) ^ key.id);
     Episode **link = &episodes->buckets[hash & (episodes->bucket_count - 1)];

@@ -1,5 +1,5 @@
-/* Which cells hold each episode's live steps, in order. It is in one process's memory, and learns
- * of rows in the order of their tickets. */
+/* Maps each episode to the cells of its live steps, in order. The map is private to one process,
+ * and rows are added in ticket order. */
 #ifndef TRL_EPISODES_H
 #define TRL_EPISODES_H
 
@@ -7,12 +7,12 @@
 
 #define MAX_EPISODE_CELLS INT32_MAX
 
-/* Steps with equal keys continue one another, until one of them ends the episode. */
+/* Steps with equal keys belong to one episode, until one of them ends it. */
 typedef struct {
     uint64_t stream, lane, id;
 } Key;
 
-/* What one transition says of its place in an episode. */
+/* The fields of one transition that locate it in an episode. */
 typedef struct {
     uint64_t id, step, next_step;
     bool starts, ends;
@@ -23,9 +23,9 @@ typedef struct Episode {
     uint64_t next_step;
     struct Episode *chained; /* the next open episode in its bucket */
     bool open;
-    uint32_t rank;         /* its place in `all` */
+    uint32_t rank;         /* its position in `all` */
     uint32_t first, count; /* the ordinal of its oldest live step, and how many there are */
-    uint32_t room;         /* a power of two */
+    uint32_t room;         /* the capacity of `cells`; a power of two */
     uint32_t *cells;       /* by ordinal, modulo `room` */
 } Episode;
 
@@ -36,7 +36,7 @@ typedef struct {
     Episode **buckets; /* a hash table of the open episodes */
     size_t bucket_count, open_count;
 
-    Episode **all; /* the long ones, which have at least `least` steps, come first */
+    Episode **all; /* long episodes, which have at least `least` steps, come first */
     uint32_t count, long_count;
     uint64_t least;
 } Episodes;
@@ -45,7 +45,7 @@ bool episodes_init(Episodes *episodes, uint64_t cells);
 void episodes_free(Episodes *episodes);
 
 bool episodes_add(Episodes *episodes, uint64_t cell, Key key, const Step *step);
-/* `cell` holds the oldest step. Returns its episode, or NULL if that was its last. */
+/* Drops the oldest step, which is in `cell`. Returns its episode, or NULL if no step is left. */
 Episode *episodes_drop(Episodes *episodes, uint64_t cell);
 void episodes_require(Episodes *episodes, uint64_t least);
 

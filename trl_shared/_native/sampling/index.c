@@ -4,11 +4,9 @@
 #include <stdlib.h>
 
 #define CHUNK_ROWS 256
-#define ROVER_CELLS 256 /* compared with the truth at each draw */
-#define LOG_AHEAD 16    /* entries whose cells are prefetched */
-#define LOG_PATIENCE                                                                               \
-    4096 /* looks at an entry that is being written; about a microsecond's worth                   \
-          */
+#define RESCAN_CELLS 256   /* compared with the shared priorities at each draw */
+#define LOG_AHEAD 16       /* entries whose cells are prefetched */
+#define MAX_LOG_POLLS 4096 /* polls of an entry being written; about 1 microsecond */
 #define NO_PRIORITY UINT32_MAX
 
 static size_t chunk_rows(const Table *table) {
@@ -20,26 +18,26 @@ static bool make_scratch(Index *index, const Table *table, int64_t column) {
     return (index->scratch[column] = calloc(chunk_rows(table), table->columns[column].width));
 }
 
-static bool init_episodes(Index *index, const Table *table, const EpisodeColumns *marks) {
+static bool init_episodes(Index *index, const Table *table, const EpisodeColumns *fields) {
     index->episodic = true;
-    index->marks = *marks;
+    index->fields = *fields;
     if (!(index->scratch = calloc(table->count, sizeof(char *)))) return false;
     index->columns = table->count;
-    bool ready = make_scratch(index, table, (int64_t)table->count - 1) &&
-                 make_scratch(index, table, marks->id) && make_scratch(index, table, marks->step) &&
-                 make_scratch(index, table, marks->next_step) &&
-                 make_scratch(index, table, marks->start);
-    for (size_t e = 0; ready && e < marks->end_count; e++)
-        ready = make_scratch(index, table, marks->ends[e]);
+    bool ready =
+        make_scratch(index, table, (int64_t)table->count - 1) &&
+        make_scratch(index, table, fields->id) && make_scratch(index, table, fields->step) &&
+        make_scratch(index, table, fields->next_step) && make_scratch(index, table, fields->start);
+    for (size_t e = 0; ready && e < fields->end_count; e++)
+        ready = make_scratch(index, table, fields->ends[e]);
     return ready && episodes_init(&index->episodes, cells_of(table));
 }
 
-Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *marks) {
+Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *fields) {
     Index *index = calloc(1, sizeof *index);
     if (!index) return NULL;
     index->prioritized = prioritized;
     if ((!prioritized || tree_init(&index->tree, cells_of(table))) &&
-        (!marks || init_episodes(index, table, marks)))
+        (!fields || init_episodes(index, table, fields)))
         return index;
     index_free(index);
     return NULL;
@@ -62,30 +60,31 @@ double mass_of(const Table *table, const Index *index) {
 
 /* Weights */
 
-static double weight_of(const SamplerParams *rule, Priority priority) {
-    return pow((double)as_float(priority) + rule->eps, rule->alpha);
+static double weight_of(const SamplerParams *params, Priority priority) {
+    return pow((double)as_float(priority) + params->eps, params->alpha);
 }
 
-double lightest_of(const Index *index) {
+double min_weight_of(const Index *index) {
     bool has_weights = index->prioritized && tree_least(&index->tree) != INT32_MAX;
-    return has_weights ? weight_of(&index->rule, tree_least(&index->tree)) : INFINITY;
+    return has_weights ? weight_of(&index->params, tree_least(&index->tree)) : INFINITY;
 }
 
 static bool starts_a_slice(const Index *index, uint64_t cell) {
     if (!index->episodic) return true;
     uint64_t position = position_of(&index->episodes, cell);
     uint64_t rest = index->episodes.owners[cell]->count - position;
-    return rest + index->rule.right >= index->rule.length || (!index->rule.strict && !position);
+    return rest + index->params.right >= index->params.length ||
+           (!index->params.strict && !position);
 }
 
 static void weigh(Index *index, uint64_t cell, Priority priority) {
-    if (priority != index->weighed) index->weight = weight_of(&index->rule, priority);
+    if (priority != index->weighed) index->weight = weight_of(&index->params, priority);
     index->weighed = priority;
     double mass = starts_a_slice(index, cell) ? index->weight : 0;
     tree_set(&index->tree, cell, priority, mass, index->weight > 0);
 }
 
-/* For when a cell's place in its episode has changed. */
+/* Call this when a cell's position in its episode has changed. */
 static void weigh_again(Index *index, uint64_t cell) {
     if (index->prioritized) weigh(index, cell, tree_priority(&index->tree, cell));
 }
@@ -120,7 +119,7 @@ static void prefetch_logged(const Table *table, const Index *index, uint64_t pos
     __builtin_prefetch(leaf->largest, 1);
 }
 
-/* Where the log fails, every cell is read. */
+/* Applies the logged updates. If an entry is missing or overwritten, rescans every cell. */
 static Outcome follow_log(Ring *ring, const View *view, Index *index, uint64_t logged) {
     const Table *table = view->table;
     uint64_t lap = index->floor / table->capacity;
@@ -129,7 +128,7 @@ static Outcome follow_log(Ring *ring, const View *view, Index *index, uint64_t l
     for (uint64_t position = index->logged; followed && position != logged; position++) {
         prefetch_logged(table, index, position + LOG_AHEAD);
         int64_t entry = -1;
-        for (unsigned look = 0; entry < 0 && look < LOG_PATIENCE; look++)
+        for (unsigned look = 0; entry < 0 && look < MAX_LOG_POLLS; look++)
             entry = logged_cell(table, position);
         if (!(followed = entry >= 0)) break;
 
@@ -141,15 +140,15 @@ static Outcome follow_log(Ring *ring, const View *view, Index *index, uint64_t l
     return followed ? DONE : refresh_rows(ring, view, index, index->floor, index->cursor, false);
 }
 
-/* G3: finds, in time, what a learner updated but was killed before it could log. */
+/* G3: eventually finds the updates of a learner that was killed before it could log them. */
 static Outcome rescan_some(Ring *ring, const View *view, Index *index) {
     const Table *table = view->table;
-    uint64_t generation = generation_at(table, index->floor, index->rover * table->lanes);
-    uint64_t first = generation * table->capacity + index->rover;
+    uint64_t generation = generation_at(table, index->floor, index->rescan_slot * table->lanes);
+    uint64_t first = generation * table->capacity + index->rescan_slot;
     if (first >= index->cursor) first = index->floor;
-    uint64_t rows = ROVER_CELLS / table->lanes + 1;
+    uint64_t rows = RESCAN_CELLS / table->lanes + 1;
     uint64_t end = index->cursor - first < rows ? index->cursor : first + rows;
-    index->rover = end % table->capacity;
+    index->rescan_slot = end % table->capacity;
     return refresh_rows(ring, view, index, first, end, false);
 }
 
@@ -163,49 +162,49 @@ static void forget_below(const Table *table, Index *index, uint64_t ticket) {
          left--) {
         if (index->prioritized) tree_clear(&index->tree, cell);
         Episode *rest = index->episodic ? episodes_drop(&index->episodes, cell) : NULL;
-        if (rest && !index->rule.strict) weigh_again(index, cell_at(rest, 0));
+        if (rest && !index->params.strict) weigh_again(index, cell_at(rest, 0));
         if (++cell == cells_of(table)) cell = 0;
     }
     if (index->floor < ticket) index->floor = ticket;
     if (index->cursor < ticket) index->cursor = ticket;
 }
 
-static uint64_t mark_at(const Table *table, char *const *columns, int64_t column,
-                        uint64_t position) {
+static uint64_t field_at(const Table *table, char *const *columns, int64_t column,
+                         uint64_t position) {
     if (column == NO_COLUMN) return 0;
     size_t width = table->columns[column].width / table->lanes;
-    const char *mark = columns[column] + position * width;
+    const char *field = columns[column] + position * width;
     uint64_t value = 0;
     switch (width) { /* a constant width turns memcpy into one move */
-    case 1: memcpy(&value, mark, 1); break;
-    case 8: memcpy(&value, mark, 8); break;
-    default: memcpy(&value, mark, width);
+    case 1: memcpy(&value, field, 1); break;
+    case 8: memcpy(&value, field, 8); break;
+    default: memcpy(&value, field, width);
     }
     return value;
 }
 
-Step step_at(const Table *table, const EpisodeColumns *marks, char *const *columns,
+Step step_at(const Table *table, const EpisodeColumns *fields, char *const *columns,
              uint64_t position) {
-    Step step = {.id = mark_at(table, columns, marks->id, position),
-                 .step = mark_at(table, columns, marks->step, position)};
-    step.next_step = marks->next_step == NO_COLUMN
-                         ? step.step + (marks->step != NO_COLUMN)
-                         : mark_at(table, columns, marks->next_step, position);
-    step.starts = mark_at(table, columns, marks->start, position) != 0;
-    for (size_t e = 0; e < marks->end_count; e++)
-        step.ends |= mark_at(table, columns, marks->ends[e], position) != 0;
+    Step step = {.id = field_at(table, columns, fields->id, position),
+                 .step = field_at(table, columns, fields->step, position)};
+    step.next_step = fields->next_step == NO_COLUMN
+                         ? step.step + (fields->step != NO_COLUMN)
+                         : field_at(table, columns, fields->next_step, position);
+    step.starts = field_at(table, columns, fields->start, position) != 0;
+    for (size_t e = 0; e < fields->end_count; e++)
+        step.ends |= field_at(table, columns, fields->ends[e], position) != 0;
     return step;
 }
 
-/* Adds the row at the index's cursor, whose marks are row `row` of the scratch columns. */
-static Outcome learn_row(Ring *ring, const View *view, Index *index, uint64_t row, uint64_t slot,
-                         uint64_t generation) {
+/* Adds the row at the index's cursor, whose episode fields are row `row` of the scratch columns. */
+static Outcome add_row(Ring *ring, const View *view, Index *index, uint64_t row, uint64_t slot,
+                       uint64_t generation) {
     const Table *table = view->table;
     uint64_t stream = ((const uint64_t *)index->scratch[table->count - 1])[row];
-    uint64_t shortest = index->rule.length - index->rule.right;
+    uint64_t shortest = index->params.length - index->params.right;
     for (uint64_t lane = 0; lane < table->lanes; lane++) {
         uint64_t cell = slot * table->lanes + lane;
-        Step step = step_at(table, &index->marks, index->scratch, row * table->lanes + lane);
+        Step step = step_at(table, &index->fields, index->scratch, row * table->lanes + lane);
         Key key = {.stream = stream, .lane = lane, .id = step.id};
         if (!episodes_add(&index->episodes, cell, key, &step)) return FAILED;
         if (!index->prioritized) continue;
@@ -220,9 +219,9 @@ static Outcome learn_row(Ring *ring, const View *view, Index *index, uint64_t ro
     return DONE;
 }
 
-/* A row that writers replaced first is skipped. All before it have gone too, so this makes no gap
- * in an episode. */
-static Outcome learn_episodes(Ring *ring, const View *view, Index *index) {
+/* Skips a row that writers have already overwritten. All earlier rows are overwritten too, so this
+ * leaves no gap in an episode. */
+static Outcome add_episode_rows(Ring *ring, const View *view, Index *index) {
     const Table *table = view->table;
     int64_t slots[CHUNK_ROWS], generations[CHUNK_ROWS];
     while (index->cursor < view->state.cursor) {
@@ -238,7 +237,7 @@ static Outcome learn_episodes(Ring *ring, const View *view, Index *index) {
         if (outcome == DEAD_SLOT || (outcome == DONE && !done)) return CONTENDED;
         for (uint64_t row = 0; outcome == DONE && row < done; row++)
             if ((uint64_t)generations[row] == lap)
-                outcome = learn_row(ring, view, index, row, slot + row, lap);
+                outcome = add_row(ring, view, index, row, slot + row, lap);
             else
                 forget_below(table, index, index->cursor + 1);
         if (outcome != DONE) return outcome;
@@ -246,14 +245,14 @@ static Outcome learn_episodes(Ring *ring, const View *view, Index *index) {
     return DONE;
 }
 
-static Outcome learn_rows(Ring *ring, const View *view, Index *index) {
-    if (index->episodic) return learn_episodes(ring, view, index);
+static Outcome add_new_rows(Ring *ring, const View *view, Index *index) {
+    if (index->episodic) return add_episode_rows(ring, view, index);
     uint64_t first = index->cursor;
     index->cursor = view->state.cursor;
     return index->prioritized ? refresh_rows(ring, view, index, first, index->cursor, true) : DONE;
 }
 
-static bool marks_were_edited(const View *view, const Index *index) {
+static bool episodes_were_edited(const View *view, const Index *index) {
     for (size_t c = 0; view->state.edits != index->edits && c < index->columns; c++)
         if (index->scratch[c] && atomic_load(&view->table->edited[c]) > index->operation)
             return true;
@@ -261,18 +260,18 @@ static bool marks_were_edited(const View *view, const Index *index) {
 }
 
 /* Returns whether the cells' masses change. */
-static bool take_rule(Index *index, const SamplerParams *rule) {
-    SamplerParams old = index->rule;
-    index->rule = *rule;
+static bool set_params(Index *index, const SamplerParams *params) {
+    SamplerParams old = index->params;
+    index->params = *params;
     index->weighed = NO_PRIORITY;
-    if (index->episodic) episodes_require(&index->episodes, rule->strict ? rule->length : 1);
-    return old.alpha != rule->alpha || old.eps != rule->eps || old.length != rule->length ||
-           old.right != rule->right || old.strict != rule->strict;
+    if (index->episodic) episodes_require(&index->episodes, params->strict ? params->length : 1);
+    return old.alpha != params->alpha || old.eps != params->eps || old.length != params->length ||
+           old.right != params->right || old.strict != params->strict;
 }
 
-/* The count of the log is read before the view, so each update it counts is of a row that the
- * view has, or of one that has gone. */
-Outcome catch_up(Ring *ring, Index *index, const SamplerParams *rule) {
+/* The log's count is read before the view, so each counted update is for a row that is in the view
+ * or already overwritten. */
+Outcome catch_up(Ring *ring, Index *index, const SamplerParams *params) {
     Priorities *priorities = atomic_load(&ring->table)->priorities;
     uint64_t largest = atomic_load(&priorities->largest), logged = atomic_load(&priorities->logged);
     View view;
@@ -281,8 +280,8 @@ Outcome catch_up(Ring *ring, Index *index, const SamplerParams *rule) {
     STEP("viewed");
     if (view.state.floor < index->floor || view.state.cursor < index->cursor) return DAMAGED;
 
-    bool reweighs = take_rule(index, rule);
-    if (marks_were_edited(&view, index)) {
+    bool reweighs = set_params(index, params);
+    if (episodes_were_edited(&view, index)) {
         forget_below(view.table, index, index->cursor);
         index->floor = index->cursor = view.state.floor;
     }
@@ -296,18 +295,18 @@ Outcome catch_up(Ring *ring, Index *index, const SamplerParams *rule) {
         if (outcome == DONE) outcome = rescan_some(ring, &view, index);
         index->logged = logged;
     }
-    if (outcome == DONE) outcome = learn_rows(ring, &view, index);
+    if (outcome == DONE) outcome = add_new_rows(ring, &view, index);
     if (outcome != DONE) return outcome;
 
-    /* A row that has gone meanwhile may have shown the default for its priority. */
+    /* A row overwritten meanwhile may have been read with the default priority, so drop it. */
     State now;
     read_state(ring->control, &now);
     forget_below(view.table, index, now.floor);
     tree_settle(&index->tree);
 
-    if (rule->lowers_maximum && index->prioritized && index->cursor > index->floor)
+    if (params->lowers_maximum && index->prioritized && index->cursor > index->floor)
         atomic_compare_exchange_strong(&priorities->largest, &largest,
                                        tagged(view.state.restarts, tree_largest(&index->tree)));
-    /* With rows lost on the way, having nothing to draw says nothing about the ring. */
+    /* If rows were overwritten during the catch-up, an empty index does not mean an empty ring. */
     return index->floor > view.state.floor && !(mass_of(view.table, index) > 0) ? CONTENDED : DONE;
 }

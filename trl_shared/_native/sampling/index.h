@@ -1,6 +1,6 @@
 /* What one sampler derives from a ring: a sum tree of its priorities, its episodes, both or
- * neither. It is private, and catches up before each draw. So writers need not know how anyone
- * samples, and a sampler's death costs the others nothing (G3). */
+ * neither. The index is private, and catches up before each draw. So writers need not know how
+ * anyone samples, and a killed sampler does not affect other processes (G3). */
 #ifndef TRL_INDEX_H
 #define TRL_INDEX_H
 
@@ -14,7 +14,7 @@
 /* The columns that tell episodes apart. Each holds at most 8 bytes per transition. */
 typedef struct {
     int64_t id;
-    int64_t step, next_step; /* a step's number, and its successor's if that is not one more */
+    int64_t step, next_step; /* a step's number, and the next step's if stored separately */
     int64_t start;           /* a flag that an episode begins */
     size_t end_count;
     int64_t ends[MAX_ENDS];
@@ -23,33 +23,33 @@ typedef struct {
 /* The settings that a sampler may change between two draws. */
 typedef struct {
     uint64_t length;      /* of a slice; 1 for an index with no episodes */
-    uint64_t left, right; /* how far it may hang over each end of its episode; below `length` */
+    uint64_t left, right; /* the overhang allowed at each end of an episode; below `length` */
     int strict;           /* an episode shorter than `length` gives no slice */
     double alpha, eps;
-    int lowers_maximum; /* the running maximum follows the live rows down too */
+    int lowers_maximum; /* the running maximum also falls to that of the live rows */
 } SamplerParams;
 
 typedef struct {
     bool prioritized, episodic;
-    EpisodeColumns marks;
-    SamplerParams rule;
-    uint64_t floor, cursor;    /* the tickets that it holds */
-    uint64_t operation, edits; /* of the state that it caught up with */
-    uint64_t logged;           /* the entries of the log that it has followed */
-    uint64_t rover;            /* the next slot to compare with the truth */
-    Priority weighed;          /* the last priority whose weight was worked out, and... */
-    double weight;             /* ...that weight, as most new rows have the same */
+    EpisodeColumns fields;
+    SamplerParams params;
+    uint64_t floor, cursor;    /* the range of indexed tickets */
+    uint64_t operation, edits; /* from the ring's state at the last catch-up */
+    uint64_t logged;           /* how many log entries have been applied */
+    uint64_t rescan_slot;      /* the next slot to rescan */
+    Priority weighed;          /* the last priority whose weight was computed, and... */
+    double weight;             /* ...its cached weight, as most new rows share it */
     Tree tree;
     Episodes episodes;
-    char **scratch; /* per column, room to read marks to */
+    char **scratch; /* per column, a buffer for reading episode fields */
     size_t columns;
 } Index;
 
-/* A draw of `count` slices, each padded to the rule's length with its last step. */
+/* A draw of `count` slices, each padded to `params.length` with its last step. */
 typedef struct {
     uint64_t count, seed;
     double beta;
-    double min_weight;            /* the least weight in other shards */
+    double min_weight;            /* the minimum weight in other shards */
     int64_t *cells, *generations; /* per step */
     char *const *targets;
     void *weights; /* per step, if prioritized: floats, or with `doubles` doubles */
@@ -59,17 +59,17 @@ typedef struct {
 } Draw;
 
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */
-Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *marks);
+Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *fields);
 void index_free(Index *index);
-Outcome catch_up(Ring *ring, Index *index, const SamplerParams *rule);
+Outcome catch_up(Ring *ring, Index *index, const SamplerParams *params);
 double mass_of(const Table *table, const Index *index); /* 0 if there is nothing to draw */
-double lightest_of(const Index *index);
+double min_weight_of(const Index *index);
 
 /* sample.c */
-Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *rule, Draw *draw);
+Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *params, Draw *draw);
 
-/* The marks of the transition at `position` of some copied columns. */
-Step step_at(const Table *table, const EpisodeColumns *marks, char *const *columns,
+/* Returns the episode fields of the transition at `position` in the copied `columns`. */
+Step step_at(const Table *table, const EpisodeColumns *fields, char *const *columns,
              uint64_t position);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <float.h>
 
-#define CELL_BITS 42 /* an entry of the log is a cell, below the count of the log's laps */
+#define CELL_BITS 42 /* a log entry has a cell in these low bits, and the log's lap count above */
 
 int64_t first_bad_priority(const float *priorities, uint64_t count) {
     for (uint64_t i = 0; i < count; i++)
@@ -10,7 +10,7 @@ int64_t first_bad_priority(const float *priorities, uint64_t count) {
     return -1;
 }
 
-/* G9: whatever a file holds, this is a finite number. */
+/* G9: the result is finite even if the file is corrupt. */
 static Priority finite_part(uint64_t word) {
     return (Priority)word <= as_priority(FLT_MAX) ? (Priority)word : DEFAULT_PRIORITY;
 }
@@ -23,7 +23,7 @@ Priority running_maximum(const Table *table, uint64_t restarts) {
     return untagged(atomic_load(&table->priorities->largest), restarts);
 }
 
-/* The tag is the high half, so a word from before a restart raises nothing. */
+/* The tag is the high half, so a word from before a restart cannot raise the maximum. */
 void raise_maximum(const Table *table, uint64_t word) {
     uint64_t restarts = (word >> 32) - 1;
     if ((Priority)word > running_maximum(table, restarts))
@@ -41,7 +41,7 @@ void stage_priorities(const Table *table, const Request *request, char *journal,
     change->priority = largest;
 }
 
-/* While no priority has passed the default, an append stores none. */
+/* While no priority has exceeded the default, an append stores no priorities. */
 void plan_priority(const Table *table, uint64_t restarts, Change *change) {
     Priority priority =
         change->priorities ? (Priority)change->priority : running_maximum(table, restarts);
@@ -49,7 +49,7 @@ void plan_priority(const Table *table, uint64_t restarts, Change *change) {
     change->priority = is_default ? 0 : tagged(restarts, priority);
 }
 
-static bool holds_its_priorities(const Table *table, const Change *change) {
+static bool priorities_in_bounds(const Table *table, const Change *change) {
     return change->priorities % sizeof(Priority) == 0 && change->priorities <= change->bytes &&
            (!change->priorities ||
             change->rows * table->lanes <= (change->bytes - change->priorities) / sizeof(Priority));
@@ -61,9 +61,9 @@ static Priority staged_priority(const Change *change, const char *journal, uint6
     return finite_part(atomic_load_explicit(&staged[position], memory_order_relaxed));
 }
 
-/* A learner may have read a row from the journal and updated it already; that update stands. */
+/* A learner may have read a row from the journal and updated its priority; that update is kept. */
 Outcome give_priorities(const Table *table, const Change *change, const char *journal) {
-    if (!holds_its_priorities(table, change)) return DAMAGED;
+    if (!priorities_in_bounds(table, change)) return DAMAGED;
     uint64_t cell = change->first % table->capacity * table->lanes;
     uint64_t generation = change->first / table->capacity;
     for (uint64_t position = 0; position < change->rows * table->lanes; position++) {
@@ -78,7 +78,7 @@ Outcome give_priorities(const Table *table, const Change *change, const char *jo
     return DONE;
 }
 
-/* G4: until its append has finished, a row's first priority is in the journal. */
+/* G4: until its append has finished, a row's initial priority is in the journal. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority) {
     const Table *table = view->table;
@@ -87,7 +87,7 @@ Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t genera
         const Change *change = &view->pending[p].change;
         uint64_t position = generation * cells_of(table) + cell - change->first * table->lanes;
         if (!change->priority || position >= change->rows * table->lanes) continue;
-        if (!holds_its_priorities(table, change)) return DAMAGED;
+        if (!priorities_in_bounds(table, change)) return DAMAGED;
 
         char *journal;
         Outcome outcome =
@@ -131,8 +131,8 @@ static uint64_t lap_bits(const Table *table, uint64_t position) {
     return ((position >> __builtin_ctzll(table->log_length)) + 1) << CELL_BITS;
 }
 
-/* The cells hold their new priorities before the count grows. So a sampler that finds an entry
- * missing, whatever became of its writer, loses nothing by reading every cell instead. */
+/* The cells get their new priorities before the log's count grows. So a sampler that finds an entry
+ * missing, even because its writer died, loses nothing by rescanning every cell. */
 static void log_cells(const Table *table, const Update *update) {
     uint64_t position = atomic_fetch_add(&table->priorities->logged, update->count);
     STEP("logging");
@@ -148,8 +148,8 @@ int64_t logged_cell(const Table *table, uint64_t position) {
     return cell < cells_of(table) ? (int64_t)cell : -1;
 }
 
-/* The word is read before the state. If the row is live then, the word is no later row's, and
- * the swap fails if a later row gets it meanwhile. */
+/* The priority word is read before the state. If the row is live in that state, the word cannot
+ * belong to a later row, and the compare-and-swap fails if a later row takes the cell meanwhile. */
 static bool update_cell(const Control *control, View *view, uint64_t cell, uint64_t generation,
                         Priority priority) {
     Word *word = &view->table->priorities->cells[cell];

@@ -1,5 +1,5 @@
-/* The priorities that all processes share: one atomic word per cell is the truth, and a log says
- * which cells were updated. Nothing here takes a lock, so a death leaves nothing to repair (G3). */
+/* The priorities that all processes share: one atomic word per cell is authoritative, and a log
+ * lists updated cells. Nothing takes a lock, so a killed process leaves nothing to repair (G3). */
 #ifndef TRL_PRIORITY_H
 #define TRL_PRIORITY_H
 
@@ -10,7 +10,7 @@
 typedef struct {
     uint64_t count;
     const int64_t *cells;
-    const int64_t *generations; /* NULL for the rows that are there now */
+    const int64_t *generations; /* NULL to update whichever rows are in the cells */
     const float *priorities;
 } Update;
 
@@ -26,7 +26,7 @@ static inline Priority as_priority(float value) {
     return priority & INT32_MAX; /* -0 is 0 */
 }
 
-/* The position of the first that is negative, infinite or NaN, or -1. */
+/* Returns the position of the first priority that is negative, infinite or NaN, or -1. */
 int64_t first_bad_priority(const float *priorities, uint64_t count);
 
 Priority running_maximum(const Table *table, uint64_t restarts);
@@ -38,13 +38,13 @@ void stage_priorities(const Table *table, const Request *request, char *journal,
 void plan_priority(const Table *table, uint64_t restarts, Change *change);
 Outcome give_priorities(const Table *table, const Change *change, const char *journal);
 
-/* The priority in a cell whose row, of that generation, `view` has. */
+/* Reads the priority of `cell`, whose row of that generation must be live in `view`. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority);
 Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float *priorities);
 Outcome update_priorities(Ring *ring, const Update *update);
 
-/* The cell of an entry of the log, or -1 if it is not written yet or not there any more. */
+/* Returns a log entry's cell, or -1 if the entry is not written yet or has been overwritten. */
 int64_t logged_cell(const Table *table, uint64_t position);
 
 #endif

@@ -12,7 +12,7 @@ static inline uint64_t scramble(uint64_t bits) {
 
 static inline uint64_t random_bits(uint64_t *seed) { return scramble(*seed += 0x9e3779b97f4a7c15); }
 
-/* From 0 up to 1. */
+/* Uniform in [0, 1). */
 static inline double random_point(uint64_t *seed) {
     return (double)(int64_t)(random_bits(seed) >> 11) * 0x1p-53;
 }

@@ -1,5 +1,6 @@
-/* Draws rows or slices from an index, and reads them. One that writers touched in between is
- * drawn anew, so a weight is always that of the row returned, and a slice is whole (G2). */
+/* Draws rows or slices from an index, and reads them. Any that a writer changed in between is
+ * redrawn, so a weight always belongs to the row returned, and a slice is consecutive steps
+ * (G2). */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,26 +9,26 @@
 #include "sampling/random.h"
 
 #define CHUNK 256
-#define ROUNDS 64 /* with no progress; then the caller looks at its clock and its signals */
+#define ROUNDS 64 /* retries with no progress; then the caller checks its timeout and signals */
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 static void lay_out(const Index *index, Draw *draw, uint64_t slice, const Episode *episode,
                     uint64_t start, uint64_t length) {
-    int64_t *cells = draw->cells + slice * index->rule.length;
-    for (uint64_t step = 0; step < index->rule.length; step++)
+    int64_t *cells = draw->cells + slice * index->params.length;
+    for (uint64_t step = 0; step < index->params.length; step++)
         cells[step] = (int64_t)cell_at(episode, start + least(step, length - 1));
     if (draw->lengths) draw->lengths[slice] = (int64_t)length;
 }
 
-/* An episode, then a place in it, each uniformly. */
-static void choose_evenly(const Index *index, Draw *draw, uint64_t slice) {
+/* Chooses an episode uniformly, then a position in it uniformly. */
+static void choose_uniformly(const Index *index, Draw *draw, uint64_t slice) {
     const Episodes *episodes = &index->episodes;
     const Episode *episode = episodes->all[random_below(&draw->seed, episodes->long_count)];
-    uint64_t length = least(index->rule.length, episode->count);
-    uint64_t left = least(index->rule.left, length - 1);
-    uint64_t right = least(index->rule.right, length - 1);
-    /* This counts from `left` steps before the episode. */
+    uint64_t length = least(index->params.length, episode->count);
+    uint64_t left = least(index->params.left, length - 1);
+    uint64_t right = least(index->params.right, length - 1);
+    /* `place` counts from `left` steps before the episode. */
     uint64_t place = random_below(&draw->seed, left + episode->count - length + 1 + right);
     uint64_t start = place - least(place, left);
     lay_out(index, draw, slice, episode, start,
@@ -46,14 +47,14 @@ static void set_weight(Draw *draw, uint64_t first, uint64_t steps, double ratio)
 
 static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *slices,
                                size_t count) {
-    double points[CHUNK], min_weight = fmin(draw->min_weight, lightest_of(index));
+    double points[CHUNK], min_weight = fmin(draw->min_weight, min_weight_of(index));
     uint64_t cells[CHUNK];
     for (size_t i = 0; i < count; i++)
         points[i] = random_point(&draw->seed);
     tree_find(&index->tree, points, cells, count);
 
     for (size_t i = 0; i < count; i++) {
-        set_weight(draw, slices[i] * index->rule.length, index->rule.length,
+        set_weight(draw, slices[i] * index->params.length, index->params.length,
                    min_weight / tree_mass(&index->tree, cells[i]));
         if (!index->episodic) {
             draw->cells[slices[i]] = (int64_t)cells[i];
@@ -62,7 +63,7 @@ static void choose_by_priority(const Index *index, Draw *draw, const uint64_t *s
         const Episode *episode = index->episodes.owners[cells[i]];
         uint64_t start = position_of(&index->episodes, cells[i]);
         lay_out(index, draw, slices[i], episode, start,
-                least(index->rule.length, episode->count - start));
+                least(index->params.length, episode->count - start));
     }
 }
 
@@ -78,7 +79,7 @@ static void choose(const Table *table, const Index *index, Draw *draw, const uin
         if (index->prioritized)
             choose_by_priority(index, draw, slices + i, least(CHUNK, count - i));
         else if (index->episodic)
-            choose_evenly(index, draw, slices[i]);
+            choose_uniformly(index, draw, slices[i]);
         else
             draw->cells[slices[i]] = any_cell(table, index, draw);
 }
@@ -104,14 +105,14 @@ static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uin
     return DONE;
 }
 
-/* For after an edit, which changes rows but not their generations. */
+/* Needed after an edit, which changes rows but not their generations. */
 static bool is_one_episode(const Table *table, const Index *index, const Draw *draw,
                            uint64_t slice) {
-    uint64_t first = slice * index->rule.length;
-    Step before = step_at(table, &index->marks, draw->targets, first);
-    uint64_t length = draw->lengths ? (uint64_t)draw->lengths[slice] : index->rule.length;
+    uint64_t first = slice * index->params.length;
+    Step before = step_at(table, &index->fields, draw->targets, first);
+    uint64_t length = draw->lengths ? (uint64_t)draw->lengths[slice] : index->params.length;
     for (uint64_t i = 1; i < length; i++) {
-        Step step = step_at(table, &index->marks, draw->targets, first + i);
+        Step step = step_at(table, &index->fields, draw->targets, first + i);
         if (before.ends || step.starts || step.id != before.id || step.step != before.next_step)
             return false;
         before = step;
@@ -119,13 +120,13 @@ static bool is_one_episode(const Table *table, const Index *index, const Draw *d
     return true;
 }
 
-/* Moves the slices that must be drawn anew to the front, and returns how many they are. */
-static uint64_t keep_spoiled(const Ring *ring, const Table *table, const Index *index,
-                             const Draw *draw, uint64_t *slices, uint64_t count) {
+/* Moves the slices that must be redrawn to the front, and returns their count. */
+static uint64_t select_slices_to_redraw(const Ring *ring, const Table *table, const Index *index,
+                                        const Draw *draw, uint64_t *slices, uint64_t count) {
     State now;
     read_state(ring->control, &now);
     bool edited = index->episodic && now.edits != index->edits;
-    uint64_t lap = index->floor / table->capacity, length = index->rule.length;
+    uint64_t lap = index->floor / table->capacity, length = index->params.length;
     uint64_t oldest = index->floor % table->capacity * table->lanes;
 
     uint64_t kept = 0;
@@ -139,21 +140,21 @@ static uint64_t keep_spoiled(const Ring *ring, const Table *table, const Index *
     return kept;
 }
 
-static Outcome attempt(Ring *ring, Index *index, const SamplerParams *rule, Draw *draw,
+static Outcome attempt(Ring *ring, Index *index, const SamplerParams *params, Draw *draw,
                        uint64_t *slices, uint64_t *count) {
     const Table *table = atomic_load(&ring->table);
-    Outcome outcome = catch_up(ring, index, rule);
+    Outcome outcome = catch_up(ring, index, params);
     if (outcome != DONE) return outcome;
     if (!(mass_of(table, index) > 0)) return NOTHING;
     choose(table, index, draw, slices, *count);
     STEP("drawn");
-    outcome = read_slices(ring, table, draw, rule->length, slices, *count);
+    outcome = read_slices(ring, table, draw, params->length, slices, *count);
     if (outcome != DONE) return outcome;
-    *count = keep_spoiled(ring, table, index, draw, slices, *count);
+    *count = select_slices_to_redraw(ring, table, index, draw, slices, *count);
     return *count ? CONTENDED : DONE;
 }
 
-Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *rule, Draw *draw) {
+Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *params, Draw *draw) {
     uint64_t count = draw->count, *slices = malloc((count + 1) * sizeof *slices);
     if (!slices) return FAILED;
     for (uint64_t i = 0; i < count; i++)
@@ -162,7 +163,7 @@ Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *rule, Draw *d
     Outcome outcome = CONTENDED;
     for (unsigned idle = 0; outcome == CONTENDED && idle < ROUNDS; idle++) {
         uint64_t before = count;
-        outcome = attempt(ring, index, rule, draw, slices, &count);
+        outcome = attempt(ring, index, params, draw, slices, &count);
         if (count < before) idle = 0;
     }
     free(slices);

@@ -55,11 +55,11 @@ static void sum_up(Tree *tree, size_t level, uint64_t number) {
               largest_of(node->largest));
 }
 
-/* A level at a time, so that the waits for memory overlap. */
+/* Updates one level at a time, so that the cache misses overlap. */
 void tree_settle(Tree *tree) {
     size_t count = tree->changed_count;
     for (size_t level = 0; count && level + 1 < tree->levels; level++) {
-        if (tree->sizes[level] < count) { /* most of them come twice */
+        if (tree->sizes[level] < count) { /* many are duplicates, so update the whole level */
             count = tree->sizes[level];
             for (size_t i = 0; i < count; i++)
                 tree->changed[i] = i;
@@ -76,7 +76,7 @@ void tree_settle(Tree *tree) {
     tree->changed_count = 0;
 }
 
-/* With no branch that depends on the point: it would be mispredicted at every level. */
+/* Avoids branching on the point, which would be mispredicted at every level. */
 static inline unsigned pick_child(const double *mass, double *point) {
     double below[FANOUT + 1];
     unsigned child = 0;

@@ -1,6 +1,6 @@
-/* A sum tree in one process's memory. It draws a cell in proportion to its mass, and knows the
- * least and the largest priority. A node is always summed anew from its children, so no error
- * builds up, and a cell with no mass is never drawn. */
+/* A sum tree private to one process. It draws a cell in proportion to its mass, and tracks the
+ * minimum and maximum priority. A node is always recomputed from its children, so rounding errors
+ * do not accumulate, and a cell with no mass is never drawn. */
 #ifndef TRL_SUM_TREE_H
 #define TRL_SUM_TREE_H
 
@@ -10,7 +10,7 @@
 #define MAX_LEVELS 16
 #define MAX_CHANGED 512
 
-/* What is known of each of eight children. All zeros is right for children that hold nothing. */
+/* The aggregates of eight children. All zeros represents empty children. */
 typedef struct {
     double mass[FANOUT];
     int32_t least[FANOUT];   /* INT32_MAX - priority */
@@ -28,13 +28,13 @@ typedef struct {
 bool tree_init(Tree *tree, uint64_t cells);
 void tree_free(Tree *tree);
 
-/* `counts` says whether the priority can be the least. */
+/* `counts` says whether the priority counts towards the minimum. */
 void tree_set(Tree *tree, uint64_t cell, Priority priority, double mass, bool counts);
 void tree_clear(Tree *tree, uint64_t cell);
-/* Must come between those two and any of the following. */
+/* Call this after tree_set or tree_clear, and before any of the functions below. */
 void tree_settle(Tree *tree);
 
-/* Turns numbers from 0 up to 1 into cells. */
+/* Maps points in [0, 1) to cells. */
 void tree_find(const Tree *tree, double *points, uint64_t *cells, size_t count);
 
 static inline const Node *tree_leaf(const Tree *tree, uint64_t cell) {

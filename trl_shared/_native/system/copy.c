@@ -8,14 +8,14 @@
 
 #include "protocol/layout.h"
 
-#define AHEAD_BYTES 8192 /* about this many bytes of short items are asked for in advance */
-#define SECOND_LEVEL 2   /* that cache can wait for more lines at once than the first */
+#define AHEAD_BYTES 8192 /* the approximate prefetch distance for short items */
+#define SECOND_LEVEL 2   /* L2 allows more outstanding cache misses than L1 */
 #define PIECE_BYTES 16
 #define LONG_BYTES 256
 #define LEAD_BYTES 512
 #define STREAMING_BYTES 4096
 
-/* Unless it is inlined first, GCC finds that this has no effect and drops it. */
+/* Unless this is inlined first, GCC decides that it has no effect and removes the call. */
 __attribute__((always_inline)) static inline void prefetch(const char *item, size_t width) {
     size_t bytes = width < LONG_BYTES ? width : LONG_BYTES;
     for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
@@ -23,7 +23,7 @@ __attribute__((always_inline)) static inline void prefetch(const char *item, siz
     if (bytes > sizeof(uint64_t)) __builtin_prefetch(item + bytes - 1, 0, SECOND_LEVEL);
 }
 
-/* A call of memcpy would take longer than these few moves, of which the last may overlap. */
+/* A call to memcpy would take longer than these few moves, of which the last may overlap. */
 static inline void copy_item(char *to, const char *from, size_t width) {
     if (width < PIECE_BYTES || width >= LONG_BYTES) {
         memcpy(to, from, width);
@@ -34,8 +34,8 @@ static inline void copy_item(char *to, const char *from, size_t width) {
     memcpy(to + width - PIECE_BYTES, from + width - PIECE_BYTES, PIECE_BYTES);
 }
 
-static inline void copy_in_turn(char *to, const char *from, size_t width, const Move *moves,
-                                size_t count) {
+static inline void copy_sequentially(char *to, const char *from, size_t width, const Move *moves,
+                                     size_t count) {
     size_t ahead = 2 + AHEAD_BYTES / (width + 2 * CACHE_LINE);
     for (size_t m = 0; m < count && m < ahead; m++)
         prefetch(from + moves[m].from * width, width);
@@ -45,8 +45,8 @@ static inline void copy_in_turn(char *to, const char *from, size_t width, const 
     }
 }
 
-/* A line of each item in turn: a core reads several streams from memory faster than one.
- * The `next` items are asked for as these end. */
+/* Copies a cache line of each item in turn: a core reads several streams from memory faster than
+ * one. The `next` items are prefetched as the current ones end. */
 static void copy_interleaved(char *to, const char *from, size_t width, const Move *moves,
                              const Move *next) {
     size_t lead = width < LEAD_BYTES ? width : LEAD_BYTES, last = width - CACHE_LINE;
@@ -67,14 +67,14 @@ void copy_scattered(char *to, const char *from, size_t width, const Move *moves,
                          count >= 2 * INTERLEAVED ? moves + INTERLEAVED : moves);
 
     switch (width) { /* a constant width turns memcpy into one move */
-    case 1: copy_in_turn(to, from, 1, moves, count); break;
-    case 4: copy_in_turn(to, from, 4, moves, count); break;
-    case 8: copy_in_turn(to, from, 8, moves, count); break;
-    default: copy_in_turn(to, from, width, moves, count);
+    case 1: copy_sequentially(to, from, 1, moves, count); break;
+    case 4: copy_sequentially(to, from, 4, moves, count); break;
+    case 8: copy_sequentially(to, from, 8, moves, count); break;
+    default: copy_sequentially(to, from, width, moves, count);
     }
 }
 
-/* The processor then need not fetch each line before it overwrites it. */
+/* Streaming stores save the processor from fetching each cache line before overwriting it. */
 void copy_past_cache(char *to, const char *from, size_t bytes) {
 #ifdef __SSE2__
     if (bytes >= STREAMING_BYTES) {

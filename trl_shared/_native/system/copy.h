@@ -1,4 +1,5 @@
-/* Copies that are tuned for a ring too large for the cache. They know nothing of the protocol. */
+/* Copy routines tuned for a ring larger than the CPU cache. They are independent of the
+ * protocol. */
 #ifndef TRL_COPY_H
 #define TRL_COPY_H
 
@@ -7,7 +8,7 @@
 
 #define INTERLEAVED 8 /* long items are copied this many at a time */
 
-/* Both count in items of one width. */
+/* Both positions are in items, not bytes. */
 typedef struct {
     uint64_t to, from;
 } Move;

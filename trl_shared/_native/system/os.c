@@ -25,7 +25,7 @@ static pthread_mutexattr_t robust;
 #define MADV_COLLAPSE 25
 #endif
 
-/* A huge page of the file is mapped as one only at an address that is aligned likewise. */
+/* A file's huge page is mapped as a huge page only at an address with the same alignment. */
 static void *map_aligned(int fd, size_t offset, size_t length) {
     int access = PROT_READ | PROT_WRITE;
     if (length < HUGE_PAGE) return mmap(NULL, length ? length : 1, access, MAP_SHARED, fd, 0);
@@ -44,8 +44,8 @@ static void *map_aligned(int fd, size_t offset, size_t length) {
     return start;
 }
 
-/* Linux makes a huge page on request even where tmpfs would never choose one. It needs a small
- * page to start from, and fills the rest with zeros. */
+/* MADV_COLLAPSE makes a huge page even where tmpfs would never choose one. It needs one small page
+ * to start from, and fills the rest with zeros. */
 void os_prefer_huge_pages(int fd, size_t offset, size_t length) {
     length -= length % HUGE_PAGE;
     char *start = length ? map_aligned(fd, offset, length) : MAP_FAILED;
@@ -116,7 +116,7 @@ int64_t os_locked_length(int fd, uint64_t byte) {
     struct flock range = {.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
     if (fcntl(fd, F_OFD_GETLK, &range) != 0) return -1;
     if (range.l_type == F_UNLCK) return 0;
-    return range.l_len ? range.l_len : 1; /* 0 stands for a lock up to the file's end */
+    return range.l_len ? range.l_len : 1; /* a length of 0 means a lock to the end of the file */
 }
 
 bool os_mutex_reset_and_lock(pthread_mutex_t *mutex) {
@@ -125,12 +125,13 @@ bool os_mutex_reset_and_lock(pthread_mutex_t *mutex) {
 
 void os_mutex_unlock(pthread_mutex_t *mutex) { pthread_mutex_unlock(mutex); }
 
-/* glibc's mutex starts with its futex. musl's starts with its type, which never has that bit. */
+/* glibc's mutex starts with its futex. musl's starts with its type, which never has this bit
+ * set. */
 bool os_mutex_owner_died(pthread_mutex_t *mutex) {
     return atomic_load((_Atomic uint32_t *)mutex) & FUTEX_OWNER_DIED;
 }
 
-/* Returns early on a signal, so that the caller can answer Ctrl-C (G8). */
+/* Returns early on a signal, so that the caller can handle Ctrl-C (G8). */
 void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds) {
     struct timespec timeout = {.tv_sec = (time_t)seconds};
     timeout.tv_nsec = (long)((seconds - (double)timeout.tv_sec) * 1e9);
