@@ -17,7 +17,7 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 
-from tests.processes import DEADLINE, shared_integers, wait_for
+from tests.processes import DEADLINE, is_stopped, shared_integers, wait_for
 from tests.replay.episodes import steps
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer, SharedStorage, attach, load
@@ -127,8 +127,7 @@ def test_others_wait_for_the_one_load(place, saved, processes, monkeypatch, fate
 
     monkeypatch.setattr(opening, "fill_new_ring", fill_and_stop_the_first)
     loader = processes.start(lambda: open_buffer(resume_from=saved))
-    wait_for(lambda: loads[0])
-    loader.pause()
+    wait_for(lambda: is_stopped(loader.pid))
     with pytest.raises(FileNotFoundError):
         attach(**place)
     for options in ({"resume_from": saved}, {}):

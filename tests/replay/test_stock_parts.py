@@ -172,7 +172,10 @@ def test_first_call_on_a_buffer_whose_storage_is_delayed_too():
     storage = SharedStorage(8)
 
     def delayed():
-        return TensorDictReplayBuffer(storage=lambda: storage, batch_size=2, delayed_init=True)
+        hidden = iter([storage]).__next__  # a storage that is seen in a closure is not delayed
+        rb = TensorDictReplayBuffer(storage=hidden, batch_size=2, delayed_init=True)
+        assert not rb.initialized
+        return rb
 
     delayed().add(batch(1))
     assert ids_in(delayed().sample()) == [1, 1]
