@@ -1,6 +1,7 @@
 """The public surface is what api.txt lists. Lines may be added there, or gain keywords that have
 defaults; any other change breaks users' programs. `python -m tests.test_api` prints today's."""
 
+import ast
 import inspect
 import re
 import subprocess
@@ -66,7 +67,17 @@ def test_nothing_else_looks_public(package):
     assert {name for name in names if not inspect.ismodule(vars(package)[name])} <= {
         *package.__all__
     }
-    assert dir(package) == sorted(package.__all__)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_completion_and_type_checkers_see_the_pinned_names(package):
+    """Names that load on first use reach type checkers only through imports that never run."""
+    lines = (ROOT / "tests/api.txt").read_text()
+    pinned = sorted(re.findall(rf"^{re.escape(package.__name__)}\.(\w+)\(", lines, re.M))
+    nodes = ast.walk(ast.parse(inspect.getsource(package)))
+    imported = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
+    assert sorted(name for name in imported if name[0] != "_") == pinned
+    assert dir(package) == pinned
 
 
 def test_reference_has_every_name_and_keyword():

@@ -1,9 +1,9 @@
 """Every public method of the buffer, on every way to reach one."""
 
+import ast
 import copy
 import itertools
 import pickle
-import re
 import threading
 from pathlib import Path
 
@@ -53,10 +53,13 @@ def patch_of(data, value):
     }
 
 
+@pytest.mark.local_only("it is about the tests")
 def test_every_public_name_is_covered_here():
-    tested = set(re.findall(r"\w+", Path(__file__).read_text()))
+    nodes = ast.walk(ast.parse(Path(__file__).read_text()))
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    used = {node.attr for node in attributes if ast.unparse(node.value) in ("rb", "other")}
     public = {name for name in dir(SharedReplayBuffer(1)) if not name.startswith("_")}
-    assert public <= tested  # but for as_remote, which needs Ray and is in test_routes.py
+    assert public - used == {"as_remote"}  # which needs Ray, and is in test_ray.py
 
 
 def test_new_buffer(make):
@@ -134,7 +137,8 @@ def test_iteration(make):
     rb = make(8, batch_size=3)
     rb.extend(batch(range(4)))
     batches = [*itertools.islice(rb, 2), rb.next(), *rb.as_dataset(num_batches=2)]
-    assert [len(ids_in(data)) for data in batches] == [3] * 5
+    batches += rb.batches(num_batches=2)
+    assert [len(ids_in(data)) for data in batches] == [3] * 7
 
 
 @pytest.mark.parametrize("index", INDICES, ids=repr)
