@@ -46,6 +46,7 @@ def numbers_in(data):
 
 
 def heap_files(rb):
+    rb[:0]  # a handle finds the files at its first read or write
     return sum(file.stat().st_size for file in rb._rows.ring.columns.glob("chunk-*"))
 
 
@@ -99,6 +100,7 @@ def test_what_would_not_come_back_the_same_is_refused(bad):
     assert numbers_in(rb[:]) == [1]
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_text_in_a_plain_buffer():
     rb = ReplayBuffer(storage=SharedStorage(8), batch_size=2)
     rb.extend([(b"\xff", {"note": "a"}), (b"", {"note": "b"})])
@@ -215,7 +217,7 @@ def test_queue_waits_for_its_heap_and_loses_nothing(processes):
     assert (taken, rb.stats()["evicted_rows"]) == (list(range(100, 200)), 0)
 
 
-def test_memory_is_freed_as_rows_go_on_this_machine():
+def test_memory_is_freed_as_rows_go():
     rb = SharedReplayBuffer(10, heap_size=1 << 16)
     for number in range(2000):
         rb.extend(rows([number]))
@@ -224,7 +226,8 @@ def test_memory_is_freed_as_rows_go_on_this_machine():
     assert heap_files(rb) <= 2048
 
 
-def test_loaders_on_this_machine():
+@pytest.mark.not_in_rpc_group("loader workers are forked")
+def test_loaders():
     rb = SharedReplayBuffer(8, batch_size=4, compress=["id"])
     rb.extend(rows(range(8)))
     options = {"collate_fn": tensordict_collate, "multiprocessing_context": "fork"}
@@ -233,6 +236,7 @@ def test_loaders_on_this_machine():
 
 
 @pytest.mark.parametrize("size", [40, 10_000], ids=["ring fills", "heap fills"])
+@pytest.mark.not_in_rpc_group("it kills forked writers")
 def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     rb, choice = SharedReplayBuffer(size, heap_size=1 << 14, batch_size=16), random.Random(0)
     prioritized = copy.copy(rb)

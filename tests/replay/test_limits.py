@@ -86,6 +86,7 @@ def test_rate_limit_is_its_formula(ratio, min_size, tolerance, calls):
 
 
 @pytest.mark.parametrize("sampler", [None, SharedPrioritizedSampler])
+@pytest.mark.not_in_rpc_group("it kills forked writers")
 def test_actors_that_outrun_learners_wait_and_the_ratio_holds_through_kills(sampler, processes):
     limit = {"samples_per_insert": 3, "min_size": 50, "tolerance": 30}
     rb = SharedReplayBuffer(100, name="run", sampler=sampler, **limit)
@@ -116,6 +117,7 @@ def test_actors_that_outrun_learners_wait_and_the_ratio_holds_through_kills(samp
         children[number % 5] = processes.start(act if number % 5 < 3 else learn)
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_stock_rate_limited_buffer_counts_all_processes_as_it_counted_one(processes):
     def use(rb, call):
         call(rb.extend, torch.arange(5))
@@ -194,6 +196,7 @@ def test_min_size_alone_is_a_warm_up():
         ({"consume_after_n_samples": 2}, "pass 1"),
     ],
 )
+@pytest.mark.local_only("it is about creating the buffer")
 def test_settings_that_cannot_work_are_refused_and_make_nothing(options, message, shared_dir):
     with pytest.raises((TypeError, ValueError), match=message):
         SharedReplayBuffer(8, name="run", **options)
@@ -213,6 +216,7 @@ def test_write_that_can_never_fit_is_refused_before_it_changes_anything(limit, m
 
 
 @LIMITS
+@pytest.mark.local_only("it opens the storage by name")
 def test_limit_binds_every_way_to_the_buffer(limit):
     rb = SharedReplayBuffer(6, name="run", **limit)
     rb.extend(rows(6))
@@ -227,6 +231,7 @@ def test_limit_binds_every_way_to_the_buffer(limit):
     copy.deepcopy(rb).extend(rows(2), timeout=0)
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_limit_reaches_a_process_that_had_the_storage_first(processes):
     storage = SharedStorage(4)
     early = ReplayBuffer(storage=storage)
@@ -237,6 +242,7 @@ def test_limit_reaches_a_process_that_had_the_storage_first(processes):
     assert (reader.result(), len(rb), len(storage)) == ([0, 1], 1, 3)
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_limit_cannot_come_after_the_first_write():
     rb = ReplayBuffer(storage=SharedStorage(4))
     rb.extend(torch.arange(3))
@@ -275,6 +281,7 @@ def ends_soon(child):
 
 
 @LIMITS
+@pytest.mark.not_in_rpc_group("its waiters are processes that take signals")
 def test_shutdown_wakes_both_sides(limit, stuck):
     rb, writer, reader = stuck(limit)
     rb.shutdown()
@@ -289,6 +296,7 @@ def test_shutdown_wakes_both_sides(limit, stuck):
 
 
 @LIMITS
+@pytest.mark.not_in_rpc_group("its waiters are processes that take signals")
 def test_each_side_wakes_the_other(limit, stuck):
     rb, writer, reader = stuck(limit)
     rb.sample(2)
@@ -296,6 +304,7 @@ def test_each_side_wakes_the_other(limit, stuck):
 
 
 @LIMITS
+@pytest.mark.not_in_rpc_group("it signals a forked reader")
 def test_empty_frees_a_writer_and_waiters_answer_ctrl_c(limit, stuck):
     rb, writer, reader = stuck(limit)
     rb.empty(empty_write_count=False)
@@ -308,6 +317,7 @@ def test_empty_frees_a_writer_and_waiters_answer_ctrl_c(limit, stuck):
 
 @LIMITS
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.not_in_rpc_group("it kills a forked reader")
 def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, monkeypatch):
     monkeypatch.setattr("trl_shared.ring.deadline.NAP", 0.02)
     monkeypatch.setattr("trl_shared.ring.deadline.PATIENCE", 0.3)
@@ -319,6 +329,7 @@ def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, mon
         rb.extend(rows(3), timeout=0.7)
 
 
+@pytest.mark.local_only("a remote sample is drawn and claimed in one step")
 def test_reader_that_is_always_beaten_to_the_rows_gives_up_on_time(monkeypatch):
     rb = SharedReplayBuffer(8, name="run", **QUEUE)
     rb.extend(rows(4))
@@ -342,6 +353,7 @@ def test_empty_buffer_inside_a_transform_costs_one_batch():
     assert len(rb) == 6
 
 
+@pytest.mark.local_only("a remote waiter asks again twice a second")
 def test_waiter_sleeps_through_writes_that_are_too_few(processes, monkeypatch):
     monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
     rb = SharedReplayBuffer(100, min_size=100)
@@ -389,6 +401,7 @@ def test_queue_gives_each_row_to_one_reader_in_order(processes):
         assert [row % PER_WRITER for row in ids if row // PER_WRITER == writer] == [*range(2100)]
 
 
+@pytest.mark.not_in_rpc_group("it kills forked readers")
 def test_readers_death_costs_at_most_its_batch(processes):
     rb, total, kills = SharedReplayBuffer(16, batch_size=4, **QUEUE), 8000, 12
     counts = shared_integers(total)
@@ -433,6 +446,7 @@ def test_queue_has_no_other_sampler_and_no_read_only_reader():
     "sampler", [RandomSampler, SharedPrioritizedSampler, SamplerWithoutReplacement]
 )
 @pytest.mark.parametrize("transport", ["auto", "network"])
+@pytest.mark.local_only("it serves the buffer itself")
 def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler, transport, request):
     rb = SharedReplayBuffer(50, samples_per_insert=1, min_size=4, tolerance=4)
     request.addfinalizer((server := rpc.serve(rb, 0)).close)

@@ -49,6 +49,7 @@ def seen(rb):
 
 
 @pytest.mark.parametrize(("alpha", "beta", "eps"), [(0.7, 0.5, 1e-8), (0, 1, 0), (2, 0.1, 0.5)])
+@pytest.mark.local_only("it builds its own storage")
 def test_frequencies_and_weights_are_the_formulas_and_torchrls(alpha, beta, eps):
     torch.manual_seed(0)
     priorities, weights = torch.rand(700) * 4 + 0.3, []
@@ -79,6 +80,7 @@ STOCK = {
 
 
 @pytest.mark.parametrize("kind", STOCK)
+@pytest.mark.local_only("it builds its own storage")
 def test_stock_classes_share_their_priorities(kind, processes):
     rb = STOCK[kind](SharedStorage(8))
     assert type(rb.sampler) is SharedPrioritizedSampler
@@ -89,6 +91,7 @@ def test_stock_classes_share_their_priorities(kind, processes):
 
 
 @pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.local_only("it builds its own storage")
 def test_plain_prioritized_buffer(sync, processes):
     rb = PrioritizedReplayBuffer(
         storage=SharedStorage(8), alpha=1, beta=1, eps=0, dtype=torch.float64, sync=sync
@@ -142,6 +145,7 @@ def test_actor_and_learner_with_no_sampler_go_by_the_creators_key_and_reduction(
 
 
 @pytest.mark.parametrize("reduction", ["max", "min", "mean", "median", "sum"])
+@pytest.mark.local_only("it builds its own storage")
 def test_rows_with_a_time_dimension_are_reduced_as_in_torchrl(reduction):
     errors, weights = torch.tensor([[1.0, 2, 6], [3, 4, 8]]), []
     for storage in (SharedStorage(2), LazyTensorStorage(2)):
@@ -180,6 +184,7 @@ class Clipping(TensorDictReplayBuffer):
 
 
 @pytest.mark.parametrize("form", ["flat", "column", "reshaped", "float64", "by hand", "subclass"])
+@pytest.mark.local_only("it builds its own storage")
 def test_update_of_an_overwritten_row_is_dropped_and_counted(form, processes):
     cls = Clipping if form == "subclass" else TensorDictReplayBuffer
     rb = cls(storage=SharedStorage(4), sampler=linear())
@@ -293,6 +298,7 @@ def test_updates_as_users_pass_them(index, priority):
         *({"alpha": 1000}, {"reduction": "most"}, {"dtype": torch.int64}),
     ],
 )
+@pytest.mark.local_only("it makes no buffer")
 def test_bad_settings(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         SharedPrioritizedSampler(**options)
@@ -346,6 +352,7 @@ def test_copies_read_only_handles_and_other_storages():
         ReplayBuffer(storage=LazyTensorStorage(4), sampler=linear()).extend(torch.ones(1))
 
 
+@pytest.mark.not_in_rpc_group("it is about forks")
 def test_same_seed_draws_the_same_rows_and_forks_do_not(processes):
     rb = make(100, batch_size=20)
     rb.extend(batch(range(100)))
@@ -357,6 +364,7 @@ def test_same_seed_draws_the_same_rows_and_forks_do_not(processes):
     assert len(set(map(tuple, draws))) == 3
 
 
+@pytest.mark.not_in_rpc_group("loader workers are forked")
 def test_data_loader_workers_follow_the_learners_updates():
     rb = make(batch_size=16)
     rb.extend(batch([0, 1, 2]))
@@ -374,6 +382,7 @@ def test_data_loader_workers_follow_the_learners_updates():
         assert {each for data in loader for each in data["id"].tolist()} == {row}
 
 
+@pytest.mark.not_in_rpc_group("it kills forked writers")
 def test_weights_are_those_of_the_rows_beside_writers_learners_and_kills(processes):
     """A row's priority is always 1 + its id % 4, whoever sets it."""
     rb, rounds = make(200, batch_size=64), shared_integers(3)

@@ -68,6 +68,7 @@ def test_every_slice_there_is_and_no_other_however_writers_interleave(form, cls)
 
 
 @pytest.mark.parametrize(("form", "cls"), [*zip(FORMS, itertools.cycle(SAMPLERS))])
+@pytest.mark.not_in_rpc_group("it kills forked writers")
 def test_beside_busy_writers_that_are_killed_mid_episode(form, cls, processes):
     ndim, has_ids, batches = FORMS[form]
     rb, rounds = make(300, ndim, cls, slice_len=4), shared_integers(6)
@@ -156,6 +157,7 @@ OPTIONS = [
 @pytest.mark.parametrize("cls", [TensorDictReplayBuffer, ReplayBuffer])
 @pytest.mark.parametrize("ndim", [1, 2])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.local_only("it builds its own storage")
 def test_layout_and_markers_are_torchrls(options, ndim, cls):
     """There is one slice to draw, so the two must agree in every byte."""
     options = {"slice_len": 3} | options
@@ -187,6 +189,7 @@ def test_markers_split_two_slices_of_one_episode_and_change_no_row():
 @pytest.mark.parametrize(
     "options", [{}, {"strict_length": False}, {"span": True}, {"span": (1, 0)}, {"span": (0, 1)}]
 )
+@pytest.mark.local_only("it builds its own storage")
 def test_episode_is_drawn_uniformly_then_a_place_in_it_as_in_torchrl(options):
     torch.manual_seed(0)
     counts = []
@@ -202,6 +205,7 @@ def test_episode_is_drawn_uniformly_then_a_place_in_it_as_in_torchrl(options):
 
 @pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
 @pytest.mark.parametrize("options", [{}, {"strict_length": False}, {"span": (0, 1)}])
+@pytest.mark.local_only("it builds its own storage")
 def test_prioritized_slices_go_by_their_first_step_as_in_torchrl(options):
     torch.manual_seed(0)
     data = torch.cat([episode(size, size, ids=size) for size in (2, 3, 8)])
@@ -296,6 +300,7 @@ def test_subclass_that_overrides_sample_still_gets_whole_slices():
     assert starts(rb, 30) == {(2, 0)}
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_rows_that_are_plain_dicts():
     rb = ReplayBuffer(storage=SharedStorage(9), sampler=SliceSampler(slice_len=2))
     rb.extend({"episode": torch.tensor([0, 1, 0]), "x": torch.arange(3)})
@@ -312,9 +317,6 @@ def test_rows_that_are_plain_dicts():
         ({"slice_len": 2}, episode(1, 4), RuntimeError, "divisible"),
         ({"size": 2}, episode(1, 4), RuntimeError, "larger buffer"),
         ({"span": 3}, episode(1, 4), ValueError, "span"),
-        ({"slice_len": 0}, None, ValueError, "slice_len"),
-        ({"num_slices": 1}, None, TypeError, "not both"),
-        ({"ends": torch.ones(4).bool(), "cache_values": True}, None, ValueError, "end_key"),
     ],
 )
 def test_bad_settings_say_what_to_do(options, data, error, message):
@@ -325,6 +327,20 @@ def test_bad_settings_say_what_to_do(options, data, error, message):
 
     with pytest.raises(error, match=message):
         use()
+
+
+@pytest.mark.local_only("it makes no buffer")
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"slice_len": 0}, ValueError, "slice_len"),
+        ({"num_slices": 1}, TypeError, "not both"),
+        ({"ends": torch.ones(4).bool(), "cache_values": True}, ValueError, "end_key"),
+    ],
+)
+def test_settings_that_suit_no_buffer_are_refused_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        SharedSliceSampler(**{"slice_len": 3} | options)
 
 
 def test_missing_traj_key_falls_back_to_flags_with_a_warning():

@@ -84,6 +84,7 @@ def interleaved(rb, envs=1):
     return rb
 
 
+@pytest.mark.local_only("it builds its own storage")
 def test_frame_stacks_from_torchrls_own_transform_and_sampler():
     frames = CatFrames(N, dim=-1, in_keys=["frame"], out_keys=["stack"], reset_key="_reset")
     transform, sampler = frames.make_rb_transform_and_sampler(64)
@@ -110,17 +111,20 @@ def test_frame_stacks_of_indexed_rows_hold_no_other_writers_frames(envs):
     assert set((data["frame"] - data["stack"]).unique().tolist()) == {0, 1, 2}
 
 
-@pytest.mark.parametrize("cls", [ReplayBuffer, SharedReplayBuffer])
+@pytest.mark.parametrize(
+    "is_plain",
+    [False, pytest.param(True, marks=pytest.mark.local_only("it builds its own storage"))],
+)
 @pytest.mark.parametrize("done_key", [("next", "done"), None])
-def test_next_state_is_right_inside_a_slice_and_absent_at_its_end(cls, done_key):
+def test_next_state_is_right_inside_a_slice_and_absent_at_its_end(is_plain, done_key):
     options = {
         "sampler": SharedSliceSampler(4),
         "transform": NextStateReconstructor(done_key=done_key),
     }
     rb = (
-        cls(40, **options)
-        if cls is SharedReplayBuffer
-        else cls(storage=SharedStorage(40), **options)
+        ReplayBuffer(storage=SharedStorage(40), **options)
+        if is_plain
+        else SharedReplayBuffer(40, **options)
     )
     data = interleaved(rb).sample(400).reshape(-1, 4)
     assert torch.equal(data["next", "observation"][:, :3], data["observation"][:, :3] + 1)

@@ -1,23 +1,104 @@
-"""The tests of the local buffer again, on a remote one and on shards."""
+"""The tests of the local buffer again, on a remote one. Those that take `make` run on shards too.
+
+A test that cannot apply says why, with the marker `local_only` or `not_in_rpc_group`.
+"""
+
+import functools
+import os
 
 import pytest
 
 from tests.builds import ROOT, run_tests
+from tests.processes import Processes
+from tests.replay import (
+    test_conformance,
+    test_heap,
+    test_limits,
+    test_priorities,
+    test_slices,
+    test_transforms,
+)
+from tests.replay.test_limits import stuck  # noqa: F401
+from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply
 
-FILES = "conformance", "priorities", "slices", "transforms", "limits", "heap"
-# These signal their processes, reach the buffer by name, or build it on a storage of their own.
-LOCAL = """
-    kill death wakes ctrl_c stalemate sleeps_through data_loader forks no_sampler read_only
-    bad_priority binds_every make_nothing always_beaten had_the_storage torchrl stock plain
-    never_fit_is dead_ones one_reader_in_order process- absent_at_its_end users_pass on_this_machine
-"""
+IN_GROUP = os.environ.get("TRANSPORT") == "group"
+LEFT_OUT = {"local_only", "not_in_rpc_group"} if IN_GROUP else {"local_only"}
 
 
-@pytest.mark.parametrize("transport", ["group", "address"])
-def test_over_the_network(transport):
-    left_out = " or ".join(LOCAL.split())
-    selection = "-k", f"test_conformance or not ({left_out})"
-    files = (f"tests/replay/test_{name}.py" for name in FILES)
-    plugin = "-p", "tests.rpc.over_the_network"
-    result = run_tests(ROOT, *plugin, *files, *selection, env={"TRANSPORT": transport})
+@pytest.fixture(scope="module")
+def servers():
+    with Servers(IN_GROUP) as started:
+        yield started
+
+
+@pytest.fixture(params=[1, 2], ids=["remote", "shards"])
+def make(request, servers, monkeypatch):
+    if request.param > 1:  # a forked child would write to another shard than its parent
+        use_threads_for_processes(monkeypatch)
+    return functools.partial(servers.make, shards=request.param)
+
+
+def use_threads_for_processes(monkeypatch):
+    monkeypatch.setattr(Processes, "start", lambda _, work, *args, **__: Thread(work, args))
+
+
+class Remote:
+    """A subclass has the tests of `module`, in which every buffer is now a remote one."""
+
+    def __init_subclass__(cls, module):
+        cls.module, cls.pytestmark = module, getattr(module, "pytestmark", [])
+        for name, test in vars(module).items():
+            if name.startswith("test_"):
+                marks = {mark.name for mark in getattr(test, "pytestmark", [])}
+                if not marks & LEFT_OUT:
+                    setattr(cls, name, staticmethod(test))
+
+    @pytest.fixture(autouse=True)
+    def _remote_buffers(self, request, servers, monkeypatch):
+        for mark in request.node.iter_markers():
+            if mark.name in LEFT_OUT:
+                pytest.skip(*mark.args)
+        replace = functools.partial(monkeypatch.setattr, self.module, raising=False)
+        replace("SharedReplayBuffer", servers.make)
+        replace("attach", servers.attach)
+        if IN_GROUP:  # a forked child cannot use its parent's group
+            use_threads_for_processes(monkeypatch)
+        elif "shards" not in request.node.name:
+            replace("is_asleep_on_a_futex", awaits_a_reply)
+        before = servers.buffers_made
+        yield
+        assert servers.buffers_made > before, "it uses no remote buffer; mark it local_only"
+
+
+class TestMethods(Remote, module=test_conformance):
+    pass
+
+
+class TestHeap(Remote, module=test_heap):
+    @pytest.fixture(autouse=True)
+    def _servers_files(self, servers, monkeypatch):
+        measure = functools.partial(servers.call_with_buffer, test_heap.heap_files)
+        monkeypatch.setattr(test_heap, "heap_files", lambda _: measure())
+
+
+class TestLimits(Remote, module=test_limits):
+    pass
+
+
+class TestPriorities(Remote, module=test_priorities):
+    pass
+
+
+class TestSlices(Remote, module=test_slices):
+    pass
+
+
+class TestTransforms(Remote, module=test_transforms):
+    pass
+
+
+@pytest.mark.parametrize("tests", Remote.__subclasses__())
+def test_in_a_torch_rpc_group(tests):
+    """In another pytest, as a process that has been in a group cannot fork members of another."""
+    result = run_tests(ROOT, f"{__file__}::{tests.__name__}", env={"TRANSPORT": "group"})
     assert result.returncode == 0, result.stdout + result.stderr
