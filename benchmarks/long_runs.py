@@ -21,7 +21,7 @@ STEPS, BATCH_SIZE = 4000, 32
 
 
 def _files(buffer: Any) -> list[Path]:
-    return [path for path in buffer._rows.ring.segment.path.rglob("*") if path.is_file()]
+    return [path for path in buffer.storage._rows.store.segment.path.rglob("*") if path.is_file()]
 
 
 def checkpoint(workload: Workload, seconds: float) -> dict[str, float]:

@@ -113,7 +113,7 @@ def recovery(workload: Workload, kills: int) -> dict[str, float]:
 
 def file_sizes(buffer: Any) -> dict[Path, int]:
     """What the buffer's files really take."""
-    folder: Path = buffer.storage._rows.ring.segment.path
+    folder: Path = buffer.storage._rows.store.segment.path
     return {path: path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file()}
 
 

@@ -9,6 +9,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from tests.processes import warm_python
+
 ROOT = Path(__file__).parent.parent
 NATIVE = ROOT / "trl_shared/_native"
 # Where a wheel is tested, the package is installed elsewhere and ROOT has only its C sources.
@@ -24,21 +26,35 @@ def copy_project(target):
     return target
 
 
-def build(project, *flags):
-    native = project / "trl_shared/_native"
+def _compile(native, *arguments):
     command = [
-        *("cc", "-std=c11", "-O0", "-g", "-shared", "-fPIC", "-pthread"),
+        *("cc", "-std=c11", "-O0", "-g", "-fPIC", "-pthread"),
         *("-I", native, "-isystem", sysconfig.get_path("include")),
         *shlex.split(os.environ.get("CFLAGS", "")),
-        *flags,
-        *sorted(native.glob("*/*.c")),
-        *("-lm", "-o", native / "core.abi3.so"),
+        *arguments,
     ]
     subprocess.run(command, check=True, timeout=120)
 
 
-def run_tests(project, *arguments, env=None):
-    command = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *arguments]
+def compile_objects(folder):
+    """An object file for the text of each unaltered source, which saves `build` compiling it."""
+    objects = {}
+    for number, source in enumerate(NATIVE.glob("*/*.c")):
+        objects[source.read_text()] = target = folder / f"{number}.o"
+        _compile(NATIVE, "-c", source, "-o", target)
+    return objects
+
+
+def build(project, *flags, objects=None):
+    native = project / "trl_shared/_native"
+    sources = sorted(native.glob("*/*.c"))
+    parts = [(objects or {}).get(source.read_text(), source) for source in sources]
+    _compile(native, "-shared", *flags, *parts, "-lm", "-o", native / "core.abi3.so")
+
+
+def run_tests(project, *arguments, env=None, warm=True):
+    python = warm_python() if warm else sys.executable
+    command = [python, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *arguments]
     environment = {**os.environ, "PYTHONPATH": str(project), **(env or {})}
     return subprocess.run(
         command, cwd=project, env=environment, capture_output=True, text=True, timeout=280

@@ -1,3 +1,6 @@
+import gc
+import multiprocessing.resource_tracker
+import multiprocessing.spawn
 import shutil
 import sys
 import tempfile
@@ -7,12 +10,18 @@ import pytest
 from hypothesis import settings
 
 from tests.offline import can_go_offline, run_offline
-from tests.processes import Processes
+from tests.processes import Processes, warm_python
 
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full collection would otherwise walk all of torch's objects, in every forked child too."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,6 +52,16 @@ def processes():
     started = Processes()
     yield started
     started.end()
+
+
+@pytest.fixture
+def warm_spawn():
+    """Spawned children still inherit nothing and unpickle everything, but have TorchRL imported."""
+    before = multiprocessing.spawn.get_executable()
+    multiprocessing.resource_tracker.ensure_running()  # it outlives the test and the fork server
+    multiprocessing.set_executable(warm_python())
+    yield
+    multiprocessing.set_executable(before)
 
 
 @pytest.fixture

@@ -59,7 +59,9 @@ class _Signal:
         elif event in ("call", "c_return") and frame is not self._frame:
             self._reach(frame, event)
 
-    def _trace(self, *_):
+    def _trace(self, frame, *_):
+        if self._only_ours and not _is_ours(frame):
+            return None
         last = -1
 
         def on_line(frame, event, _):
@@ -72,12 +74,17 @@ class _Signal:
 
     def _reach(self, frame, event):
         running = frame.f_back if event == "return" else frame
-        if self._only_ours and not running.f_globals.get("__name__", "").startswith("trl_shared"):
+        if self._only_ours and not _is_ours(running):
             return
         self._points_before -= 1
         if self._points_before == -1:
             self.place = f"{event} at {frame.f_code.co_filename}:{frame.f_lineno}"
+            sys.setprofile(None)  # the rest of the call runs at full speed
             self._handler()
+
+
+def _is_ours(frame):
+    return frame.f_globals.get("__name__", "").startswith("trl_shared")
 
 
 def _returns_to_call(frame):

@@ -1,14 +1,21 @@
 """Real processes for tests. Every wait has a deadline, and every process is ended by its pid."""
 
+import atexit
+import functools
 import multiprocessing
 import os
 import pickle
+import shlex
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import traceback
+from pathlib import Path
 
 DEADLINE = 60
 
@@ -33,6 +40,38 @@ def is_asleep_on_a_futex(pid):
 def shared_integers(count):
     """With no lock, so that a killed process cannot block the test."""
     return multiprocessing.RawArray("q", count)
+
+
+@functools.cache
+def warm_python():
+    """The path of a `python` that starts at once, with TorchRL imported; see warm_python.py.
+
+    It is for any program whose imports and pid are not the subject.
+    """
+    folder, script = Path(tempfile.mkdtemp()), Path(__file__).with_name("warm_python.py")
+    executable, address = folder / "python", str(folder / "socket")
+    command = shlex.join([sys.executable, "-IS", str(script), "command", address])
+    executable.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    executable.chmod(0o700)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, script, "server", str(listener.fileno()), executable],
+            env=os.environ | {"PYTHONPATH": ""},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+
+    @atexit.register
+    def end():
+        with server:
+            server.kill()
+        shutil.rmtree(folder)
+
+    return str(executable)
 
 
 def _report(pipe, function, args):
@@ -85,9 +124,10 @@ class Processes:
     def call(self, function, *args, method="fork"):
         return self.start(function, *args, method=method).result()
 
-    def program(self, source, *args, wrapper=(), env=None):
+    def program(self, source, *args, wrapper=(), env=None, warm=False):
         """A separate Python program, which shares nothing with this one."""
-        command = [*wrapper, sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+        python = warm_python() if warm else sys.executable
+        command = [*wrapper, python, "-c", textwrap.dedent(source), *map(str, args)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self._started.append(subprocess.Popen(command, text=True, env=env, **pipes))
         return self._started[-1]

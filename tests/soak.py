@@ -185,7 +185,7 @@ def soak(seconds, seed, folder):
         work[name] = work.get(name, 0) + victim.done.value
         victims[place], kills = Worker(victim.role), kills + 1
         if elapsed > seconds * (len(marks) + 1) / 21:
-            marks.append(footprint(steady, rb._rows.ring.segment.path))
+            marks.append(footprint(steady, rb.storage._rows.store.segment.path))
             figures = ", ".join(f"{value:,.0f} {name}" for name, value in marks[-1].items())
             print(
                 f"{elapsed:5.0f} s: {kills:,} kills, {rb.write_count:,} rows, {figures}", flush=True

@@ -13,7 +13,7 @@ import trl_shared
 from tests.conftest import ROOT
 from tests.processes import DEADLINE
 from trl_shared.cli.main import _parser
-from trl_shared.rpc.server import Server
+from trl_shared.net.server.server import Server
 
 PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
 

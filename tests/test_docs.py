@@ -24,7 +24,7 @@ RUN_AS_SCRIPT = (
 def test_demo_in_a_default_containers_shared_memory(processes):
     wrapper = CONTAINER if can_unshare("--mount") else ()
     demo = processes.program(
-        RUN_AS_SCRIPT, ROOT / "examples/demo.py", "--seconds=2", wrapper=wrapper
+        RUN_AS_SCRIPT, ROOT / "examples/demo.py", "--seconds=2", wrapper=wrapper, warm=True
     )
     output = output_of(demo)
     assert "actors 4" in output
@@ -35,7 +35,7 @@ def test_demo_in_a_default_containers_shared_memory(processes):
 def test_blocks_of_a_page_run_in_order(page, processes, tmp_path, shared_dir):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCKS[page]))
-    output_of(processes.program(RUN_AS_SCRIPT, script))
+    output_of(processes.program(RUN_AS_SCRIPT, script, warm=True))
     assert not os.listdir(shared_dir)
 
 

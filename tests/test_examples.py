@@ -7,12 +7,14 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.processes import warm_python
 
 
 @pytest.fixture
 def run(tmp_path, shared_dir):
     def run(script, *arguments, by=subprocess.run):
-        command = [sys.executable, ROOT / "examples" / script, *arguments]
+        python = warm_python() if by is subprocess.run else sys.executable
+        command = [python, ROOT / "examples" / script, *arguments]
         done = by(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

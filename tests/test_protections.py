@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builds import ROOT, build, copy_project, run_tests
+from tests.builds import ROOT, build, compile_objects, copy_project, run_tests
 from tests.explorer.program import Explorer
 
 STEPS = "native/test_steps.py::test_"
@@ -61,29 +61,29 @@ REMOVALS = {
         "> request->since) return DONE;",
         STRESS + "no_conditional_edit_is_lost",
     ),
-    "G2 recycling: holders of a storage": (
-        "replay/recycling.py",
+    "G2 pool: holders of a storage": (
+        "tensors/pool.py",
         "self.users, holders,",
         "self.users,",
-        "replay/test_samples.py::test_memory_that_is_held_in_any_way_is_left_alone[uniform-storage]",
+        "tensors/test_samples.py::test_memory_that_is_held_in_any_way_is_left_alone[uniform-storage]",
     ),
-    "G2 recycling: moved memory": (
-        "replay/recycling.py",
+    "G2 pool: moved memory": (
+        "tensors/pool.py",
         ", *map(partial, changes)",
         "",
-        "replay/test_samples.py::test_memory_that_went_to_another_process_is_left_alone[uniform]",
+        "tensors/test_samples.py::test_memory_that_went_to_another_process_is_left_alone[uniform]",
     ),
-    "G2 recycling: checking after taking": (
-        "replay/recycling.py",
+    "G2 pool: checking after taking": (
+        "tensors/pool.py",
         "if memory.state() == memory.when_alone:",
         "if True:",
-        "replay/test_samples.py::test_threads_never_get_the_same_memory[uniform]",
+        "tensors/test_samples.py::test_threads_never_get_the_same_memory[uniform]",
     ),
     "G2 every thread's outcome": (
         "_native/protocol/read_parallel.c",
         " && share->done == share->gather.count",
         "",
-        "replay/test_samples.py::test_large_read_fails_whichever_thread_meets_a_dead_slot[200]",
+        "tensors/test_samples.py::test_large_read_fails_whichever_thread_meets_a_dead_slot[200]",
     ),
     "G3 the mark": (
         "_native/protocol/write.c",
@@ -128,22 +128,22 @@ REMOVALS = {
         STEPS + "paused_append_blocks_nobody_and_goes_on[committed]",
     ),
     "G5 shape check": (
-        "replay/values.py",
-        "if tensor.shape != shape:",
+        "layout/backend.py",
+        "if array.shape != shape:",
         "if False:",
-        "replay/test_input.py::test_bad_batch_names_its_key_and_changes_nothing[wrong shape]",
+        "layout/test_input.py::test_bad_batch_names_its_key_and_changes_nothing[wrong shape]",
     ),
     "G6 a random stream for each copy": (
-        "replay/handle.py",
-        "{self._rows.ring.new_seed()}",
+        "replay/engine/generators.py",
+        "{store.new_seed()}",
         "",
         "replay/test_routes.py::test_no_two_handles_draw_the_same_stream",
     ),
     "G7 reserving": (
-        "shm/room.py",
+        "shm/reserve.py",
         "os.posix_fallocate(fd, offset, length)",
         "os.ftruncate(fd, size)",
-        "shm/test_room.py::test_every_byte_is_reserved_at_once",
+        "shm/test_reserve.py::test_every_byte_is_reserved_at_once",
     ),
     "G7 sweeping": (
         "shm/folder.py",
@@ -224,7 +224,7 @@ REMOVALS = {
         SAMPLING + "row_replaced_as_an_index_catches_up_does_not_count_as_the_lightest",
     ),
     "network: a new stream after a lost write": (
-        "rpc/remote_ring.py",
+        "net/client/connection.py",
         "self._lost = max(self._lost, last)",
         "pass",
         "rpc/test_faults.py::test_steps_after_a_write_of_unknown_outcome_continue_no_episode",
@@ -248,28 +248,28 @@ REMOVALS = {
         HEAP + "paused_writer_points_to_no_freed_chunk[staged-ring fills]",
     ),
     "heap: a commit before compacting": (
-        "ring/compaction.py",
+        "ring/local/compaction.py",
         "if not ring.evict(0):",
         "if False:",
         HEAP + "writer_that_passed_the_barrier_plans_anew_after_a_compaction",
     ),
     "heap: a freed chunk's file is not read": (
-        "ring/heap.py",
+        "ring/local/heap.py",
         "if (current := chunk) < self._word(_FREED):",
         "if (current := chunk) < 0:",
         HEAP + "reader_ignores_a_freed_chunk_that_a_paused_writer_made_again",
     ),
     "checkpoints: noticing that writers have come round": (
-        "replay/checkpoints/saving.py",
-        "generations.max() > tickets[done] // schema.capacity",
-        "False",
-        "checkpoints/test_live.py::test_checkpoint_beside_a_busy_writer_is_an_unbroken_run[None]",
+        "checkpoint/save.py",
+        "if chunk.lapped:",
+        "if False:",
+        "checkpoint/test_live.py::test_checkpoint_beside_a_busy_writer_is_an_unbroken_run[None]",
     ),
     "G9 the token": (
-        "rpc/zeromq/listener.py",
+        "net/zeromq/listener.py",
         'b"200" if is_right else b"400"',
         'b"200"',
-        "rpc/zeromq/test_access.py::test_wrong_token_is_refused[False]",
+        "net/zeromq/test_access.py::test_wrong_token_is_refused[False]",
     ),
     "hogwild: counting in one instruction": (
         "_native/bindings/module.c",
@@ -416,14 +416,19 @@ def test_protection_is_where_it_is_looked_for(protection):
     assert (ROOT / "trl_shared" / file).read_text().count(text) == 1
 
 
+@pytest.fixture(scope="session")
+def objects(tmp_path_factory):
+    return compile_objects(tmp_path_factory.mktemp("objects"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("protection", REMOVALS)
-def test_removal_is_noticed(tmp_path, protection):
+def test_removal_is_noticed(objects, tmp_path, protection):
     file, text, replacement, test = REMOVALS[protection]
     source = copy_project(tmp_path) / "trl_shared" / file
     source.write_text(source.read_text().replace(text, replacement))
     if source.suffix == ".c":
-        build(tmp_path)
+        build(tmp_path, objects=objects)
     result = run_tests(tmp_path, f"tests/{test}")
     if "1 skipped" in result.stdout:
         pytest.skip("its test cannot run here")

@@ -3,9 +3,11 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from trl_shared import _old_names
+
 if _TYPE_CHECKING:
-    from trl_shared.replay.checkpoints.loading import load
-    from trl_shared.replay.dataset import SharedDataset
+    from trl_shared.dataset.dataset import SharedDataset
+    from trl_shared.replay.load import load
     from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
     from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
     from trl_shared.replay.shared_buffer import SharedReplayBuffer, attach
@@ -28,7 +30,7 @@ __all__ = [
 
 # Names load on first use, as importing torch takes seconds.
 _HOMES = {
-    "SharedDataset": "replay.dataset",
+    "SharedDataset": "dataset.dataset",
     "SharedPrioritizedSampler": "replay.samplers.prioritized",
     "SharedPrioritizedSliceSampler": "replay.samplers.slices",
     "SharedReplayBuffer": "replay.shared_buffer",
@@ -36,9 +38,11 @@ _HOMES = {
     "SharedStorage": "replay.storage",
     "SharedWriter": "replay.writer",
     "attach": "replay.shared_buffer",
-    "load": "replay.checkpoints.loading",
+    "load": "replay.load",
     "unlink": "shm.segment",
 }
+
+_old_names.install()
 
 
 def __getattr__(name: str) -> object:

@@ -15,10 +15,10 @@ from xxhash import xxh3_128_hexdigest
 
 import_module("torchrl")  # first, so that it is not instrumented too
 with atheris.instrument_imports(include=["trl_shared"]):
-    from tests.checkpoints.fixtures import example
+    from tests.checkpoint.fixtures import example
     from trl_shared import attach, load
-    from trl_shared.replay.checkpoints.saving import checksum_of
-    from trl_shared.ring import deadline
+    from trl_shared.checkpoint.save import checksum_of
+    from trl_shared.runtime import deadline
 
 MEANT = OSError, ValueError, TypeError, KeyError, IndexError, RuntimeError, MemoryError
 
@@ -36,7 +36,7 @@ def reseal(storage):
 
 def main(root):
     warnings.simplefilter("ignore")
-    deadline.PATIENCE = 0.01
+    deadline.DEFAULT_TIMEOUT = 0.01
     with example(path=root / "whole/buffer") as rb:
         rb.dumps(root / "whole/checkpoint")
     files = sorted(

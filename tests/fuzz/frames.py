@@ -8,10 +8,11 @@ from pathlib import Path
 import atheris
 import numpy as np
 
+from tests.net.test_frames import REQUESTS
 from tests.ring.draws import make_ring, write
-from tests.rpc.test_frames import REQUESTS
-from trl_shared.ring.ring import Ring
-from trl_shared.rpc import directory, frames, service
+from trl_shared.net import frames
+from trl_shared.net.server import router, service
+from trl_shared.ring.local.ring import LocalRing
 
 
 def seeds():
@@ -22,12 +23,12 @@ def seeds():
 
 
 def main():
-    ring, served = make_ring(8), directory.Directory()
+    ring, served = make_ring(8), router.Router()
     write(ring, range(1, 7))
-    own = service.Service(Ring(ring.segment), {})
+    own = service.Service(LocalRing(ring.segment), {})
     own.id = "id"
     served.add(own)
-    for home in (frames, directory.Directory, service, service.Service):
+    for home in (frames, router.Router, service, service.Service):
         for function in vars(home).values():
             if hasattr(function, "__code__"):
                 atheris.instrument_func(function)

@@ -137,7 +137,7 @@ def test_pickle_under_torchs_other_sharing_strategy(processes):
         train(*pickle.loads(pickle.dumps((model, optimizer))))
         print(steps_of(optimizer), torch.equal(model[0].bias, network()[0].bias))
     """
-    assert output_of(processes.program(program)) == "{1} False\n"
+    assert output_of(processes.program(program, warm=True)) == "{1} False\n"
 
 
 def test_model_that_was_pickled_apart_gets_a_warning():
@@ -165,6 +165,7 @@ def spoil_gradients(model, optimizer):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("optimizer_first", [False, True])
+@pytest.mark.usefixtures("warm_spawn")
 def test_gradients_and_settings_stay_in_each_process(processes, method, optimizer_first):
     model = network()
     optimizer = optimizer_first and SharedAdam(model.parameters())

@@ -15,7 +15,7 @@ LEFT_OUT = (
 STEPS = "tests/native/test_steps.py", "tests/native/test_heap_steps.py"
 SELECTIONS = {
     "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
-    "calls": ("tests/replay/test_input.py", "tests/replay/test_samples.py", "-k", "not compile"),
+    "calls": ("tests/layout/test_input.py", "tests/tensors/test_samples.py", "-k", "not compile"),
 }
 
 
@@ -35,6 +35,6 @@ def test_no_sanitizer_objects(tmp_path, part):
         "ASAN_OPTIONS": "detect_leaks=0",  # CPython keeps memory until it exits
         "PYTHONMALLOC": "malloc",
     }
-    result = run_tests(project, "-s", *SELECTIONS[part], env=environment)
+    result = run_tests(project, "-s", *SELECTIONS[part], env=environment, warm=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr

@@ -129,7 +129,7 @@ def test_paused_writer_is_named_once_the_ring_comes_round(ring, stop_at, step):
 
 
 def test_wait_with_no_timeout_ends_too(ring, stop_at, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.PATIENCE", 0.05)
+    monkeypatch.setattr("trl_shared.runtime.deadline.DEFAULT_TIMEOUT", 0.05)
     victim = stop_at("copying", APPEND)
     with pytest.raises(TimeoutError, match=rf"process {victim.pid}\b"):
         append(ring, range(50, 58))
@@ -138,7 +138,7 @@ def test_wait_with_no_timeout_ends_too(ring, stop_at, monkeypatch):
 @pytest.mark.parametrize("fate", ["kill", "finish"])
 def test_blocked_writer_sleeps_then_goes_on(ring, stop_at, processes, fate, monkeypatch):
     if fate == "finish":  # a writer that lives must wake it
-        monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
+        monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 600)
     victim = stop_at("copying", APPEND)
     blocked = processes.start(append, ring, range(50, 56), 60)
     wait_for(lambda: not blocked.process.is_alive() or is_asleep_on_a_futex(blocked.pid))

@@ -42,7 +42,7 @@ INDICES = [
 
 def shards_of(rb):
     """Each has the size that the test asked for, and the first gets the writes."""
-    return len(rb.storage._rows.ring.shards)
+    return len(rb.storage._rows.store.rings)
 
 
 def patch_of(data, value):

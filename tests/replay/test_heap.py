@@ -47,7 +47,7 @@ def numbers_in(data):
 
 def heap_files(rb):
     rb[:0]  # a handle finds the files at its first read or write
-    return sum(file.stat().st_size for file in rb._rows.ring.columns.glob("chunk-*"))
+    return sum(file.stat().st_size for file in rb.storage._rows.store.columns.glob("chunk-*"))
 
 
 def test_any_plain_value_round_trips():

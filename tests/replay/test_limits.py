@@ -271,7 +271,7 @@ def stuck(processes, monkeypatch):
         wait_for(lambda: all(is_asleep_on_a_futex(child.pid) for child in children))
         return rb, *children
 
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
+    monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 600)
     return start
 
 
@@ -319,8 +319,8 @@ def test_empty_frees_a_writer_and_waiters_answer_ctrl_c(limit, stuck):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.not_in_rpc_group("it kills a forked reader")
 def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 0.02)
-    monkeypatch.setattr("trl_shared.ring.deadline.PATIENCE", 0.3)
+    monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 0.02)
+    monkeypatch.setattr("trl_shared.runtime.deadline.DEFAULT_TIMEOUT", 0.3)
     rb, writer, reader = stuck(limit)
     with pytest.raises(RuntimeWarning, match="waiting for each other"):
         writer.result()
@@ -333,13 +333,13 @@ def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, mon
 def test_reader_that_is_always_beaten_to_the_rows_gives_up_on_time(monkeypatch):
     rb = SharedReplayBuffer(8, name="run", **QUEUE)
     rb.extend(rows(4))
-    rival, claim = attach("run"), rb.storage._rows.ring.claim
+    rival, claim = attach("run"), rb.storage._rows.store.claim
 
     def late_claim(*arguments):
         rival.extend(rival.sample(1))
         claim(*arguments)
 
-    monkeypatch.setattr(rb.storage._rows.ring, "claim", late_claim)
+    monkeypatch.setattr(rb.storage._rows.store, "claim", late_claim)
     with pytest.raises(TimeoutError):
         rb.sample(2, wait=True, timeout=0.05)
 
@@ -355,7 +355,7 @@ def test_empty_buffer_inside_a_transform_costs_one_batch():
 
 @pytest.mark.local_only("a remote waiter asks again twice a second")
 def test_waiter_sleeps_through_writes_that_are_too_few(processes, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
+    monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 600)
     rb = SharedReplayBuffer(100, min_size=100)
     rb.extend(rows(1))
     learner = processes.start(lambda: len(rb.sample(1, wait=True)))

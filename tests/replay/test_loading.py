@@ -25,7 +25,7 @@ from trl_shared import (
     attach,
 )
 from trl_shared._native import core
-from trl_shared.replay.loading.upload import Upload
+from trl_shared.replay.loading.to_device import Upload
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -50,11 +50,12 @@ def seeded(seed=0):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.usefixtures("warm_spawn")
 def test_persistent_workers_wait_for_rows_and_see_every_overwrite(method):
     rb = SharedReplayBuffer(100, batch_size=64)
     loader = loader_of(rb, 20, method, persistent_workers=True)
     epoch = iter(loader)
-    wait_for(lambda: rb.storage._rows.ring.count(core.SAMPLE_WAITS) == 2)
+    wait_for(lambda: rb.storage._rows.store.count(core.SAMPLE_WAITS) == 2)
     for first in (0, 100, 200):
         rb.extend(batch(range(first, first + 100)))
         drawn = [tuple(ids_in(sample)) for sample in (loader if first else epoch)]
@@ -135,7 +136,7 @@ def test_waiting_worker_ends_with_its_parent(processes):
             return True
 
     parent = processes.start(start_and_sleep)
-    wait_for(lambda: worker[0] and rb.storage._rows.ring.count(core.SAMPLE_WAITS))
+    wait_for(lambda: worker[0] and rb.storage._rows.store.count(core.SAMPLE_WAITS))
     parent.kill()
     wait_for(has_ended)
 

@@ -64,7 +64,7 @@ def test_four_separate_programs_use_one_buffer(processes):
             rb = trl_shared.attach("run", timeout=100)
         rb.extend(batch(range(first, first + 10)))
     """
-    for started in [processes.program(program, first) for first in (0, 10, 20, 30)]:
+    for started in [processes.program(program, first, warm=True) for first in (0, 10, 20, 30)]:
         output_of(started)
     assert sorted(ids_in(attach("run")[:])) == list(range(40))
 
@@ -144,7 +144,7 @@ def test_child_forked_after_openmp_does_not_hang(processes):
         finally:
             processes.end()
     """
-    assert output_of(processes.program(program)) == "4\n"
+    assert output_of(processes.program(program, warm=True)) == "4\n"
 
 
 def test_import_loads_no_torch_and_few_names(processes):

@@ -5,18 +5,22 @@ Each transition holds a serial number that is never 0, a trajectory id and a don
 
 import numpy as np
 
-from trl_shared.ring.draws import Marks, Rule, as_outputs
-from trl_shared.ring.index import Index
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.blobs import NO_BLOBS
+from trl_shared.ring.local.index import LocalIndex
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.packed import integers_at, rows_at
+from trl_shared.ring.sampler_index import EpisodeColumns, PackedOutput, SamplerParams
 from trl_shared.ring.schema import Column, Schema, Settings
 
-BY_ID, BY_FLAG = Marks(id=1, ends=(2,)), Marks(ends=(2,))
-LINEAR = Rule(alpha=1.0, beta=1.0)
+BY_ID, BY_FLAG = EpisodeColumns(id=1, ends=(2,)), EpisodeColumns(ends=(2,))
+LINEAR = SamplerParams(alpha=1.0, beta=1.0)
 DTYPES = np.int64, np.int32, np.bool_
 
 
 def make_ring(capacity, lanes=(), name=None, limit=None):
-    ring = Ring.open(Settings(capacity * int(np.prod(lanes)), 1 + len(lanes)), name, limit=limit)
+    ring = LocalRing.open(
+        Settings(capacity * int(np.prod(lanes)), 1 + len(lanes)), name, limit=limit
+    )
     columns = tuple(Column(np.dtype(kind).name, np.dtype(kind).itemsize, lanes) for kind in DTYPES)
     ring.define(Schema.fitted(ring.settings, lanes, columns, None))
     return ring
@@ -45,19 +49,20 @@ def stored_priorities(ring):
     return values.tolist()
 
 
-def draw(index, rule, count, seed=0):
+def draw(index, params, count, seed=0):
     """Each slice's serial numbers, as a tuple, and its weight; None if there is nothing."""
-    shape = count, rule.length
-    columns = [np.empty(shape, kind) for kind in DTYPES]
-    cells, generations = np.empty((2, *shape), np.int64)
-    weights, lengths = np.ones(shape), np.full(count, rule.length)
-    addresses = [array.ctypes.data for array in (*columns, cells, generations, weights, lengths)]
-    prioritized, marks = index.kind
-    outputs = as_outputs(addresses, 8 * prioritized, marks is not None)
-    if not index.draw(rule, count, seed, outputs):
+    prioritized, episodes = index.kind
+    output = PackedOutput(8 * prioritized, episodes is not None, NO_BLOBS)
+    output.reserve([count * width for width in output.widths(index.store.schema, params.length)])
+    if not index.draw(params, count, seed, output):
         return None
-    assert columns[0].all(), "a row was never written"
-    slices = [tuple(row[:length]) for row, length in zip(columns[0].tolist(), lengths, strict=True)]
+    serials, *_, weights, lengths = output.allocate()
+    shape = count, params.length
+    serials = integers_at(serials, count * params.length).reshape(shape)
+    weights = rows_at(weights, count, 8 * params.length).view(float) if weights else np.ones(shape)
+    lengths = integers_at(lengths, count) if lengths else [params.length] * count
+    assert serials.all(), "a row was never written"
+    slices = [tuple(row[:length]) for row, length in zip(serials.tolist(), lengths, strict=True)]
     return list(zip(slices, weights[:, 0].tolist(), strict=True))
 
 
@@ -67,4 +72,4 @@ def seen_priorities(index, count=400):
 
 
 def by_priority(ring):
-    return Index(ring, True, None)
+    return LocalIndex(ring, True, None)

@@ -3,7 +3,7 @@ raise, and a payload in which every word depends on both."""
 
 import numpy as np
 
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Column, Schema, Settings
 from trl_shared.shm.segment import Segment
 
@@ -11,14 +11,14 @@ PER_WRITER = 1 << 32
 
 
 def make_ring(capacity, words=8, name=None):
-    ring = Ring.open(Settings(capacity), name)
+    ring = LocalRing.open(Settings(capacity), name)
     columns = Column("int64", 8, ()), Column("int64", 8, (words,)), Column("int64", 8, ())
     ring.define(Schema.fitted(ring.settings, (), columns, None))
     return ring
 
 
 def reopen(name):
-    return Ring(Segment.find(name))
+    return LocalRing(Segment.find(name))
 
 
 def _payload(ring, ids, versions):

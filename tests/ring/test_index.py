@@ -22,11 +22,11 @@ from tests.ring.draws import (
 )
 from trl_shared._native import core
 from trl_shared.ring import schema
-from trl_shared.ring.draws import Rule
-from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot
-from trl_shared.ring.index import Index
 from trl_shared.ring.limits import Limit
+from trl_shared.ring.local.clone import clone
+from trl_shared.ring.local.index import LocalIndex
+from trl_shared.ring.sampler_index import SamplerParams
 from trl_shared.ring.streams import Streams
 
 VALUES = st.sampled_from([0.0, 0.5, 1.0, 2.0, 4.0])
@@ -72,7 +72,7 @@ def test_priorities_are_a_dict_of_tickets(capacity, piece_bytes, steps):
                 assert not index.can_draw(LINEAR)
 
         in_slots = [expected[t] for t in sorted(expected, key=lambda ticket: ticket % capacity)]
-        for each in (ring, duplicate(ring)):
+        for each in (ring, clone(ring)):
             assert stored_priorities(each) == in_slots
             assert each.running_maximum() == largest
             assert each.count(core.STALE_UPDATES) == stale
@@ -93,7 +93,9 @@ def allowed_slices(episodes, rule, prioritized):
 
 
 RULES = st.builds(
-    lambda length, left, right, strict: Rule(length, left % length, right % length, strict, 1.0),
+    lambda length, left, right, strict: SamplerParams(
+        length, left % length, right % length, strict, 1.0
+    ),
     st.integers(1, 4),
     *[st.sampled_from([0, 0, 1, 3])] * 2,
     st.booleans(),
@@ -117,13 +119,13 @@ STEP = st.tuples(st.integers(0, 2), st.sampled_from([False] * 4 + [True]))  # it
 )
 def test_slices_are_those_of_the_live_episodes(capacity, lanes, marks, prioritized, steps, last):
     ring, writers, serials = make_ring(capacity, lanes), (Streams(), Streams()), itertools.count(1)
-    index, width = Index(ring, prioritized, marks), len(lanes) + 1
+    index, width = LocalIndex(ring, prioritized, marks), len(lanes) + 1
     episodes, unfinished, live = [], {}, []
     for step in [*steps, last]:
         if step == "empty":
             ring.restart()
             live = []
-        elif isinstance(step, Rule):
+        elif isinstance(step, SamplerParams):
             parts = [[serial for serial in episode if serial in live] for episode in episodes]
             drawn = draw(index, step, 1500) or []
             assert {piece for piece, _ in drawn} == set(allowed_slices(parts, step, prioritized))
@@ -143,15 +145,17 @@ def test_slices_are_those_of_the_live_episodes(capacity, lanes, marks, prioritiz
 
 def test_thousands_of_open_episodes_and_one_longer_than_the_ring():
     ring = make_ring(30_000)
-    index = Index(ring, False, BY_ID)
+    index = LocalIndex(ring, False, BY_ID)
     for step in range(10):
         write(ring, np.arange(1, 5001) * 100 + step, ids=np.arange(5000))
-        assert index.can_draw(Rule(3)) == (step >= 2)
-    assert all(np.diff(piece).tolist() == [1] * 5 for piece, _ in draw(index, Rule(6), 500))
+        assert index.can_draw(SamplerParams(3)) == (step >= 2)
+    assert all(
+        np.diff(piece).tolist() == [1] * 5 for piece, _ in draw(index, SamplerParams(6), 500)
+    )
     for first in range(1, 100_000, 7000):
         write(ring, range(first, first + 7000), ids=-1)
-        index.can_draw(Rule(3))
-    assert draw(index, Rule(30_000), 1) == [(tuple(range(75_001, 105_001)), 1.0)]
+        index.can_draw(SamplerParams(3))
+    assert draw(index, SamplerParams(30_000), 1) == [(tuple(range(75_001, 105_001)), 1.0)]
 
 
 def test_millions_of_updates_over_24_orders_of_magnitude_leave_no_drift():
@@ -197,7 +201,10 @@ def test_each_thread_writes_its_own_episodes():
     thread.start()
     thread.join(60)
     write(ring, [2])
-    assert set(draw(Index(ring, False, BY_FLAG), Rule(2), 50)) == {((1, 2), 1), ((10, 11), 1)}
+    assert set(draw(LocalIndex(ring, False, BY_FLAG), SamplerParams(2), 50)) == {
+        ((1, 2), 1),
+        ((10, 11), 1),
+    }
 
 
 @pytest.mark.parametrize("queue_size", [0, 6])
@@ -212,8 +219,8 @@ def test_copy_that_a_writer_overtakes_has_no_rows_out_of_order(queue_size, monke
         read(*arguments)
 
     monkeypatch.setattr(ring, "read", late_read)
-    copy = duplicate(ring)
-    assert {piece for piece, _ in draw(Index(copy, False, BY_FLAG), Rule(2), 99)} == {
+    copy = clone(ring)
+    assert {piece for piece, _ in draw(LocalIndex(copy, False, BY_FLAG), SamplerParams(2), 99)} == {
         (3, 4),
         (4, 5),
         (5, 6),

@@ -18,7 +18,7 @@ ROWS = [2, 3, 4, 5, 6, 101, 102, 103], [0, 0, 0, 7, 0, 0, 0, 0]
 
 def unpack(root):
     """Its paths hold the id of the user who made it."""
-    with tarfile.open(ROOT / "tests/checkpoints/stored/named-2.tar.gz") as archive:
+    with tarfile.open(ROOT / "tests/checkpoint/stored/named-2.tar.gz") as archive:
         archive.extractall(root, filter="data")
     theirs, ours = "trl_shared-0-", f"trl_shared-{os.geteuid()}-"
     for path in list(root.iterdir()):

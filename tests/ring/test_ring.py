@@ -10,12 +10,12 @@ from tests.interrupts import at_each_point
 from tests.ring.rows import append, contents, edit, make_ring, read
 from tests.ring.values import values_in, write_values
 from trl_shared.ring import schema
-from trl_shared.ring.duplicate import duplicate
 from trl_shared.ring.errors import DeadSlot, ShutDown
+from trl_shared.ring.local.clone import clone
+from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.packed import pack, rows_at, unpack
-from trl_shared.ring.ring import Ring
 from trl_shared.ring.schema import TEXT, Column, Schema, Settings
-from trl_shared.shm import room
+from trl_shared.shm import reserve
 
 
 def streams(ring):
@@ -50,7 +50,7 @@ def test_ring_is_a_bounded_list(capacity, words, piece_bytes, steps):
             assert contents(ring) == (ids, [versions.get(row, 0) for row in ids])
             assert ring.state().written == written
 
-        copy = duplicate(ring)
+        copy = clone(ring)
         assert contents(copy) == contents(ring)
         assert copy.state()[1:4] == ring.state()[1:4]
         assert streams(copy) == streams(ring)
@@ -113,7 +113,7 @@ def test_no_stream_id_is_used_twice(processes):
     processes.call(append, ring, [3])
     append(pickle.loads(pickle.dumps(ring)), [4])
     append(ring, [5])
-    copy = duplicate(ring)
+    copy = clone(ring)
     append(copy, [6])
     first, *others, again, in_copy = streams(copy)
     assert first == again
@@ -133,7 +133,7 @@ def test_packed_bytes_round_trip(sizes):
 
 
 def test_racing_first_writers_agree_on_one_schema(processes, shared_dir):
-    ring = Ring.open(Settings(50_000))
+    ring = LocalRing.open(Settings(50_000))
 
     def define(words):
         columns = (Column("int64", 8, (words,)),)
@@ -146,8 +146,8 @@ def test_racing_first_writers_agree_on_one_schema(processes, shared_dir):
 
 def test_close_at_any_point_gives_the_closed_error_and_leaves_no_file(shared_dir, monkeypatch):
     """Another thread can close the handle wherever a signal handler can."""
-    rings = [Ring.open(Settings(4, heap_size=1024))]
-    monkeypatch.setattr(room, "memory_limits", lambda _: ())  # which has most of the points
+    rings = [LocalRing.open(Settings(4, heap_size=1024))]
+    monkeypatch.setattr(reserve, "memory_limits", lambda _: ())  # which has most of the points
     schema = Schema.fitted(rings[0].settings, (), (Column(TEXT, 0, (), TEXT),), None)
 
     def use():
@@ -161,4 +161,4 @@ def test_close_at_any_point_gives_the_closed_error_and_leaves_no_file(shared_dir
 
     for place in at_each_point(use, lambda: rings[0].close(), only_ours=True):
         assert not os.listdir(shared_dir), place
-        rings[0] = Ring.open(rings[0].settings)
+        rings[0] = LocalRing.open(rings[0].settings)

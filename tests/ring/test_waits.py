@@ -8,9 +8,8 @@ import pytest
 
 from tests.processes import is_asleep_on_a_futex, wait_for
 from tests.ring.rows import append, make_ring
-from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.gate import wait_for_rows
-from trl_shared.ring.notices import waits_of
+from trl_shared.ring.waiting import wait_for_rows, waits_of
+from trl_shared.runtime.deadline import Deadline
 
 
 def wait_for_a_row(ring, timeout=None):
@@ -22,7 +21,7 @@ def test_wait_ends_on_time():
 
 
 def test_waiter_is_woken_rather_than_left_to_look_again(processes, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
+    monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 600)
     ring = make_ring(4)
     child = processes.start(wait_for_a_row, ring)
     wait_for(lambda: is_asleep_on_a_futex(child.pid))
@@ -32,7 +31,7 @@ def test_waiter_is_woken_rather_than_left_to_look_again(processes, monkeypatch):
 
 
 def test_waiter_answers_ctrl_c(processes, monkeypatch):
-    monkeypatch.setattr("trl_shared.ring.deadline.NAP", 600)
+    monkeypatch.setattr("trl_shared.runtime.deadline.POLL_INTERVAL", 600)
 
     def wait():
         signal.signal(signal.SIGINT, signal.default_int_handler)

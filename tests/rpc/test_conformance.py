@@ -10,14 +10,8 @@ import pytest
 
 from tests.builds import ROOT, run_tests
 from tests.processes import Processes
-from tests.replay import (
-    test_conformance,
-    test_heap,
-    test_limits,
-    test_priorities,
-    test_slices,
-    test_transforms,
-)
+from tests.replay import test_conformance, test_heap, test_limits, test_transforms
+from tests.replay.samplers import test_priorities, test_slices
 from tests.replay.test_limits import stuck  # noqa: F401
 from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply
 

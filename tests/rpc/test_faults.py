@@ -13,6 +13,7 @@ from tests.replay.rows import batch, ids_in
 from tests.rpc.conftest import connect, serve
 from tests.rpc.hosts import here
 from trl_shared import SharedSliceSampler
+from trl_shared.rpc.group import router
 
 CALLS = {
     "extend": lambda: here.rb.extend(batch([1])),
@@ -52,7 +53,7 @@ def test_dead_server_is_a_connection_error_even_for_a_waiter(cluster):
     hosts.buffer0(lambda: serve(min_size=9))
     hosts.actor(lambda: connect() and here.rb.extend(batch([1])))
     hosts.actor.start(CALLS["sample"])
-    wait_for(lambda: hosts.buffer0(lambda: len(here.server._service.parking._parked)))
+    wait_for(lambda: hosts.buffer0(lambda: len(here.server._service.pending._requests)))
     hosts.buffer0.kill()
     with pytest.raises(ConnectionError, match="'buffer0' has died"):
         hosts.actor.result()
@@ -98,9 +99,8 @@ def test_steps_after_a_write_of_unknown_outcome_continue_no_episode(cluster):
     hosts.actor(lambda: connect(timeout=1) and here.rb.extend(steps(1, [0, 1])))
 
     def lose_the_next_request():
-        from trl_shared.rpc.group import directory
 
-        directory.answer = lambda _: (delattr(directory, "answer"), time.sleep(1.5))
+        router.answer = lambda _: (delattr(router, "answer"), time.sleep(1.5))
 
     hosts.buffer0(lose_the_next_request)
     with pytest.raises(TimeoutError):
@@ -136,6 +136,7 @@ def test_scripts_end_cleanly_with_requests_on_their_way(processes, tmp_path):
                 rb.extend(batch(range(4)))
             time.sleep(0.2)
     """
-    server, client = (processes.program(program, rank, tmp_path / "store") for rank in (0, 1))
+    store = tmp_path / "store"
+    server, client = (processes.program(program, rank, store, warm=True) for rank in (0, 1))
     output_of(client)
     output_of(server)

@@ -20,7 +20,8 @@ from tests.replay.rows import batch, ids_in
 from tests.rpc.conftest import connect, serve
 from tests.rpc.hosts import can_make_hosts, here
 from trl_shared import SharedSliceSampler, SharedStorage
-from trl_shared.rpc import frames, pipeline
+from trl_shared.net import frames
+from trl_shared.net.client import pipeline
 
 needs_hosts = pytest.mark.skipif(not can_make_hosts(), reason="needs namespaces")
 
@@ -54,12 +55,12 @@ def test_copy_of_the_files_at_the_same_path_is_not_taken_for_the_buffer(cluster,
     def make_a_copy():
         subprocess.run(["cp", "-a", theirs, shared_dir], check=True, timeout=60)
         # On a clone of a virtual machine, even the inode is the same.
-        found = os.stat(trl_shared.attach("run").storage._rows.ring.segment.path)
+        found = os.stat(trl_shared.attach("run").storage._rows.store.segment.path)
         return [found.st_dev, found.st_ino]
 
     def greet_with(inode):
-        greeting = here.server._service.greeting() | {"inode": inode}
-        here.server._service.greeting = lambda: greeting
+        greeting = here.server._service.server_info() | {"inode": inode}
+        here.server._service.server_info = lambda: greeting
 
     hosts.buffer0(greet_with, hosts.actor(make_a_copy))
     assert hosts.actor(lambda: connect(transport="auto")) == "network"
@@ -124,7 +125,7 @@ def test_waiters_leave_the_servers_three_threads_free_and_shutdown_wakes_them(cl
     hosts.buffer0(lambda: serve(4, consume_after_n_samples=1))
 
     def crowd():
-        frames.LONGEST_WAIT = trl_shared.rpc.writes.LONGEST_WAIT = 50
+        frames.LONGEST_WAIT = trl_shared.net.client.writes.LONGEST_WAIT = 50
         connect(), here.rb.extend(batch([1, 2, 3]))
         pool = concurrent.futures.ThreadPoolExecutor(20)
         here.waits = [pool.submit(here.rb.extend, batch([4, 5])) for _ in range(10)]
@@ -132,7 +133,7 @@ def test_waiters_leave_the_servers_three_threads_free_and_shutdown_wakes_them(cl
 
     hosts.buffer0(setattr, frames, "LONGEST_WAIT", 50)
     hosts.learner(crowd)
-    wait_for(lambda: hosts.buffer0(lambda: len(here.server._service.parking._parked)) == 20, 20)
+    wait_for(lambda: hosts.buffer0(lambda: len(here.server._service.pending._requests)) == 20, 20)
     assert (
         hosts.learner(lambda: rpc.rpc_sync("buffer0", os.getpid, timeout=10)) == hosts.buffer0.pid
     )

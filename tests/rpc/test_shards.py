@@ -54,7 +54,7 @@ def test_each_rows_chance_and_weight_are_those_of_one_big_buffer(hosts):
     stats = hosts.learner(learn)
     counts = [stats[key] for key in ("size", "capacity", "sample_calls", "samples_returned")]
     assert counts == [503, 650, 2, 150_000]
-    assert hosts.buffer2(lambda: here.rb.storage._rows.ring.running_maximum()) == 900
+    assert hosts.buffer2(lambda: here.rb.storage._rows.store.running_maximum()) == 900
 
 
 def test_indices_and_edits_reach_their_shards(hosts):

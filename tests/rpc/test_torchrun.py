@@ -2,18 +2,23 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
 from tests.conftest import ROOT
+from tests.processes import warm_python
 from tests.rpc.hosts import Cluster, can_make_hosts
 
 pytestmark = pytest.mark.skipif(not can_make_hosts(), reason="needs namespaces")
 
 
+@pytest.fixture(autouse=True)
+def warm_workers(monkeypatch):
+    monkeypatch.setenv("PYTHON_EXEC", warm_python())
+
+
 def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
+    command = [warm_python(), "-m", "torch.distributed.run", *map(str, arguments)]
     interfaces = dict.fromkeys(["TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "eth0")
     # In a process namespace of its own, so that no worker outlives a timeout.
     command = ["unshare", "--pid", "--kill-child", "--mount-proc", *command]

@@ -11,7 +11,7 @@ import trl_shared
 from tests.processes import output_of, shared_integers, wait_for
 from tests.ring.rows import append, contents, make_ring, reopen
 from trl_shared._native import core
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Column, Schema, Settings
 from trl_shared.shm import segment
 
@@ -61,7 +61,7 @@ def test_threads_of_a_child_hold_it_until_they_end(processes, shared_dir):
 
 
 def test_columns_of_a_killed_first_writer_go_before_others_are_reserved():
-    ring = Ring.open(Settings(1 << 40))
+    ring = LocalRing.open(Settings(1 << 40))
     (ring.segment.path / f"columns-{'0' * 32}").mkdir()
     with pytest.raises(OSError, match="needs"):
         ring.define(Schema.fitted(ring.settings, (), (Column("int64", 8, ()),), None))
@@ -160,9 +160,9 @@ def test_racing_creators_get_one_buffer(processes, shared_dir):
 def test_other_settings_are_refused():
     make_ring(8, name="run")
     with pytest.raises(ValueError, match=r"max_size=8.*max_size=9"):
-        Ring.open(Settings(9), "run")
+        LocalRing.open(Settings(9), "run")
     with pytest.raises(ValueError, match=r"ndim=1.*ndim=2"):
-        Ring.open(Settings(8, 2), "run")
+        LocalRing.open(Settings(8, 2), "run")
 
 
 @pytest.mark.parametrize("name", ["run 1", "é", "-rf", "a.b", "..a", "%s%n", "*", "x" * 200])

@@ -2,22 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 from tqdm import tqdm
 
-from trl_shared.cli import survey
-from trl_shared.replay.checkpoints.loading import load_with
-from trl_shared.replay.checkpoints.source import Progress
-from trl_shared.replay.storage import SharedStorage
-from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.ring import Ring
+from trl_shared.checkpoint.access import dump, extras_of
+from trl_shared.checkpoint.checkpoint import Progress
+from trl_shared.cli import inspection
+from trl_shared.replay.load import load_with
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.rows.rows import Rows
+from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.segment import Segment
 
 
 def save(target: str, path: str) -> None:
-    storage = SharedStorage._on(Ring(Segment(survey.find(target)), readonly=True))
+    ring = LocalRing(Segment(inspection.find(target)), readonly=True)
     with _bar("Saving") as progress:
-        storage._dump(path, Deadline(None), progress)
+        dump(Rows(ring), path, partial(extras_of, ring), Deadline(None), progress)
     print(f"Saved {target!r} to {path!r}")
 
 

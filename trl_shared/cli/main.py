@@ -17,15 +17,15 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     target = "a name, an id from ls, or with a / in it the path of a buffer on a disk"
-    ls = command("ls", "showing", "list this user's shared buffers, datasets and the like")
-    info = command("info", "showing", "show one's settings, keys and processes")
+    ls = command("ls", "status", "list this user's shared buffers, datasets and the like")
+    info = command("info", "status", "show one's settings, keys and processes")
     info.add_argument("target", help=target)
     for each in (ls, info):
         each.add_argument("--json", action="store_true")
 
-    top = command("top", "showing", "watch fill, rates and who waits for whom, until Ctrl-C")
+    top = command("top", "status", "watch fill, rates and who waits for whom, until Ctrl-C")
     top.add_argument("targets", nargs="*", metavar="target", help=f"{target}; by default, all")
-    top.add_argument("--interval", type=float, default=1.0, help="seconds between two looks")
+    top.add_argument("--interval", type=float, default=1.0, help="seconds between two updates")
     top.add_argument("-n", "--count", type=int, help="end after so many")
 
     save = command("save", "checkpoints", "save a buffer while it is in use")
@@ -36,12 +36,12 @@ def _parser() -> argparse.ArgumentParser:
     load.add_argument("target", help="a name for the buffer, or with a / in it a path")
     load.add_argument("--max-size", type=int, help="by default, the saved buffer's")
 
-    rm = command("rm", "removing", "remove buffers that no process is using")
+    rm = command("rm", "remove", "remove buffers that no process is using")
     rm.add_argument("targets", nargs="+", metavar="target", help=target)
     rm.add_argument("-f", "--force", action="store_true", help="even if they are in use")
-    command("clean", "removing", "free the unnamed buffers whose users were all killed")
+    command("clean", "remove", "free the unnamed buffers whose users were all killed")
 
-    serve = command("serve", "serving", "serve buffers until Ctrl-C or SIGTERM")
+    serve = command("serve", "serve", "serve buffers until Ctrl-C or SIGTERM")
     serve.epilog = "The token is TRL_SHARED_TOKEN, or else that in ~/.config/trl_shared/token."
     serve.add_argument("targets", nargs="+", metavar="target", help=target)
     serve.add_argument("address", help="host:port, or just a port for loopback")

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from trl_shared._native import core
-from trl_shared.ring.schema import WORD, whole_number
+from trl_shared.ring.schema import WORD
+from trl_shared.runtime.arguments import whole_number
 from trl_shared.shm.memory import map_memory, new_memory
 from trl_shared.shm.segment import Segment
 

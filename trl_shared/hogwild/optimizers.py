@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
-from trl_shared._threads import on_one_thread, on_safe_threads
 from trl_shared.hogwild import storages
 from trl_shared.ring.packed import offsets
 from trl_shared.ring.schema import WORD
 from trl_shared.shm.memory import new_memory
 from trl_shared.shm.segment import Segment
+from trl_shared.tensors.threads import on_one_thread, on_safe_threads
 
 _Group = dict[str, Any]
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_shared._threads import on_one_thread
-from trl_shared.ring import files
-from trl_shared.ring.base import PARAMETERS, AnyRing
-from trl_shared.ring.deadline import Deadline, check_timeout
+from trl_shared.ring.interface import PARAMETERS, Ring
 from trl_shared.ring.limits import NO_LIMIT
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.local import files
+from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Column, Schema, Settings
+from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.shm.segment import Segment
+from trl_shared.tensors.threads import on_one_thread
 
 # With two, a pull that one publish overtakes need not start again.
 _SETTINGS = Settings(2)
@@ -54,18 +54,20 @@ class SharedParameters:
 
     def _create(self, schema: Schema, tensors: dict[str, Tensor], name: str | None) -> None:
         def fill(segment: Segment) -> None:
-            self._ring: AnyRing = Ring(segment, kind=PARAMETERS)
+            self._ring: Ring = LocalRing(segment, kind=PARAMETERS)
             self._ring.define(schema, 1)
             self._publish(tensors, None)
 
-        furnish = partial(files.furnish, PARAMETERS, _SETTINGS, NO_LIMIT, {})
+        create_files = partial(files.create_files, PARAMETERS, _SETTINGS, NO_LIMIT, {})
         if name is None:
-            fill(Segment.create(furnish))
+            fill(Segment.create(create_files))
         else:
-            self._ring = Ring(Segment.find_or_create(name, furnish, fill), kind=PARAMETERS)
+            self._ring = LocalRing(
+                Segment.find_or_create(name, create_files, fill), kind=PARAMETERS
+            )
 
     @classmethod
-    def _on(cls, ring: AnyRing) -> "SharedParameters":
+    def _on(cls, ring: Ring) -> "SharedParameters":
         parameters = cls.__new__(cls)
         parameters._ring = ring
         return parameters
@@ -81,7 +83,7 @@ class SharedParameters:
         return self._ring.transport
 
     def publish(self, module: nn.Module, *, timeout: float | None = None) -> int:
-        """Makes the module's tensors the latest version, whole or not at all, and returns it."""
+        """Makes the module's tensors the latest version, atomically, and returns it."""
         check_timeout(timeout)
         version = self._publish(_tensors_of(module), timeout)
         _pulled.pop(id(module), None)  # it may have been trained since

@@ -1,1 +1,1 @@
-"""The TorchRL classes: tensors and TensorDicts on top of a ring."""
+"""The TorchRL adapter, and the only layer that imports TorchRL."""

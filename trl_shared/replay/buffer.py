@@ -1,108 +1,81 @@
-"""The methods of TorchRL's `ReplayBuffer` that count, write and index, for many processes."""
+"""The methods of TorchRL's `ReplayBuffer` that move rows. The engine does their work."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from tensordict import is_tensor_collection
-from torch import Tensor
 
-from trl_shared._native import core
-from trl_shared._threads import on_one_thread, on_safe_threads
-from trl_shared.replay import _compat, conditional, edits, indexing, priority_updates, support
-from trl_shared.replay._compat import has_steps
-from trl_shared.replay.priority_values import PriorityKey
-from trl_shared.replay.sampling import Sampling
-from trl_shared.replay.tails import Tails
-from trl_shared.replay.values import as_key, as_tensor
+from trl_shared.layout.keys import as_key
+from trl_shared.replay.compat import unsupported
+from trl_shared.replay.compat.torchrl_private import (
+    ConditionalUpdateResult,
+    has_steps,
+    pin_memory_output,
+)
+from trl_shared.replay.engine import drawing, priorities, sampling, transforming, writing
+from trl_shared.replay.engine.stats import stats
+from trl_shared.replay.handle import Handle
+from trl_shared.replay.loading.batches import batches
+from trl_shared.replay.loading.stream import BatchStream
+from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring import admission
+from trl_shared.ring.errors import NoRows, ShutDown
+from trl_shared.rows import edits, priority_updates, update_if_present
+from trl_shared.rows.backend import as_tensor
+from trl_shared.runtime.deadline import Deadline
+from trl_shared.tensors.threads import on_one_thread
 
 _Self = TypeVar("_Self", bound="SharedBuffer")
 
 
-class SharedBuffer(Sampling):
+class SharedBuffer(Handle):
     """What a `ReplayBuffer` becomes when it is given a `SharedStorage`."""
+
+    _add = writing.add_through_writer
+    _extend = writing.extend_through_writer
+    _sample = drawing.sample
 
     def __len__(self) -> int:
         """Of a queue, the rows that nobody has taken yet."""
-        ring = self._rows.ring
-        if not ring.is_queue:
-            return len(self._storage)
-        state = ring.state()
-        return max(0, state.inserted - state.taken)  # a load sets `taken` first
+        store = self._trl_shared_rows.store
+        return store.counts().waiting if store.is_queue else len(self._storage)
 
     @property
     def write_count(self) -> int:
         """Rows written by all processes."""
-        return self._rows.ring.state().written
+        return self._trl_shared_rows.store.counts().written
 
     def stats(self) -> dict[str, Any]:
         """TorchRL's figures, counted over all processes."""
-        ring = self._rows.ring
-        state, limit = ring.state(), ring.limit or NO_LIMIT
-        size, capacity = ring.transitions(state.cursor - state.floor), self._storage.max_size
-        calls, returned = ring.count(core.SAMPLE_CALLS), ring.count(core.SAMPLED_ROWS)
-        sampleable = max(0, state.inserted - state.taken) if limit.queue_size else size
-        stats = {
-            "size": sampleable,
-            "storage_size": size,
-            "sampleable_size": sampleable,
-            "write_count": state.written,
-            "sample_calls": calls,
-            "samples_returned": returned if limit == NO_LIMIT else state.taken,
-            "prefetch_queue_size": len(self._prefetch_queue),
-            "initialized": True,
-            "capacity": capacity,
-            "utilization": size / capacity,
-        }
-        if (schema := ring.schema) and schema.coded:
-            stats["heap_bytes"], stats["heap_size"] = ring.heap_use()
-            stats["evicted_rows"] = ring.count(core.EVICTED)
-        if ring.has_priorities():
-            stats["stale_priority_updates"] = ring.count(core.STALE_UPDATES)
-        if limit.samples_per_insert is not None:
-            inserted = ring.transitions(state.inserted)
-            stats |= {
-                "target_samples_per_insert": limit.samples_per_insert,
-                "samples_per_insert": state.taken / inserted if inserted else 0.0,
-                "sample_budget": limit.most_taken(inserted) - state.taken,
-                "reserved_samples": 0,
-                "sample_wait_count": ring.count(core.SAMPLE_WAITS),
-            }
-        return stats
+        return stats(self)
 
     # Appending
 
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, and returns its index. `timeout` is as for `extend`."""
-        if not has_steps(self._transform):
-            return self._add_row(data, timeout)
-        # As in TorchRL, a transform sees one TensorDict row as a trajectory of one step.
-        as_step = is_tensor_collection(data)
-        return self._transform_and_write(data, lambda row: self._add_row(row, timeout), as_step)
+        write = writing.transform_and_write if has_steps(self._transform) else writing.write
+        return write(self, data, False, timeout)
 
     def extend(
         self, data: Any, *, update_priority: bool | None = None, timeout: float | None = None
     ) -> Any:
-        """Writes a batch, whole or not at all, and returns its indices.
+        """Writes a batch atomically, and returns its indices.
 
         Args:
             update_priority: has no effect here, as plain data carries no priorities.
             timeout: seconds to wait for room under a rate limit or in a queue, for ever if not
                 given; and for a paused writer of the same slots, 20 if not given.
         """
-        if not has_steps(self._transform):
-            return self._add_batch(data, timeout, True)
-        return self._transform_and_write(data, lambda rows: self._add_batch(rows, timeout, True))
+        write = writing.transform_and_write if has_steps(self._transform) else writing.write
+        return write(self, data, True, timeout)
 
     def end_streams(self) -> None:
         """The next rows that this handle writes continue no earlier episode.
 
         Call it after dropping steps, or before using trajectory ids anew, as a new collector does.
         """
-        self._tails = Tails()
+        self._trl_shared.multi_step = MultiStepState()
         if isinstance(self._writer, SharedWriter):
             self._writer._streams.end()
 
@@ -111,47 +84,75 @@ class SharedBuffer(Sampling):
         self._writer._empty(empty_write_count=empty_write_count)
         self._sampler._empty()
 
-    def _transform_and_write(
-        self, data: Any, write: Callable[[Any], Any], as_step: bool = False
+    # Sampling
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
     ) -> Any:
-        tails, given = self._tails, data.unsqueeze(-1) if as_step else data
-        data, held = tails.run(self._transform, self._inverse, given)
-        index = self._no_indices() if data is None else write(data.squeeze(-1) if as_step else data)
-        tails.held = held
-        return index
+        """Draws a batch. With `wait`, sleeps until some process has written enough to draw one."""
+        data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event)
+        return (data, info) if return_info else data
 
-    # Users' overrides of `_add` and `_extend` know no timeout, so it is passed only when given.
+    def __iter__(self) -> Iterator[Any]:
+        if not self._trl_shared_rows.store.is_queue:
+            yield from super().__iter__()
+            return
+        while True:  # as in TorchRL, until the queue has no batch
+            try:
+                yield self.sample()
+            except (NoRows, ShutDown):
+                return
 
-    def _add_row(self, data: Any, timeout: float | None) -> Any:
-        return self._add(data) if timeout is None else self._add(data, timeout)
+    def as_dataset(
+        self, *, num_batches: int | None = None, timeout: float | None = None
+    ) -> BatchStream:
+        """Batches for a `DataLoader(..., batch_size=None)`, whose workers wait for rows.
 
-    def _add_batch(self, data: Any, timeout: float | None, update_priority: bool) -> Any:
-        if timeout is not None:
-            return self._extend(data, update_priority=update_priority, timeout=timeout)
-        return self._extend(data) if update_priority else self._extend(data, update_priority=False)
+        Args:
+            num_batches: in one pass, over all workers.
+            timeout: seconds to wait for any one batch.
+        """
+        return BatchStream(self, None, num_batches, timeout)
 
-    def _source(self, is_used: bool = True) -> PriorityKey | None:
-        return None
+    def batches(
+        self,
+        batch_size: int | None = None,
+        *,
+        device: torch.device | str | int = "cpu",
+        prefetch: int | None = None,
+        num_batches: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Any]:
+        """Batches on a device. It waits for rows, and ends when a shutdown leaves none to draw.
 
-    def _add(self, data: Any, timeout: float | None = None) -> Any:
-        if not isinstance(writer := self._writer, SharedWriter):
-            return writer.add(data)
-        return writer.add(data, timeout=timeout, _source=self._source())
+        Args:
+            prefetch: how many a thread draws ahead; they are dropped if you leave the loop. By
+                default 2, or 0 from a queue.
+            timeout: seconds to wait for any one batch.
+        """
+        return batches(BatchStream(self, batch_size, num_batches, timeout), device, prefetch)
 
-    def _extend(
-        self, data: Any, *, update_priority: bool | None = True, timeout: float | None = None
-    ) -> Any:
-        if not isinstance(writer := self._writer, SharedWriter):
-            return writer.extend(data)
-        source = self._source(update_priority is not False)
-        return writer.extend(data, timeout=timeout, time_dim=self._dim_extend, _source=source)
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        size = sampling.size_of_batch(self, batch_size)
+        is_allowed = admission.allows(self._trl_shared_rows.store, size)
+        return is_allowed and bool(self._sampler.can_sample(self._storage, size))
 
-    def _inverse(self, data: Any) -> Any:
-        with _compat.dispatch_to_tensordict(is_tensor_collection(data)):
-            return on_safe_threads(self._transform.inv, data)
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        size = sampling.size_of_batch(self, min_items)
+        return sampling.wait(self, size, size, Deadline(timeout), cancel_event)
 
-    def _no_indices(self) -> Tensor:
-        return torch.zeros((0, self._storage.ndim), dtype=torch.int64)
+    def _increment_counter(self, name: str, increment: int) -> None:
+        # The count of calls goes with that of items.
+        if name == "_sampled_item_count_value" and drawing.is_counted_later(self):
+            self._trl_shared_rows.store.count_sample(increment)
 
     # Priorities
 
@@ -167,51 +168,27 @@ class SharedBuffer(Sampling):
             is_flat = not isinstance(index, tuple) and torch.as_tensor(index).ndim <= 2
             priority = errors.transpose(0, self._dim_extend) if is_flat else errors
         if generation is not None:
-            index = priority_updates.with_generations(self._rows, index, generation)
-        if self._is_prioritized or not self._rows.ring.has_priorities():
-            self._sampler.update_priority(index, priority, storage=self._storage)
-        else:
-            priority_updates.update(self._rows, index, priority)
-            self._warn_of_uniform()
-
-    def _warn_of_uniform(self) -> None:
-        if not self._has_warned_of_uniform:
-            self._has_warned_of_uniform = True
-            warnings.warn(
-                f"this handle updates priorities, but its {type(self._sampler).__name__} does not "
-                "sample by them; a sampler belongs to one handle, so pass "
-                "sampler=SharedPrioritizedSampler() to attach(), connect() or load()",
-                stacklevel=3,
-            )
+            index, generation = priority_updates.flatten(self._trl_shared_rows, index, generation)
+        priorities.update(self, index, priority, generation)
 
     # Indexing and editing
 
-    @_compat.pin_memory_output
+    @pin_memory_output
     def __getitem__(self, index: Any) -> Any:
         """A copy of the rows; changing it does not change the buffer."""
-        is_partial = bool(as_key(index)) or (isinstance(index, tuple) and len(index) != 1)
-        if is_partial and has_steps(self._transform):
-            return self[:][index]  # a transform may add the key, or need the other dimensions
-        is_time_last = self._dim_extend == self._storage.ndim - 1
-        if has_steps(self._transform) and is_time_last and self._reads_neighbours():
-            data, places = indexing.get_with_places(self._rows, index, self._dim_extend)
-        else:
-            data, places = indexing.get(self._rows, index, self._dim_extend), None
-        if not is_partial and not isinstance(indexing.as_index(index)[0], int):
-            data = self._collate_fn(data)
-        return self._forward(data, self._breaks(places)) if has_steps(self._transform) else data
+        return transforming.get(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Edits live rows in place, all or none. They keep their generations."""
         if has_steps(self._transform) and not as_key(index):
-            value = self._inverse(value)
-        edits.assign(self._rows, index, value, self._dim_extend)
+            value = transforming.inverse(self, value)
+        edits.assign(self._trl_shared_rows, index, value, self._dim_extend)
 
     def set_(self: _Self, key: Any, value: Any) -> _Self:
         return self.set_at_(key, value, slice(None))
 
     def set_at_(self: _Self, key: Any, value: Any, index: Any) -> _Self:
-        edits.assign_key(self._rows, as_key(key) or (key,), index, value)
+        edits.assign_key(self._trl_shared_rows, as_key(key) or (key,), index, value)
         return self
 
     def update_(
@@ -222,7 +199,7 @@ class SharedBuffer(Sampling):
         keys_to_update: Sequence[Any] | None = None,
     ) -> _Self:
         keys = keys_to_update and [as_key(key) or (key,) for key in keys_to_update]
-        edits.update(self._rows, input_dict_or_td, keys)
+        edits.update(self._trl_shared_rows, input_dict_or_td, keys)
         return self
 
     def update_if_present(
@@ -236,18 +213,26 @@ class SharedBuffer(Sampling):
         require_newer: bool = False,
     ) -> Any:
         """Patches the rows that still have these generations, whichever process wrote them."""
-        arguments = self._rows, index, generation, patch, version_key, version, require_newer
-        updated, rejected = on_one_thread(lambda: conditional.update_if_present(*arguments))
-        return _compat.ConditionalUpdateResult(
+        arguments = (
+            self._trl_shared_rows,
+            index,
+            generation,
+            patch,
+            version_key,
+            version,
+            require_newer,
+        )
+        updated, rejected = on_one_thread(lambda: update_if_present.update_if_present(*arguments))
+        return ConditionalUpdateResult(
             updated=updated, version_rejected=rejected, batch_size=updated.shape
         )
 
     # Episodes
 
     def query(self, *_: Any, **__: Any) -> NoReturn:
-        support.refuse_trajectories("query()")
+        unsupported.refuse_trajectories("query()")
 
     def _export_dataset(self, trajectory_key: Any, step_key: Any) -> Any:
         if trajectory_key is not None:
-            support.refuse_trajectories("export() by trajectory")
+            unsupported.refuse_trajectories("export() by trajectory")
         return super()._export_dataset(None, None)

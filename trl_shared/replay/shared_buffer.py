@@ -7,17 +7,18 @@ from typing import Any, cast
 
 import torch
 
-from trl_shared.replay.layout import LABELS
-from trl_shared.replay.opening import Opener, settings_of
-from trl_shared.replay.priority_values import REDUCTIONS
+from trl_shared.layout.keys import Key, as_key
+from trl_shared.layout.layout import LABELS
+from trl_shared.replay.engine import parts
+from trl_shared.replay.engine.engine import Engine
+from trl_shared.replay.persistence.opening import Opener, settings_of
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
-from trl_shared.replay.values import Key, as_key
-from trl_shared.ring.base import AnyRing
-from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.limits import NO_LIMIT, Limit
-from trl_shared.ring.ring import Ring
-from trl_shared.ring.schema import Settings
+from trl_shared.ring.interface import Store
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.rows.priority_input import REDUCTIONS
+from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.segment import Segment
 
 _Fields = Sequence[str | Key]
@@ -32,7 +33,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
     Args:
         fields: keys for the items of tuples, which `add` and `extend` then take. Whoever
             attaches gets the same fields, unless they pass their own.
-        samples_per_insert, min_size, tolerance: a rate limit, which binds every process. With `I`
+        samples_per_insert, min_size, tolerance: a rate limit, for all processes. With `I`
             transitions written and `S` sampled, sampling needs `I >= min_size`, and both sides
             keep `I * samples_per_insert - S` within `tolerance` of what it is at `min_size`. With
             no tolerance, writers never wait and `S <= I * samples_per_insert`.
@@ -48,8 +49,6 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         >>> rb.sample()["state"].shape
         torch.Size([4, 3])
     """
-
-    _rate: tuple[Any, ...]  # the values of _RATE_LIMIT
 
     def __init__(
         self,
@@ -72,8 +71,9 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         tolerance: float | None = None,
         **kwargs: Any,
     ) -> None:
-        self._rate = samples_per_insert, min_size, tolerance
-        self._reduction = kwargs.pop("_reduction", self._reduction)  # a checkpoint's
+        engine = self._trl_shared = Engine()
+        engine.rate = samples_per_insert, min_size, tolerance
+        engine.reduction = kwargs.pop("_reduction", engine.reduction)  # a checkpoint's
         for keyword in WITHOUT_EFFECT:
             kwargs.pop(keyword, None)
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
@@ -83,45 +83,40 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         opener = Opener(*where, *kwargs.pop("_checkpoint", ()))
 
         # A name or path outlives this call, so it is made once every keyword has passed (G5).
-        trial = Ring.open(settings, parent=scratch_dir, defaults=defaults)
-        self._build(SharedStorage._on(trial), fields, kwargs)
+        trial = LocalRing.open(settings, parent=scratch_dir, defaults=defaults)
+        _build(self, trial, fields, kwargs)
         if name is None and path is None and resume_from is None and opener.source is None:
             return
-        defaults |= {"priority_key": self.priority_key, "reduction": self._source()[1]}
+        defaults |= {key: parts.defaults(self)[key] for key in ("priority_key", "reduction")}
         with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
             ring = opener.open(settings, defaults, trial.limit or NO_LIMIT)
             on_error.callback(ring.close)
             (named := SharedStorage._on(ring))._resumed = opener.resumed
             self.set_storage(named, self._collate_fn)
-            self._take_defaults(fields, kwargs)
+            _take_defaults(self, fields, kwargs)
             on_error.pop_all()
 
-    def _wanted_limit(self, settings: Settings) -> Limit | None:
-        if all(setting is None for setting in self._rate):
-            return super()._wanted_limit(settings)
-        ratio, min_size, tolerance = self._rate
-        return Limit.checked(settings, ratio, min_size, tolerance, self._wants_queue())
 
-    def _build(
-        self, storage: SharedStorage, fields: _Fields | None, kwargs: dict[str, Any]
-    ) -> None:
-        try:
-            super().__init__(storage=storage, **kwargs)
-            self._take_defaults(fields, kwargs)
-        except BaseException:
-            storage.close()
-            raise
+def _build(buffer: Any, store: Store, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(store.close)
+        cast(Any, super(SharedReplayBuffer, buffer)).__init__(
+            storage=SharedStorage._on(store), **kwargs
+        )
+        _take_defaults(buffer, fields, kwargs)
+        on_error.pop_all()
 
-    def _take_defaults(self, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
-        """What says how to read a batch is the creator's, unless this process says otherwise."""
-        stored = self._rows.ring.defaults
-        self._fields = _checked_fields(stored.get("fields") if fields is None else fields)
-        if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
-            self._dim_extend = stored["dim_extend"]
-        if "priority_key" not in kwargs and (key := stored.get("priority_key")):
-            self.priority_key = key if isinstance(key, str) else tuple(key)
-        if stored.get("reduction") in list(REDUCTIONS):
-            self._reduction = stored["reduction"]
+
+def _take_defaults(buffer: Any, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
+    """What says how to read a batch is the creator's, unless this process says otherwise."""
+    engine, stored = buffer._trl_shared, buffer._storage._rows.store.defaults
+    engine.fields = _checked_fields(stored.get("fields") if fields is None else fields)
+    if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
+        buffer._dim_extend = stored["dim_extend"]
+    if "priority_key" not in kwargs and (key := stored.get("priority_key")):
+        buffer.priority_key = key if isinstance(key, str) else tuple(key)
+    if stored.get("reduction") in list(REDUCTIONS):
+        engine.reduction = stored["reduction"]
 
 
 def attach(
@@ -160,13 +155,13 @@ def attach(
         return Segment.find(cast(str, name)) if path is None else Segment.find_on_disk(path)
 
     segment = Deadline(0 if timeout is None else timeout).retry(find, FileNotFoundError)
-    return buffer_on(Ring(segment, readonly, force=force), fields, **kwargs)
+    return buffer_on(LocalRing(segment, readonly, force=force), fields, **kwargs)
 
 
-def buffer_on(ring: AnyRing, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:
+def buffer_on(store: Store, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:
     buffer = SharedReplayBuffer.__new__(SharedReplayBuffer)
-    buffer._rate = tuple(kwargs.pop(keyword, None) for keyword in _RATE_LIMIT)
-    buffer._build(SharedStorage._on(ring), fields, kwargs)
+    buffer._trl_shared = Engine({"rate": tuple(kwargs.pop(name, None) for name in _RATE_LIMIT)})
+    _build(buffer, store, fields, kwargs)
     return buffer
 
 

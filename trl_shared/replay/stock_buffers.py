@@ -12,26 +12,16 @@ from torchrl.data.replay_buffers import (
 )
 
 from trl_shared.replay.buffer import SharedBuffer
+from trl_shared.replay.engine import copies
+from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
-from trl_shared.ring.limits import Limit
 
 
-class _Synchronous(SharedBuffer):
-    def _take_over(self) -> None:
-        # With sync=False the learner keeps the sampler to itself, as stock ones cannot be shared.
-        if not self._sync:  # type: ignore[has-type]
-            self._init_sampler = self._prioritized_sampler  # type: ignore[has-type]
-            self._sync, self._prioritized_sampler = True, None
-        super()._take_over()
-
-
-class SharedPrioritizedBuffer(_Synchronous, PrioritizedReplayBuffer):
+class SharedPrioritizedBuffer(SharedBuffer, PrioritizedReplayBuffer):
     pass
 
 
-class SharedTensorDictPrioritizedBuffer(
-    _Synchronous, SharedTensorDictBuffer, TensorDictPrioritizedReplayBuffer
-):
+class SharedTensorDictPrioritizedBuffer(SharedTensorDictBuffer, TensorDictPrioritizedReplayBuffer):
     pass
 
 
@@ -46,11 +36,20 @@ class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
     @samples_per_insert.setter
     def samples_per_insert(self, ratio: float) -> None:
         if self.__dict__.setdefault("samples_per_insert", ratio) != ratio:
-            raise AttributeError("the ratio binds every process; for another, make a new buffer")
+            raise AttributeError(
+                "the ratio applies to all processes; for another, make a new buffer"
+            )
 
-    def _take_over(self) -> None:
-        self._reserved_sample_count_value = self._sample_wait_count_value = 0  # not locked ones
-        super()._take_over()
 
-    def _wanted_limit(self, settings: Any) -> Limit:
-        return Limit.checked(settings, self.samples_per_insert, queue_size=self._wants_queue())
+def take_over(buffer: Any) -> None:
+    """For a stock buffer that has just been given a shared class, before its parts are made."""
+    buffer._trl_shared = Engine()
+    copies.renew_locks(buffer)  # drops those of shared=True
+    is_prioritized = isinstance(buffer, PrioritizedReplayBuffer | TensorDictPrioritizedReplayBuffer)
+    # With sync=False the learner keeps the sampler to itself, as stock ones cannot be shared.
+    if is_prioritized and not buffer._sync:
+        buffer._init_sampler = buffer._prioritized_sampler
+        buffer._sync, buffer._prioritized_sampler = True, None
+    if isinstance(buffer, RateLimitedReplayBuffer):
+        buffer._trl_shared.rate = buffer.samples_per_insert, None, None
+        buffer._reserved_sample_count_value = buffer._sample_wait_count_value = 0  # not locked ones

@@ -13,17 +13,21 @@ from tensordict import MemoryMappedTensor, is_tensor_collection
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
-from trl_shared._threads import on_one_thread
-from trl_shared.replay import _compat, edits, indexing, torch_save
-from trl_shared.replay._compat import CPU
-from trl_shared.replay.adoption import adopt, adopt_at_construction, warn_if_made_after_copying
-from trl_shared.replay.checkpoints.methods import Checkpointed
-from trl_shared.replay.layout import Form
-from trl_shared.replay.opening import Opener, settings_of
-from trl_shared.replay.rows import Rows
-from trl_shared.ring.base import AnyRing
-from trl_shared.ring.duplicate import duplicate
+from trl_shared.layout.layout import BatchForm
+from trl_shared.replay.class_swap import adopt, adopt_at_construction, warn_if_made_after_copying
+from trl_shared.replay.persistence import torch_save
+from trl_shared.replay.persistence.methods import Checkpointed
+from trl_shared.replay.persistence.opening import Opener, settings_of
 from trl_shared.ring.errors import Conflict
+from trl_shared.ring.interface import Store
+from trl_shared.ring.local.clone import clone
+from trl_shared.ring.sharded.shard_set import join
+from trl_shared.rows import edits, indexing
+from trl_shared.rows.layout import build
+from trl_shared.rows.rows import Rows
+from trl_shared.rows.tensordict_private import tree_map
+from trl_shared.tensors.threads import on_one_thread
+from trl_shared.tensors.torch_private import CPU
 
 
 class SharedStorage(Checkpointed, TensorStorage):
@@ -99,9 +103,9 @@ class SharedStorage(Checkpointed, TensorStorage):
         self._resumed = opener.resumed
 
     @classmethod
-    def _on(cls, ring: AnyRing) -> "SharedStorage":
+    def _on(cls, store: Store) -> "SharedStorage":
         storage = cls.__new__(cls)
-        storage._use(Rows(ring))
+        storage._use(Rows(store))
         return storage
 
     def _use(self, rows: Rows) -> None:
@@ -110,7 +114,7 @@ class SharedStorage(Checkpointed, TensorStorage):
         self._generator: torch.Generator | None = None
         # Weak, so that dropping a buffer frees its memory at once.
         self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.ndim = rows.ring.settings.ndim
+        self.ndim = rows.store.settings.ndim
         self.checkpointer = None
 
     def attach(self, buffer: Any) -> None:
@@ -121,26 +125,31 @@ class SharedStorage(Checkpointed, TensorStorage):
                 "writes the shared rows in one step; use a transform instead"
             )
         if isinstance(buffer, ReplayBuffer):
-            ring = self._rows.ring
-            if ring.is_creator and ring.name is None and not ring.is_on_disk:
+            store = self._rows.store
+            if store.is_creator and store.name is None and not store.is_persistent:
                 warn_if_made_after_copying(buffer)
             adopt(buffer)
             self._rows.labelled |= buffer._is_tensordict
         self._buffers.add(buffer)
 
     @property
+    def _trl_shared_rows(self) -> Rows:
+        return self._rows
+
+    @property
     def name(self) -> str | None:
         """The name that the buffer was made with, if any."""
-        return self._rows.ring.name
+        return self._rows.store.name
 
     def close(self) -> None:
         """Detaches this handle. Other handles, here and elsewhere, go on."""
-        self._rows.close()
+        self._rows.store.close()
+        self._rows.free_memory()
 
     def cleanup(self) -> bool:
         """`LazyMemmapStorage`'s name for `close`. Returns whether that freed any rows' memory."""
-        ring = self._rows.ring
-        columns = ring.columns if ring.columns and ring.columns.exists() else None
+        store = self._rows.store
+        columns = store.columns if store.columns and store.columns.exists() else None
         self.close()
         return columns is not None and not columns.exists()
 
@@ -156,11 +165,11 @@ class SharedStorage(Checkpointed, TensorStorage):
             return edits.assign(rows, cursor, data)
 
         index = indexing.as_index(cursor)
-        form = Form(not isinstance(index[0], int), 0, rows.labelled)
+        form = BatchForm(not isinstance(index[0], int), 0, rows.labelled)
         layout = rows.layout_for(data, form)
         capacity, count = layout.schema.capacity, layout.columns_of(data, form)[1]
         slots = indexing.slots_of(index[0], capacity).reshape(-1).tolist()
-        start = rows.ring.state().cursor % capacity
+        start = rows.store.cursors()[1]
         try:
             if len(index) > 1 or slots != [(start + row) % capacity for row in range(count)]:
                 raise Conflict
@@ -173,24 +182,24 @@ class SharedStorage(Checkpointed, TensorStorage):
 
     def _init(self, row: Any) -> None:
         """Fixes the schema by one row, and writes nothing."""
-        layout = self._rows.layout_for(row, Form(False, 0, self._rows.labelled))
-        self._rows.ring.define(layout.schema)
+        layout = self._rows.layout_for(row, BatchForm(False, 0, self._rows.labelled))
+        self._rows.store.define(layout.schema)
 
     def _empty(self) -> None:
-        self._rows.ring.restart()
+        self._rows.store.empty()
 
     def __iter__(self) -> Iterator[Any]:
-        ring = self._rows.ring
-        restarts = ring.state().restarts
-        for slot in itertools.chain(*ring.live()):
+        store = self._rows.store
+        restarts = store.counts().restarts
+        for slot in itertools.chain(*store.live()):
             try:
                 yield self.get(slot)
             except IndexError:  # evicted meanwhile, or emptied
-                if ring.state().restarts != restarts:
+                if store.counts().restarts != restarts:
                     return
 
     def contains(self, item: Any) -> Any:
-        live = self._rows.ring.live()
+        live = self._rows.store.live()
         if not isinstance(item, int | Tensor):
             raise NotImplementedError(f"type {type(item)} is not supported; pass int or Tensor")
         ranges = [range(-sum(map(len, live)), 0), *live]
@@ -203,33 +212,33 @@ class SharedStorage(Checkpointed, TensorStorage):
             return self
         flatten = operator.methodcaller("flatten", 0, self.ndim - 1)
         return TensorStorage(
-            on_one_thread(lambda: _compat.tree_map(flatten, self[:], is_leaf=is_tensor_collection))
+            on_one_thread(lambda: tree_map(flatten, self[:], is_leaf=is_tensor_collection))
         )
 
     # Sizes, all read from shared memory
 
     def __len__(self) -> int:
-        ring = self._rows.ring
-        return ring.transitions(ring.size())
+        store = self._rows.store
+        return store.transitions(store.size())
 
     @property
     def initialized(self) -> bool:
-        return self._rows.ring.schema is not None
+        return self._rows.store.schema is not None
 
     @property
     def max_size(self) -> int:
         """With `ndim` above 1, the first write rounds it up to whole time steps."""
         shape = self._total_shape
-        return self._rows.ring.settings.max_size if shape is None else shape.numel()
+        return self._rows.store.settings.max_size if shape is None else shape.numel()
 
     @property
     def shape(self) -> torch.Size | None:
-        schema = self._rows.ring.schema
+        schema = self._rows.store.schema
         return None if schema is None else torch.Size([self._len_along_dim0, *schema.lanes])
 
     @property
     def _total_shape(self) -> torch.Size | None:
-        schema = self._rows.ring.schema
+        schema = self._rows.store.schema
         return None if schema is None else torch.Size([schema.capacity, *schema.lanes])
 
     @property
@@ -238,19 +247,15 @@ class SharedStorage(Checkpointed, TensorStorage):
 
     @property
     def _len_along_dim0(self) -> int:
-        return self._rows.ring.size()
+        return self._rows.store.size()
 
     @property
     def _mutation_revision(self) -> int:
-        return self._rows.ring.state().operation
+        return self._rows.store.counts().operations
 
     @property
     def _last_cursor_index(self) -> int | None:
-        ring = self._rows.ring
-        state = ring.state()
-        if state.cursor == state.floor:
-            return None
-        return (state.cursor - 1) % ring.require_schema().capacity
+        return self._rows.store.cursors()[0]
 
     _last_cursor = _last_cursor_index
 
@@ -259,7 +264,7 @@ class SharedStorage(Checkpointed, TensorStorage):
     @property
     def _storage(self) -> Any:
         """The mapped columns themselves. Rows that are being written may be torn or absent."""
-        layout, folder = self._rows.known_layout, self._rows.ring.columns
+        layout, folder = self._rows.known_layout, self._rows.store.columns
         if layout is None or folder is None or layout.schema.coded:
             return None
         capacity = layout.schema.capacity
@@ -267,7 +272,7 @@ class SharedStorage(Checkpointed, TensorStorage):
             MemoryMappedTensor.from_filename(folder / str(column), dtype, (capacity, *shape))
             for column, (dtype, shape) in enumerate(zip(layout.dtypes, layout.shapes, strict=True))
         ]
-        return layout.root.build(tensors, torch.Size([capacity, *layout.lanes]))
+        return build(layout.root, tensors, torch.Size([capacity, *layout.lanes]))
 
     @property
     def _attached_entities(self) -> list[Any]:
@@ -305,23 +310,21 @@ class SharedStorage(Checkpointed, TensorStorage):
         state = {**self.__dict__, "_generator": None, "_buffers": None, "_resumed": None}
         if torch_save.is_in_torch_save():
             state["_rows"] = rows = copy.copy(self._rows)
-            rows.ring = torch_save.saved_form(rows.ring)
+            rows.store = torch_save.saved_form(rows.store)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _buffers=weakref.WeakSet())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedStorage":
-        ring = self._rows.ring
-        rows = Rows(ring.joined([duplicate(shard) for shard in ring.shards]))
-        rows.labelled = self._rows.labelled
-        memo[id(self._rows)] = rows
-        clone = memo[id(self)] = type(self).__new__(type(self))
-        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return clone
+        store = join([clone(ring) for ring in self._rows.store.rings])
+        memo[id(self._rows)] = Rows(store, self._rows.labelled)
+        other = memo[id(self)] = type(self).__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def __repr__(self) -> str:
-        size = "closed" if self._rows.ring.closed else f"len={len(self)}, max_size={self.max_size}"
+        size = "closed" if self._rows.store.closed else f"len={len(self)}, max_size={self.max_size}"
         return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
 
 

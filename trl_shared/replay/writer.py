@@ -1,21 +1,18 @@
 """The TorchRL writer whose cursor every process shares."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Writer
 
-from trl_shared.replay import indexing
-from trl_shared.replay._compat import CPU
-from trl_shared.replay.priority_values import PriorityKey
-from trl_shared.replay.rows import Rows
-from trl_shared.replay.support import refuse_checkpoints
+from trl_shared.replay.compat.unsupported import refuse_checkpoints
 from trl_shared.ring.streams import Streams
-
-if TYPE_CHECKING:
-    from trl_shared.replay.storage import SharedStorage
+from trl_shared.rows import indexing
+from trl_shared.rows.priority_input import PriorityKey
+from trl_shared.rows.rows import Rows
+from trl_shared.tensors.torch_private import CPU
 
 
 class SharedWriter(Writer):
@@ -34,7 +31,7 @@ class SharedWriter(Writer):
     """
 
     tracks_generations = True
-    _storage: "SharedStorage"
+    _storage: Any  # a SharedStorage
 
     def __init__(self, compilable: bool = False, *, track_generations: bool = True) -> None:
         super().__init__()
@@ -49,10 +46,10 @@ class SharedWriter(Writer):
         self._streams = Streams()
 
     def add(
-        self, data: Any, *, timeout: float | None = None, _source: PriorityKey | None = None
+        self, data: Any, *, timeout: float | None = None, _priority_key: PriorityKey | None = None
     ) -> int | Tensor:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
-        slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _source)
+        slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _priority_key)
         return int(slots) if self._storage.ndim == 1 else self._per_transition(slots[None])
 
     def extend(
@@ -61,27 +58,30 @@ class SharedWriter(Writer):
         *,
         timeout: float | None = None,
         time_dim: int = 0,
-        _source: PriorityKey | None = None,
+        _priority_key: PriorityKey | None = None,
     ) -> Tensor:
         """Writes the rows along `time_dim` side by side, and returns their indices."""
-        slots = self._storage._rows.append(data, True, time_dim, timeout, self._streams, _source)
+        slots: Tensor = self._storage._rows.append(
+            data, True, time_dim, timeout, self._streams, _priority_key
+        )
         return slots if self._storage.ndim == 1 else self._per_transition(slots)
 
     def generations_of(self, index: Any) -> Tensor:
         """The generation of the row now in each slot, or -1 where there is none."""
-        rows, ndim = self._storage._rows, self._storage.ndim
+        rows: Rows = self._storage._rows
+        ndim = self._storage.ndim
         slots = torch.as_tensor(indexing.as_index(index)[0], device=CPU)
         if not isinstance(index, tuple) and ndim > 1 and slots.shape[1:][-1:] == (ndim,):
             slots = slots[..., 0]
 
         def attempt() -> Tensor:
             generations = torch.full_like(slots, -1)
-            live = indexing.are_live(slots, rows.ring.live())
+            live = indexing.are_live(slots, rows.store.live())
             if live.any():
                 generations[live] = rows.read(slots[live], [])[1]
             return generations
 
-        return rows.steadily(attempt)
+        return rows.retry_if_emptied(attempt)
 
     def _per_transition(self, slots: Tensor) -> Tensor:
         """As `_replicate_index`, which asks for the storage's length: a round trip if remote."""
@@ -93,16 +93,14 @@ class SharedWriter(Writer):
         return torch.from_numpy(indices)
 
     def _empty(self, empty_write_count: bool = True) -> None:
-        self._storage._rows.ring.restart(written=0 if empty_write_count else None)
+        self._storage._rows.store.empty(written=0 if empty_write_count else None)
 
     @property
     def _cursor(self) -> int:
-        ring = self._storage._rows.ring
-        cursor = ring.state().cursor
-        return cursor and cursor % ring.require_schema().capacity
+        return int(self._storage._rows.store.cursors()[1])
 
     @property
     def _write_count(self) -> int:
-        return self._storage._rows.ring.state().written
+        return int(self._storage._rows.store.counts().written)
 
     dumps = loads = state_dict = load_state_dict = refuse_checkpoints

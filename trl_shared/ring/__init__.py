@@ -1,1 +1,1 @@
-"""The ring of rows, on plain memory: its schema, appends, edits and reads."""
+"""The interface to a buffer's rows, as plain memory, and what its implementations share."""

@@ -1,14 +1,13 @@
 """The values of a heap's columns, on their way to or from a ring.
 
 Such a column's memory holds *extents* of two 64-bit integers: a number and a length. In the ring
-the number is an offset in the heap. Anywhere else it names bytes that the current `scope` keeps, so
-extents can be gathered and scattered like any other column.
+the number is an offset in the heap. Anywhere else it is a key in the `Blobs` that travels with the
+addresses, so extents can be gathered and scattered like any other column.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,17 +18,41 @@ from trl_shared.ring.schema import WORD, Schema
 
 Extents = NDArray[np.int64]  # of the shape (count, 2)
 
-_kept: ContextVar[dict[int, bytes]] = ContextVar("blobs")
-_numbers = itertools.count()  # over all threads, as those of one call share its scope
+_keys = itertools.count()  # atomic, as the threads of one call on shards share its Blobs
 
 
-@contextlib.contextmanager
-def scope() -> Iterator[None]:
-    token = _kept.set({})
-    try:
-        yield
-    finally:
-        _kept.reset(token)
+class Blobs(dict[int, bytes]):
+    """The variable-length values of one call."""
+
+    def put(self, values: Iterable[bytes]) -> Extents:
+        added = dict(zip(_keys, values, strict=False))
+        self.update(added)
+        pairs = [(key, len(value)) for key, value in added.items()]
+        return np.array(pairs, np.int64).reshape(-1, 2)
+
+    def values_of(self, extents: Extents) -> list[bytes]:
+        return list(map(self.__getitem__, extents[:, 0].tolist()))
+
+    def join(self, columns: list[Extents]) -> Bytes:
+        values = (value for extents in columns for value in self.values_of(extents))
+        return np.frombuffer(b"".join(values), np.uint8)
+
+    def split(self, data: Bytes, columns: list[Extents]) -> None:
+        """Undoes `join`: points the extents to the parts of `data` that their lengths mark off."""
+        if size_of(columns) != data.size or any((extents[:, 1] < 0).any() for extents in columns):
+            raise ValueError(f"the values' lengths do not add up to their {data.size} bytes")
+        whole, start = data.tobytes(), 0
+        for extents in columns:
+            ends = list(itertools.accumulate(extents[:, 1].tolist(), initial=start))
+            extents[:], start = self.put(whole[a:b] for a, b in itertools.pairwise(ends)), ends[-1]
+
+
+class _NoBlobs(Blobs):
+    def put(self, values: Iterable[bytes]) -> NoReturn:
+        raise TypeError("a call on a heap's column needs a Blobs of its own")
+
+
+NO_BLOBS: Blobs = _NoBlobs()  # for a call that touches no column of a heap
 
 
 def extents_in(
@@ -44,30 +67,5 @@ def extents_in(
     ]
 
 
-def keep(values: Iterable[bytes]) -> Extents:
-    kept = _kept.get()
-    pairs = list(zip(values, _numbers, strict=False))
-    kept.update((number, value) for value, number in pairs)
-    return np.array([(number, len(value)) for value, number in pairs], np.int64).reshape(-1, 2)
-
-
-def values_of(extents: Extents) -> list[bytes]:
-    return list(map(_kept.get().__getitem__, extents[:, 0].tolist()))
-
-
 def size_of(columns: list[Extents]) -> int:
     return sum(sum(extents[:, 1].tolist()) for extents in columns)
-
-
-def joined(columns: list[Extents]) -> Bytes:
-    return np.frombuffer(b"".join(v for extents in columns for v in values_of(extents)), np.uint8)
-
-
-def split(data: Bytes, columns: list[Extents]) -> None:
-    """Undoes `joined`: makes the extents name the parts of `data` that their lengths mark off."""
-    if size_of(columns) != data.size or any((extents[:, 1] < 0).any() for extents in columns):
-        raise ValueError(f"the values' lengths do not add up to their {data.size} bytes")
-    whole, start = data.tobytes(), 0
-    for extents in columns:
-        ends = list(itertools.accumulate(extents[:, 1].tolist(), initial=start))
-        extents[:], start = keep(whole[a:b] for a, b in itertools.pairwise(ends)), ends[-1]

@@ -9,7 +9,7 @@ class DeadSlot(IndexError):
     """A slot holds no row: it is past the end, or the buffer was emptied."""
 
 
-class Forgotten(RuntimeError):
+class ReceiptExpired(RuntimeError):
     """Whether a remote writer's batch is in the ring can no longer be told. Nothing was written."""
 
 
@@ -40,7 +40,7 @@ def no_rows_to_sample() -> NoRows:
     return NoRows("Cannot sample from an empty storage. To wait for rows, use sample(wait=True).")
 
 
-def edits_outrun(seconds: float | None) -> TimeoutError:
+def edit_timeout(seconds: float | None) -> TimeoutError:
     return TimeoutError(f"for {seconds} s, other edits kept coming first; edit fewer rows at once")
 
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trl_shared.ring.schema import MAX_SIZE, Settings, real_number, whole_number
+from trl_shared.ring.schema import MAX_SIZE, Settings
+from trl_shared.runtime.arguments import real_number, whole_number
 
 UNBOUNDED = 1 << 62
 _TURNS = 10_000

@@ -1,13 +1,13 @@
 """What a buffer holds: settings, fixed when it is made, and a schema, fixed by its first write."""
 
 import math
-import operator
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.runtime.arguments import whole_number
 
 MAX_SIZE = 1 << 40
 MAX_NDIM = 8
@@ -20,26 +20,6 @@ PRIORITY_BYTES = 4
 MAX_PRIORITY = float.fromhex("0x1.fffffep127")  # the largest float32
 EXTENT_BYTES = 16
 TEXT, LZ4 = "text", "lz4"  # with an extent for each element, and for each transition
-
-
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    """Takes 1e6 too, as TorchRL's storages do."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not low <= (number := operator.index(value)) <= high:
-        raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
-    return number
-
-
-def real_number(name: str, value: Any, low: float, high: float) -> float:
-    """Takes NumPy's scalars and tensors of one element too."""
-    if isinstance(value, bool | complex) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not low <= (number := float(value)) <= high:
-        raise ValueError(f"{name} must be from {low:.3g} to {high:.3g}, not {value!r}")
-    return number
 
 
 @dataclass(frozen=True)

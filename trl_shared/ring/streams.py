@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from trl_shared.shm.forks import renew_after_fork
+from trl_shared.runtime.hooks import renew_after_fork
 
 
 class Streams:

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 from torchrl.data import ReplayBuffer
 
 from trl_shared.hogwild.parameters import SharedParameters
+from trl_shared.net.client import same_host
+from trl_shared.net.client.ring import RemoteRing
+from trl_shared.net.client.session import TIMEOUT, Session
+from trl_shared.net.frames import Link
+from trl_shared.net.zeromq import addresses, auth
+from trl_shared.net.zeromq.link import AddressLink
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.replay.storage import SharedStorage
-from trl_shared.ring.base import BUFFER, PARAMETERS, AnyRing
-from trl_shared.ring.deadline import Deadline
-from trl_shared.ring.schema import real_number
-from trl_shared.rpc import fallback
-from trl_shared.rpc.frames import Link
+from trl_shared.ring.interface import BUFFER, PARAMETERS, Ring, Store
+from trl_shared.ring.sharded.shard_set import join
 from trl_shared.rpc.group import GroupLink, check_no_secrets, name_of
-from trl_shared.rpc.remote_ring import RemoteRing
-from trl_shared.rpc.session import TIMEOUT, Session
-from trl_shared.rpc.shards import ShardedRing
-from trl_shared.rpc.zeromq import access, addresses
-from trl_shared.rpc.zeromq.link import AddressLink
+from trl_shared.runtime.arguments import real_number
+from trl_shared.runtime.deadline import Deadline
 
 if TYPE_CHECKING:
     from torch._C._distributed_rpc import WorkerInfo
@@ -80,10 +80,10 @@ def connect(
             remote = RemoteRing(
                 Session.open(link, name, kinds, seconds, deadline), readonly, pipeline
             )
-            shards.append(fallback.nearest(remote) if transport == "auto" else remote)
+            shards.append(same_host.nearest(remote) if transport == "auto" else remote)
             on_error.callback(shards[-1].close)
             _check_distinct(remote, shards)
-        buffer = _buffer_on(shards[0] if len(shards) == 1 else ShardedRing(shards), kwargs)
+        buffer = _buffer_on(join(shards), kwargs)
         on_error.pop_all()
     return buffer
 
@@ -105,7 +105,7 @@ def _links(address: Any, worker: Any, token: str | None, encrypt: bool) -> Seque
         check_no_secrets(token, encrypt)
         return [GroupLink(name) for name in _names(worker)]
     places = address if isinstance(address, list | tuple) and address else [address]
-    secret = access.given_token(token)
+    secret = auth.given_token(token)
     return [AddressLink([addresses.parse(place)], secret, bool(encrypt)) for place in places]
 
 
@@ -119,17 +119,17 @@ def _names(worker: Any) -> list[str]:
     return names
 
 
-def _check_distinct(last: RemoteRing, shards: list[AnyRing]) -> None:
+def _check_distinct(last: RemoteRing, shards: list[Ring]) -> None:
     if any(shard.id == last.id for shard in shards[:-1]):
         raise ValueError(
             f"{last.session.link} serves a buffer that is a shard already; list it once"
         )
 
 
-def _buffer_on(ring: AnyRing, kwargs: dict[str, Any]) -> Any:
-    if ring.kind == PARAMETERS:
-        return SharedParameters._on(ring)
-    if not ring.defaults["is_plain"]:
-        return buffer_on(ring, **kwargs)
-    options = {"dim_extend": ring.defaults["dim_extend"], **kwargs}
-    return ReplayBuffer(storage=SharedStorage._on(ring), **options)
+def _buffer_on(store: Store, kwargs: dict[str, Any]) -> Any:
+    if store.kind == PARAMETERS:
+        return SharedParameters._on(store.rings[0])
+    if not store.defaults["is_plain"]:
+        return buffer_on(store, **kwargs)
+    options = {"dim_extend": store.defaults["dim_extend"], **kwargs}
+    return ReplayBuffer(storage=SharedStorage._on(store), **options)

@@ -11,25 +11,14 @@ from torch import Tensor
 from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
-from trl_shared.rpc.directory import Directory
-from trl_shared.rpc.frames import Frame, Unsent
-from trl_shared.shm.exits import at_exit
+from trl_shared.net.frames import Frame, Unsent
+from trl_shared.net.server.router import Router
+from trl_shared.runtime.hooks import at_exit
 
-try:
-    from torch._C._distributed_rpc import (
-        WorkerInfo,
-        _get_current_rpc_agent,
-        _invoke_rpc_python_udf,
-        _is_current_rpc_agent_set,
-    )
-    from torch.distributed.rpc.internal import PythonUDF, _internal_rpc_pickler
-except ImportError:
-    _HAS_RPC = False
-else:
-    _HAS_RPC = True
+_HAS_RPC = rpc.is_available()
 
 # What this worker serves. There is one agent in a process, for its whole life.
-directory = Directory()
+router = Router()
 
 _SLACK = 1.0  # seconds that we give the agent to report a timeout of its own
 # A tensor takes a channel of its own, with a handshake. Below this, copying it twice is quicker.
@@ -39,9 +28,16 @@ _Carried = tuple[bytes, Tensor | bytes | None]
 _has_parents_agent = False
 
 
+def _is_in_group() -> bool:
+    try:
+        return _HAS_RPC and bool(rpc.get_worker_info())
+    except RuntimeError:
+        return False
+
+
 def _after_fork() -> None:
     global _has_parents_agent
-    _has_parents_agent = _HAS_RPC and _is_current_rpc_agent_set()
+    _has_parents_agent = _is_in_group()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -50,7 +46,7 @@ os.register_at_fork(after_in_child=_after_fork)
 @at_exit
 def _leave() -> None:
     """Python aborts if one of the agent's threads calls it while it ends."""
-    if _HAS_RPC and _is_current_rpc_agent_set() and not _has_parents_agent:
+    if _is_in_group() and not _has_parents_agent:
         rpc.shutdown(graceful=False)
 
 
@@ -60,7 +56,8 @@ def check_no_secrets(token: str | None, encrypt: bool) -> None:
 
 
 def name_of(worker: Any) -> Any:
-    return worker.name if _HAS_RPC and isinstance(worker, WorkerInfo) else worker
+    """Of a `WorkerInfo`; anything else as it is."""
+    return getattr(worker, "name", worker)
 
 
 def check_member() -> None:
@@ -75,7 +72,7 @@ def check_member() -> None:
             "machine's shared memory; call the buffer from the parent, with threads or prefetch= "
             "(and num_workers=0), or start this process as a member of the group"
         )
-    if not _is_current_rpc_agent_set():
+    if not _is_in_group():
         raise Unsent(
             "this process is in no torch RPC group; start it with torchrun and call "
             "torch.distributed.rpc.init_rpc first, or serve on an address. On the buffer's own "
@@ -119,10 +116,14 @@ class GroupLink:
 
 
 def _send(worker: str, handler: Any, arguments: _Carried, timeout: float) -> Any:
-    """`rpc.rpc_async`, without its look-ups for TorchScript and the profiler."""
-    call, tensors = _internal_rpc_pickler.serialize(PythonUDF(handler, arguments, {}))
-    target = _get_current_rpc_agent().get_worker_info(worker)
-    return _invoke_rpc_python_udf(target, call, tensors, timeout, handler is _answer_later)
+    """`rpc.rpc_async`, without its look-ups for TorchScript and the profiler if torch allows."""
+    try:
+        internal, invoke = rpc.internal, vars(rpc)["_invoke_rpc_python_udf"]
+        serialize, udf = internal._internal_rpc_pickler.serialize, internal.PythonUDF
+    except (AttributeError, KeyError):
+        return rpc.rpc_async(worker, handler, arguments, timeout=timeout)
+    call, tensors = serialize(udf(handler, arguments, {}))
+    return invoke(rpc.get_worker_info(worker), call, tensors, timeout, handler is _answer_later)
 
 
 def _carried(frame: Frame) -> _Carried:
@@ -139,14 +140,12 @@ def _frame(header: bytes, payload: Tensor | bytes | None) -> Frame:
 
 
 def _answer(header: bytes, payload: Tensor | bytes | None) -> _Carried:
-    return _carried(directory.answer(_frame(header, payload)))
+    return _carried(router.answer(_frame(header, payload)))
 
 
 @async_execution
 def _answer_later(header: bytes, payload: Tensor | bytes | None) -> Any:
     """The agent's thread is free again at once, however long the request waits."""
     future: torch.futures.Future[_Carried] = torch.futures.Future()
-    directory.answer_later(
-        _frame(header, payload), lambda reply: future.set_result(_carried(reply))
-    )
+    router.answer_later(_frame(header, payload), lambda reply: future.set_result(_carried(reply)))
     return future

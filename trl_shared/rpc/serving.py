@@ -3,10 +3,11 @@
 from typing import Any
 
 from trl_shared.hogwild.parameters import SharedParameters
+from trl_shared.net.server.server import Server, in_router, on_address
+from trl_shared.replay.engine import parts
 from trl_shared.replay.handle import Handle
-from trl_shared.ring.ring import Ring
+from trl_shared.ring.local.ring import LocalRing
 from trl_shared.rpc import group
-from trl_shared.rpc.server import Server, in_directory, on_address
 
 
 def serve(
@@ -36,18 +37,18 @@ def serve(
     """
     ring = _ring_of(rb)
     ring.state()  # refuses a closed handle
-    defaults = rb._defaults() if isinstance(rb, Handle) else {}
+    defaults = parts.defaults(rb) if isinstance(rb, Handle) else {}
     if address is not None:
         return on_address(ring, defaults, address, token, encrypt)
     group.check_no_secrets(token, encrypt)
     group.check_member()
-    return in_directory(ring, defaults, group.directory)
+    return in_router(ring, defaults, group.router)
 
 
-def _ring_of(served: Any) -> Ring:
+def _ring_of(served: Any) -> LocalRing:
     if isinstance(served, Handle | SharedParameters):
-        ring = served._rows.ring if isinstance(served, Handle) else served._ring
-        if isinstance(ring, Ring):
+        ring = served._trl_shared_rows.store if isinstance(served, Handle) else served._ring
+        if isinstance(ring, LocalRing):
             return ring
     raise TypeError(
         f"only a buffer on a SharedStorage of this machine can be served, not this "

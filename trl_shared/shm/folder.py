@@ -16,13 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trl_shared._native import core
-from trl_shared.shm.exits import at_exit
+from trl_shared.runtime.hooks import at_exit
 from trl_shared.shm.records import open_own
 
 RECORD = "meta.json"
-KEPT = "trl_shared-buffer"  # a folder in one of this name stays until its owner removes it
+PERSISTENT = "trl_shared-buffer"  # a folder in one of this name stays until its owner removes it
 
-_PATIENCE = 10.0  # seconds for another process to finish removing a folder
+_TIMEOUT = 10.0  # seconds for another process to finish removing a folder
 _BRIEF_HOLD = 1.0  # seconds for those that only look at a folder to let go of it
 
 
@@ -109,7 +109,7 @@ class _Hold:
     def release(self) -> None:
         if not self.close():
             return
-        if not is_kept(self.path):
+        if not is_persistent(self.path):
             return remove_if_unneeded(self.path)
         with contextlib.suppress(OSError):  # it was removed, or the disk fails: no caller is left
             if self.when_last and not is_held(self.path):
@@ -124,7 +124,7 @@ def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
 
 
 def _lock_shared(fd: int, path: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not try_lock(fd, fcntl.LOCK_SH):
         if time.monotonic() > deadline:
             raise TimeoutError(f"a paused process has locked {str(path)!r}; resume or end it")
@@ -141,13 +141,13 @@ def try_lock(fd: int, kind: int) -> bool:
     return True
 
 
-def is_kept(path: Path) -> bool:
-    return path.parent.name == KEPT
+def is_persistent(path: Path) -> bool:
+    return path.parent.name == PERSISTENT
 
 
 def is_published(path: Path) -> bool:
     try:
-        return is_kept(path) or os.stat(path / RECORD).st_nlink > 1
+        return is_persistent(path) or os.stat(path / RECORD).st_nlink > 1
     except FileNotFoundError:
         return False
 

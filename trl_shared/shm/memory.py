@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared.shm.records import check_version, damaged, open_own
-from trl_shared.shm.room import reserve
+from trl_shared.shm.reserve import reserve
 from trl_shared.shm.segment import Segment
 
 VERSION = 1
@@ -16,8 +16,10 @@ FILE = "memory"
 
 def new_memory(kind: str, size: int, name: str | None = None, start: bytes = b"") -> Segment:
     """With a name that is taken, the segment that has it."""
-    furnish = partial(_furnish, kind, size, start)
-    segment = Segment.create(furnish) if name is None else Segment.find_or_create(name, furnish)
+    create_files = partial(_create_files, kind, size, start)
+    segment = (
+        Segment.create(create_files) if name is None else Segment.find_or_create(name, create_files)
+    )
     return segment.of_kind(kind)
 
 
@@ -36,7 +38,7 @@ def map_memory(segment: Segment, size: int) -> mmap.mmap:
         return mmap.mmap(file.fileno(), size)
 
 
-def _furnish(kind: str, size: int, start: bytes, folder: Path) -> dict[str, Any]:
+def _create_files(kind: str, size: int, start: bytes, folder: Path) -> dict[str, Any]:
     reserve(folder, {FILE: size})
     with open(open_own(folder / FILE, os.O_WRONLY), "wb") as file:
         file.write(start)

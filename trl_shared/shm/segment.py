@@ -15,7 +15,7 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.shm.durable import rename_if_free, write_folder
-from trl_shared.shm.folder import KEPT, RECORD, Folder, is_kept, sweep
+from trl_shared.shm.folder import PERSISTENT, RECORD, Folder, is_persistent, sweep
 from trl_shared.shm.records import damaged, read_record, removed, write_record
 
 MAX_NAME_BYTES = 200
@@ -33,7 +33,7 @@ _NETWORK_FILE_SYSTEMS = {
 }
 
 # Writes a new segment's files, and returns its record.
-Furnish = Callable[[Path], dict[str, Any]]
+CreateFiles = Callable[[Path], dict[str, Any]]
 # Gets a new segment before anyone else can find it, with a hold of its own.
 Fill = Callable[["Segment"], object]
 
@@ -62,9 +62,14 @@ class Segment:
 
     @classmethod
     def create(
-        cls, furnish: Furnish, parent: str | os.PathLike[str] | None = None, fill: Fill = bool
+        cls,
+        create_files: CreateFiles,
+        parent: str | os.PathLike[str] | None = None,
+        fill: Fill = bool,
     ) -> "Segment":
-        folder = _furnished(furnish, _root() if parent is None else Path(parent).resolve(), None)
+        folder = _new_folder(
+            create_files, _root() if parent is None else Path(parent).resolve(), None
+        )
         try:
             fill(cls(folder.path, is_new=True))
             return cls(folder.path, is_new=True)
@@ -83,13 +88,13 @@ class Segment:
                     raise damaged(_link(name), "its folder is missing") from None
 
     @classmethod
-    def find_or_create(cls, name: str, furnish: Furnish, fill: Fill = bool) -> "Segment":
+    def find_or_create(cls, name: str, create_files: CreateFiles, fill: Fill = bool) -> "Segment":
         link = _link(name)
         while True:
             try:
                 return cls.find(name)
             except FileNotFoundError:
-                folder = _furnished(furnish, link.parent, name)
+                folder = _new_folder(create_files, link.parent, name)
             try:
                 fill(cls(folder.path, is_new=True))
                 if folder.publish(link):
@@ -99,16 +104,16 @@ class Segment:
 
     @classmethod
     def find_on_disk(cls, parent: str | os.PathLike[str]) -> "Segment":
-        return cls(kept_in(parent))
+        return cls(persistent_in(parent))
 
     @classmethod
     def find_or_create_on_disk(
-        cls, parent: str | os.PathLike[str], furnish: Furnish, fill: Fill = bool
+        cls, parent: str | os.PathLike[str], create_files: CreateFiles, fill: Fill = bool
     ) -> "Segment":
-        home = Path(parent).resolve() / KEPT
+        home = Path(parent).resolve() / PERSISTENT
 
         def write(draft: Path) -> None:
-            folder = _furnished(furnish, draft / KEPT, None)
+            folder = _new_folder(create_files, draft / PERSISTENT, None)
             try:
                 fill(cls(folder.path, is_new=True))
             finally:
@@ -117,18 +122,20 @@ class Segment:
         is_new = False
         if not home.exists():
             home.parent.mkdir(0o700, parents=True, exist_ok=True)
-            prefix = home.with_name(f".{KEPT}-")
-            is_new = write_folder(prefix, write, lambda draft: rename_if_free(draft / KEPT, home))
-        return cls(kept_in(parent), is_new=is_new)
+            prefix = home.with_name(f".{PERSISTENT}-")
+            is_new = write_folder(
+                prefix, write, lambda draft: rename_if_free(draft / PERSISTENT, home)
+            )
+        return cls(persistent_in(parent), is_new=is_new)
 
     @property
-    def is_kept(self) -> bool:
-        return is_kept(self.path)
+    def is_persistent(self) -> bool:
+        return is_persistent(self.path)
 
     @property
     def id(self) -> str:
         """The same through every hold on it, and not that of any copy of its files."""
-        if not self.is_kept:
+        if not self.is_persistent:
             return self.path.name
         return f"{self.path.name}-{os.stat(self.path).st_ino}"
 
@@ -157,8 +164,8 @@ class Segment:
 
     def remove(self) -> None:
         """Undoes the creation of one that has a name or is on a disk."""
-        if self.is_kept:
-            remove_kept(self.path)
+        if self.is_persistent:
+            remove_persistent(self.path)
         elif self.name is not None:
             unlink(self.name)
 
@@ -169,7 +176,7 @@ class Segment:
     def pin(self) -> None:
         """Nobody can tell when a pickle will be opened, so its maker holds on until it ends."""
         self.check_present()
-        if self.name is None and not self.is_kept and self.path not in _pinned:
+        if self.name is None and not self.is_persistent and self.path not in _pinned:
             _pinned[self.path] = Folder(self.path)
 
     def __reduce__(self) -> tuple[type["Segment"], tuple[Path]]:
@@ -182,9 +189,9 @@ def places_for(parent: Path, folder: str) -> list[Path]:
     return [parent / folder, _root() / folder] if _folders().fullmatch(folder) else []
 
 
-def kept_in(parent: str | os.PathLike[str]) -> Path:
+def persistent_in(parent: str | os.PathLike[str]) -> Path:
     """Its name is its own, so a handle on one that was removed cannot reach its successor."""
-    for path in (Path(parent).resolve() / KEPT).glob("trl_shared-*"):
+    for path in (Path(parent).resolve() / PERSISTENT).glob("trl_shared-*"):
         return path
     raise FileNotFoundError(
         errno.ENOENT,
@@ -194,7 +201,7 @@ def kept_in(parent: str | os.PathLike[str]) -> Path:
     )
 
 
-def remove_kept(path: Path) -> None:
+def remove_persistent(path: Path) -> None:
     (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
     shutil.rmtree(path.parent)
     with contextlib.suppress(OSError):  # it holds other files too
@@ -226,7 +233,7 @@ def lock_for(name: str) -> Path:
 
 def lock_on_disk(parent: str | os.PathLike[str]) -> Path:
     """The same for the makers of a segment in `parent`."""
-    return Path(parent).resolve() / f".{KEPT}.lock"
+    return Path(parent).resolve() / f".{PERSISTENT}.lock"
 
 
 def unlink(name: str) -> None:
@@ -292,13 +299,13 @@ def _check_local(folder: Path) -> None:
         )
 
 
-def _furnished(furnish: Furnish, parent: Path, name: str | None) -> Folder:
+def _new_folder(create_files: CreateFiles, parent: Path, name: str | None) -> Folder:
     parent.mkdir(0o700, parents=True, exist_ok=True)
     _check_local(parent)
     sweep(parent, _folders())
     folder = Folder.make(parent / (_prefix() + secrets.token_hex(16)))
     try:
-        record = {**furnish(folder.path), "folder": folder.path.name, "name": name}
+        record = {**create_files(folder.path), "folder": folder.path.name, "name": name}
         write_record(folder.path / RECORD, record)
     except BaseException:
         folder.release()

@@ -8,7 +8,7 @@ from tensordict import TensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from trl_shared.replay import _compat
+from trl_shared.rows.tensordict_private import entries, like, new_tensorclass, tensorclass_parts
 
 
 def is_plain(value: Any) -> bool:
@@ -28,12 +28,10 @@ def mapped(data: Any, change: Callable[[Any], Any], device: torch.device | None 
     They are said to be on `device`, if that is given. Any other container counts as a leaf.
     """
     if type(data) is TensorDict:
-        values = {
-            key: mapped(value, change, device) for key, value in _compat.entries(data).items()
-        }
-        return _compat.like(data, values, device)
+        values = {key: mapped(value, change, device) for key, value in entries(data).items()}
+        return like(data, values, device)
     if type(data) is not Tensor and is_tensorclass(data) and not is_non_tensor(data):
-        tensordict, others = _compat.tensorclass_parts(data)
+        tensordict, others = tensorclass_parts(data)
         if type(tensordict) is TensorDict:
-            return _compat.new_tensorclass(type(data), mapped(tensordict, change, device), others)
+            return new_tensorclass(type(data), mapped(tensordict, change, device), others)
     return change(data)

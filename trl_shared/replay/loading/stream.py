@@ -3,18 +3,17 @@
 import itertools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import get_worker_info
 from torchrl.data.replay_buffers.dataloader import ReplayBufferDataset
 
-from trl_shared.replay.loading.parcels import as_parcel
-from trl_shared.ring.deadline import check_timeout
+from trl_shared.replay.engine import copies, sampling
+from trl_shared.replay.loading.worker_transfer import as_shared_batch
 from trl_shared.ring.errors import ShutDown
-from trl_shared.ring.schema import MAX_SIZE, whole_number
-
-if TYPE_CHECKING:
-    from trl_shared.replay.sampling import Sampling
+from trl_shared.ring.schema import MAX_SIZE
+from trl_shared.runtime.arguments import whole_number
+from trl_shared.runtime.deadline import check_timeout
 
 
 class BatchStream(ReplayBufferDataset):
@@ -23,17 +22,13 @@ class BatchStream(ReplayBufferDataset):
     _worker_seed: int | None
 
     def __init__(
-        self,
-        buffer: "Sampling",
-        batch_size: int | None,
-        num_batches: int | None,
-        timeout: float | None,
+        self, buffer: Any, batch_size: int | None, num_batches: int | None, timeout: float | None
     ) -> None:
         check_timeout(timeout)
         if num_batches is not None:
             num_batches = whole_number("num_batches", num_batches, 0, MAX_SIZE)
         super().__init__(buffer, num_batches=num_batches)
-        self._batch_size, self._timeout = buffer._size_of_batch(batch_size), timeout
+        self._batch_size, self._timeout = sampling.size_of_batch(buffer, batch_size), timeout
 
     def until(self, cancel_event: Any) -> Iterator[Any]:
         buffer, sampler = self.replay_buffer, self.replay_buffer.sampler
@@ -54,10 +49,10 @@ class BatchStream(ReplayBufferDataset):
         self._check_shared_state(self.replay_buffer)
         if self._worker_seed != worker.seed:  # a persistent worker goes on with its stream
             self._worker_seed = worker.seed
-            self.replay_buffer._become_worker(worker.seed)
+            copies.become_worker(self.replay_buffer, worker.seed)
         if count is not None:
             count = len(range(worker.id, count, worker.num_workers))
-        yield from map(as_parcel, itertools.islice(self.until(_Orphaned()), count))
+        yield from map(as_shared_batch, itertools.islice(self.until(_Orphaned()), count))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__  # TorchRL's would copy the buffer's attributes

@@ -4,14 +4,14 @@ import math
 import warnings
 from typing import Any
 
-from trl_shared.replay.layout import Layout
-from trl_shared.replay.values import describe
-from trl_shared.ring.draws import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, Marks
+from trl_shared.layout.keys import describe
+from trl_shared.ring.sampler_index import MAX_ENDS, MAX_EPISODE_CELLS, NO_COLUMN, EpisodeColumns
+from trl_shared.rows.layout import TensorLayout
 
 USUAL_IDS = ("collector", "traj_ids"), "episode"
 
 
-def find_marks(layout: Layout, sampler: Any) -> Marks:
+def find_episode_columns(layout: TensorLayout, sampler: Any) -> EpisodeColumns:
     if (cells := layout.schema.capacity * layout.lane_count) > MAX_EPISODE_CELLS:
         raise ValueError(
             f"slices need a max_size of at most {MAX_EPISODE_CELLS:,}, not {cells:,}; split the "
@@ -28,10 +28,12 @@ def find_marks(layout: Layout, sampler: Any) -> Marks:
         sampler.traj_key = id_key
         # A writer may use an id again once its episode is done.
         ends = tuple(_column(layout, key) for key in end_keys if _is_one_number(layout, key))
-        marks = _signs_of_a_break(layout)._replace(id=_column(layout, id_key), ends=ends)
+        episodes = _signs_of_a_break(layout)._replace(id=_column(layout, id_key), ends=ends)
         if sampler.fragmented:
-            return marks._replace(step=_step_column(layout, sampler.step_key), next_step=NO_COLUMN)
-        return marks
+            return episodes._replace(
+                step=_step_column(layout, sampler.step_key), next_step=NO_COLUMN
+            )
+        return episodes
     if sampler.fragmented or not end_keys:
         wanted = [*id_keys, *([] if sampler.fragmented else sampler.end_keys or [sampler.end_key])]
         raise KeyError(
@@ -47,7 +49,7 @@ def find_marks(layout: Layout, sampler: Any) -> Marks:
     return _signs_of_a_break(layout)._replace(ends=tuple(_column(layout, key) for key in end_keys))
 
 
-def _signs_of_a_break(layout: Layout) -> Marks:
+def _signs_of_a_break(layout: TensorLayout) -> EpisodeColumns:
     """What TorchRL's InitTracker and StepCounter write shows a reset or a gap that no flag does."""
     start = _column(layout, "is_init") if _is_one_number(layout, "is_init") else NO_COLUMN
     counts = "step_count", ("next", "step_count")
@@ -55,22 +57,22 @@ def _signs_of_a_break(layout: Layout) -> Marks:
     if all(_is_one_number(layout, key) for key in counts) and not _has(layout, "steps_to_next_obs"):
         step, next_step = (_column(layout, key) for key in counts)
         if layout.dtypes[step] is layout.dtypes[next_step]:
-            return Marks(step=step, next_step=next_step, start=start)
-    return Marks(start=start)
+            return EpisodeColumns(step=step, next_step=next_step, start=start)
+    return EpisodeColumns(start=start)
 
 
-def _has(layout: Layout, key: Any) -> bool:
+def _has(layout: TensorLayout, key: Any) -> bool:
     return layout.column_of(key) is not None
 
 
-def _is_one_number(layout: Layout, key: Any) -> bool:
+def _is_one_number(layout: TensorLayout, key: Any) -> bool:
     column = layout.column_of(key)
     if column is None or column in layout.schema.coded:
         return False
     return math.prod(layout.shapes[column]) == layout.lane_count
 
 
-def _column(layout: Layout, key: Any) -> int:
+def _column(layout: TensorLayout, key: Any) -> int:
     if (column := layout.column_of(key)) is None:
         raise KeyError(
             f"the sampler needs the key {key!r}, which the rows do not have; "
@@ -87,7 +89,7 @@ def _column(layout: Layout, key: Any) -> int:
     return column
 
 
-def _step_column(layout: Layout, key: Any) -> int:
+def _step_column(layout: TensorLayout, key: Any) -> int:
     if layout.dtypes[column := _column(layout, key)].is_floating_point:
         raise TypeError(f"step_key {key!r} must hold integers, not {layout.dtypes[column]}")
     return column

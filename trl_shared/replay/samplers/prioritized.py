@@ -3,16 +3,18 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchrl.data.replay_buffers import PrioritizedSampler
 
-from trl_shared.replay import priority_updates
-from trl_shared.replay._compat import CPU
-from trl_shared.replay.priority_values import REDUCTIONS
-from trl_shared.replay.rows import Rows
-from trl_shared.replay.samplers.indexed import IndexedSampler, Sample, as_sample
-from trl_shared.ring.draws import FREE, MAX_ALPHA, TAKING, Rule
+from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
-from trl_shared.ring.schema import MAX_PRIORITY, real_number
+from trl_shared.ring.sampler_index import MAX_ALPHA, SamplerParams
+from trl_shared.ring.schema import MAX_PRIORITY
+from trl_shared.rows import priority_updates
+from trl_shared.rows.priority_input import REDUCTIONS
+from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.runtime.arguments import real_number
+from trl_shared.tensors.torch_private import CPU
 
 
 class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
@@ -89,38 +91,37 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
 
     @property
     def max_size(self) -> int:
-        return self._rows_of(None).ring.settings.max_size
+        return self._rows_of(None).store.settings.max_size
 
     @property
     def default_priority(self) -> float:
         """What a new row gets if it brings none."""
-        return 1.0 if self._rows is None else self._rows.ring.running_maximum()
+        return 1.0 if self._rows is None else self._rows.store.running_maximum()
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
         """Sets priorities for every process."""
-        rows = self._rows_of(storage)
-        priority_updates.update(rows, index, priority)
+        self._update(self._rows_of(storage), index, priority, None)
+
+    def _update(self, rows: Rows, index: Any, priority: Any, generations: Tensor | None) -> None:
+        priority_updates.update(rows, index, priority, generations)
         if self._max_priority_within_buffer and rows.known_layout:
             index = self._index_of(rows)
-            index.can_draw(index.last_rule or self._rule(rows, 0))
+            index.can_draw(index.last_params or self._params(rows, 0))
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
         """Gives these rows the priority of a new one."""
-        maximum = self._rows_of(storage).ring.running_maximum()
+        maximum = self._rows_of(storage).store.running_maximum()
         self.update_priority(index, maximum, storage=storage)
 
-    def _rule(self, rows: Rows, batch_size: int) -> Rule:
-        lowers = self._max_priority_within_buffer and not rows.ring.readonly
-        return Rule(1, 0, 0, True, self._alpha, self._beta, self._eps, lowers)
+    def _params(self, rows: Rows, batch_size: int) -> SamplerParams:
+        lowers = self._max_priority_within_buffer and not rows.store.readonly
+        return SamplerParams(1, 0, 0, True, self._alpha, self._beta, self._eps, lowers)
 
-    def _read(self, rows: Rows, batch_size: int, takes: bool = False) -> Sample:
-        if rows.known_layout is None:
-            raise no_rows_to_sample()
-        rule, terms = self._rule(rows, batch_size), TAKING if takes else FREE
-        index = self._index_of(rows)
-        drawn = rows.draw_from(index, rule, (batch_size,), self._rng, self.dtype, terms)
+    def _read(self, rows: Rows, batch_size: int, context: DrawContext) -> Sample:
+        index, params = self._index_of(rows), self._params(rows, batch_size)
+        drawn = rows.draw_from(index, params, (batch_size,), self.dtype, context)
         if not drawn:
-            raise NoRows(_ALL_ZERO) if rows.ring.size() else no_rows_to_sample()
+            raise NoRows(_ALL_ZERO) if rows.store.size() else no_rows_to_sample()
         return as_sample(rows, drawn, {"priority_weight": drawn.weights})
 
 

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSliceSampler, SliceSampler
 
-from trl_shared._threads import on_one_thread
-from trl_shared.replay.rows import Drawn, Rows
-from trl_shared.replay.samplers.episode_keys import find_marks
-from trl_shared.replay.samplers.indexed import IndexedSampler, Sample
-from trl_shared.replay.samplers.markers import Edges, markers
+from trl_shared.replay.samplers.base import IndexedSampler, Sample
+from trl_shared.replay.samplers.episode_keys import find_episode_columns
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
-from trl_shared.replay.values import as_bits
-from trl_shared.ring.draws import Marks, Rule, Terms
-from trl_shared.ring.errors import NoRows, no_rows_to_sample
-from trl_shared.ring.schema import MAX_SIZE, whole_number
+from trl_shared.replay.samplers.slice_flags import Edges, markers
+from trl_shared.ring.errors import NoRows
+from trl_shared.ring.sampler_index import EpisodeColumns, SamplerParams
+from trl_shared.ring.schema import MAX_SIZE
+from trl_shared.rows.backend import as_bits
+from trl_shared.rows.output import Drawn
+from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.runtime.arguments import whole_number
+from trl_shared.tensors.threads import on_one_thread
 
 
 class SharedSliceSampler(IndexedSampler, SliceSampler):
@@ -70,10 +72,10 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
             self._index = None  # which was made by the old ones
         super().__setattr__(name, value)
 
-    def _marks(self, rows: Rows) -> Marks:
-        return find_marks(rows.layout, self)
+    def _episode_columns(self, rows: Rows) -> EpisodeColumns:
+        return find_episode_columns(rows.layout, self)
 
-    def _rule(self, rows: Rows, batch_size: int) -> Rule:
+    def _params(self, rows: Rows, batch_size: int) -> SamplerParams:
         size = batch_size * (self._batch_size_multiplier or 1)
         length = self._adjusted_batch_size(size)[0] or 1
         if self.strict_length and (layout := rows.known_layout) and length > layout.schema.capacity:
@@ -84,23 +86,23 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         left, right = self.span
         if left or right:
             left, right = _overhang(left, length), _overhang(right, length)
-        return Rule(length, left, right, self.strict_length, *super()._rule(rows, batch_size)[4:])
+        return SamplerParams(
+            length, left, right, self.strict_length, *super()._params(rows, batch_size)[4:]
+        )
 
-    def _read(self, rows: Rows, batch_size: int, takes: bool = False) -> Sample:
-        rule = self._rule(rows, batch_size)
-        if rows.known_layout is None:
-            raise no_rows_to_sample()
+    def _read(self, rows: Rows, batch_size: int, context: DrawContext) -> Sample:
+        params = self._params(rows, batch_size)
         size = batch_size * (self._batch_size_multiplier or 1)
-        shape = (size,) if self.output_layout == "flat" else (size // rule.length, rule.length)
+        shape = (size,) if self.output_layout == "flat" else (size // params.length, params.length)
         dtype = self.dtype if self._is_prioritized else None
-        index, terms = self._index_of(rows), Terms(takes, self.pad_output or len(shape) > 1)
-        if not (drawn := rows.draw_from(index, rule, shape, self._rng, dtype, terms)):
+        index, is_padded = self._index_of(rows), self.pad_output or len(shape) > 1
+        if not (drawn := rows.draw_from(index, params, shape, dtype, context, is_padded)):
             raise NoRows(
-                f"Did not find a single trajectory with sufficient length ({rule.length} steps). "
+                f"Did not find a single trajectory with sufficient length ({params.length} steps). "
                 "To wait for one, use sample(wait=True)."
             )
-        sample = on_one_thread(lambda: self._laid_out(rows, drawn, rule.length))
-        self._warn_if_short_batch(sample.info["index"], size)
+        sample = on_one_thread(lambda: self._laid_out(rows, drawn, params.length))
+        self._warn_if_short_batch(sample[1]["index"], size)
         return sample
 
     def _laid_out(self, rows: Rows, drawn: Drawn, length: int) -> Sample:
@@ -119,7 +121,7 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
             info["priority_weight"] = weights
         index = info["index"] = rows.coordinates(cells)
         info["index_generation"] = generations
-        return Sample(rows.build(tensors, index[0], by_lane=True), info, edges.breaks)
+        return rows.build(tensors, index[0], by_lane=True), info, edges.breaks
 
 
 def _overhang(span: bool | int, length: int) -> int:

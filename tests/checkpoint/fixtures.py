@@ -1,0 +1,43 @@
+"""What the stored fixtures hold. `python -m tests.checkpoint.fixtures N` writes those of today's
+formats as number N. Never write one again that a release has made."""
+
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import torch
+from tensordict import NonTensorStack
+
+from tests.replay.rows import batch
+from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer
+
+FOLDER = Path(__file__).with_name("stored")
+
+
+def example(**options):
+    limit = {"samples_per_insert": 2, "min_size": 2}
+    sampler = SharedPrioritizedSampler(1, 1, 0)
+    rb = SharedReplayBuffer(
+        4, compress=["observation"], heap_size=4096, sampler=sampler, **limit, **options
+    )
+    rb.extend(batch(range(6)).set("text", NonTensorStack(*"abcdef")))
+    rb.update_priority(torch.arange(4), torch.tensor([1.0, 2, 4, 8]))
+    rb.sample(3)
+    return rb
+
+
+def anonymous(entry):
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return entry
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        with example(path=f"{folder}/buffer") as rb:
+            rb.dumps(f"{folder}/checkpoint")
+            torch.save(rb.state_dict(), f"{folder}/state.pt")
+        SharedDataset.create(batch(range(3)), path=f"{folder}/dataset")
+        with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.gz", "x:gz") as archive:
+            archive.add(folder, ".", filter=anonymous)

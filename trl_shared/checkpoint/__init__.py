@@ -1,0 +1,1 @@
+"""Saves a live buffer's rows, and restores them. docs/format.md describes the files."""

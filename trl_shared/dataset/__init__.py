@@ -1,0 +1,1 @@
+"""Rows that never change, held once for every process."""

@@ -1,0 +1,162 @@
+"""What a layout needs of an array library and its containers."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_shared.layout import casts, text
+from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.text import Texts
+
+
+class Stack(NamedTuple):
+    """Keyed containers that stand for their stack along a dimension."""
+
+    members: Sequence[Any]
+    dim: int
+
+
+class Backend:
+    """This one knows NumPy and Python's containers. rows/backend.py adds torch and tensordict."""
+
+    # Arrays
+
+    def dtype_named(self, name: str) -> Any:
+        """None if there is no such dtype."""
+        return np.dtype(name) if name in np.sctypeDict else None
+
+    def python_dtype(self, is_complex: bool) -> Any:
+        """What a first write stores Python's floats as."""
+        return np.dtype(np.complex64 if is_complex else np.float32)
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return np.empty(shape, dtype)
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def as_array(self, value: Any, key: Key) -> Any:
+        return casts.as_array(value, key)
+
+    def stack(self, values: Sequence[Any], key: Key, dim: int = 0) -> Any:
+        """One array from the values of many rows."""
+        return self.as_array(list(values), key)
+
+    def conform(self, array: Any, dtype: Any, shape: tuple[int, ...], key: Key, lead: int) -> Any:
+        """What `as_array` gave, as its column stores it. The first `lead` dimensions are rows."""
+        if array.shape != shape:
+            raise casts.wrong_shape(array.shape, shape, key, lead)
+        return self._contiguous(array if array.dtype == dtype else self._cast(array, dtype, key))
+
+    def _cast(self, array: Any, dtype: Any, key: Key) -> Any:
+        if 0 in array.shape:
+            return self.empty(array.shape, dtype)
+        casts.check_kinds(array.dtype, dtype, key)
+        result = self._as_dtype(array, dtype)
+        if casts.kind_of(array.dtype) == casts.BOOL or casts.survives(
+            self._widened(array), partial(self._widened, result), self._limits(dtype)
+        ):
+            return result
+        raise ValueError(
+            f"{describe(key)} holds a value that does not fit {dtype}, which this buffer stores; "
+            "clamp it, or start the buffer with a wider dtype"
+        )
+
+    def _as_dtype(self, array: Any, dtype: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return array.astype(dtype)
+
+    def _contiguous(self, array: Any) -> Any:
+        return array if isinstance(array, Texts) else np.asarray(array, order="C")
+
+    def _widened(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array, np.result_type(array, float) if array.dtype.kind in "fc" else None)
+
+    def _limits(self, dtype: Any) -> Any:
+        return np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
+
+    # Containers
+
+    def is_keyed(self, data: Any) -> bool:
+        return isinstance(data, Mapping)
+
+    def entries(self, data: Any, key: Key) -> Mapping[Any, Any] | Stack:
+        """What a keyed container holds. Anything else is refused."""
+        if type(data) is not dict and not self.is_keyed(data):
+            raise TypeError(
+                f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
+                "several rows go in a list, and tuples need SharedReplayBuffer(..., fields=...)"
+            )
+        return entries_of(data, key)
+
+    def outline(self, data: Any, key: Key) -> tuple[dict[str, Any], Mapping[Any, Any]]:
+        """For a first write: any "class", "shape" and "names" of a keyed container, and entries
+        that have the right containers but perhaps only one row's arrays."""
+        return {}, entries_of(data, key)
+
+    def items(self, data: Any) -> tuple[Sequence[Any], Any] | None:
+        """The items of an ordered container, and what else its class needs to rebuild it."""
+        return (data, None) if isinstance(data, tuple | list) else None
+
+    def is_number(self, value: Any) -> bool:
+        """A list of numbers is one array; a list of anything else is a container."""
+        return isinstance(value, int | float | complex) or getattr(value, "shape", None) == ()
+
+    def text_shape(self, value: Any) -> tuple[int, ...] | None:
+        """The shape of a wrapper of text, whose `tolist()` gives the values. None for all else."""
+        return None
+
+    # Text
+
+    def texts(self, values: list[bytes], shape: Sequence[int]) -> Texts:
+        return Texts(values, self.from_numpy(np.arange(len(values)).reshape(shape)))
+
+    def is_text(self, value: Any) -> bool:
+        """For a first write. A list of strings is one value, or a batch of them."""
+        first = text.first_value(value)
+        return isinstance(first, str | bytes) or self.text_shape(first) is not None
+
+    def as_texts(self, value: Any, ndim: int, key: Key) -> Texts:
+        """The outer `ndim` levels of a list are dimensions. A wrapper has its own shape."""
+        if isinstance(value, Texts):
+            return value
+        if (shape := self.text_shape(value)) is not None:
+            if 0 in shape:
+                return self.texts([], shape)
+            value, ndim = value.tolist(), len(shape)
+        is_nested = isinstance(value, list | tuple) or (
+            isinstance(value, np.ndarray) and value.ndim
+        )
+        if not (ndim and is_nested):
+            return self.texts([text.encode(value, key)], ())
+        if ndim == 1 and set(map(type, value)) <= {str, bytes, dict, list}:
+            return self.texts([text.encode(item, key) for item in value], [len(value)])
+        return self.stack_texts([self.as_texts(item, ndim - 1, key) for item in value], key)
+
+    def stack_texts(self, parts: list[Texts], key: Key, dim: int = 0) -> Texts:
+        if len(shapes := {tuple(part.shape) for part in parts}) > 1:
+            raise casts.ragged(key, f"its shapes are {sorted(shapes)[:4]}")
+        values = [value for part in parts for value in part.flat()]
+        places = np.arange(len(values)).reshape(len(parts), *next(iter(shapes), ()))
+        return Texts(values, self.from_numpy(np.moveaxis(places, 0, dim)))
+
+
+def entries_of(data: Any, key: Key) -> Mapping[Any, Any]:
+    """As in a TensorDict, a tuple among a dict's keys is a path."""
+    given = data if type(data) is dict else dict(data.items())
+    if tuple not in map(type, given):
+        return given
+    groups: dict[Any, dict[Key, Any]] = {}
+    for name, value in given.items():
+        head, *rest = name if isinstance(name, tuple) and name else (name,)
+        group = groups.setdefault(head, {})
+        if group and (not rest or () in group):
+            raise KeyError(f"{describe((*key, head))} is given twice; use one form of its key")
+        group[tuple(rest)] = value
+    return {name: group.get((), group) for name, group in groups.items()}

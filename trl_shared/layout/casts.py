@@ -1,0 +1,109 @@
+"""Which values a column accepts (G5). The rules go by dtype names and NumPy arrays, so they are the
+same for every backend."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_shared.layout.keys import Key, describe
+
+BOOL, INTEGER, REAL, COMPLEX = range(4)
+
+_MAX_LIST_DEPTH = 64
+
+
+def name_of(dtype: object) -> str:
+    """As a schema stores it. NumPy and torch name their common dtypes alike."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def kind_of(dtype: object) -> int | None:
+    """None for dtypes that are only bits, such as packed 4-bit floats."""
+    if "complex" in (name := name_of(dtype)):
+        return COMPLEX
+    if "float" in name and not name.endswith("_x2"):
+        return REAL
+    return INTEGER if re.fullmatch("u?int(8|16|32|64)", name) else {"bool": BOOL}.get(name)
+
+
+def as_array(value: Any, key: Key) -> NDArray[Any]:
+    """A writable, aligned array that has lost nothing of `value`: Python floats become float64."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{describe(key)} is a masked array; store its data and mask as two keys")
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex | list | tuple):
+        raise not_numbers(type(value).__name__, key)
+    try:
+        array = np.asarray(value)
+    except (ValueError, RuntimeError) as error:
+        raise ragged(key, error) from None
+    if array.dtype.kind == "O" and isinstance(first_item(value), int):
+        raise ValueError(f"{describe(key)} holds a value that is no 64-bit number")
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        raise not_numbers(f"NumPy dtype {array.dtype}", key)
+    if not (array.flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return array
+
+
+def first_item(value: Any) -> Any:
+    """The first thing inside nested lists."""
+    for _ in range(_MAX_LIST_DEPTH):
+        if not (isinstance(value, list | tuple) and value):
+            break
+        value = value[0]
+    return value
+
+
+def wrong_shape(found: tuple[int, ...], shape: tuple[int, ...], key: Key, lead: int) -> ValueError:
+    return ValueError(
+        f"{describe(key)} has shape {tuple(found)}, but {tuple(shape)} is needed, as this buffer "
+        f"stores {tuple(shape[lead:])} per row; reshape or expand it, since nothing is broadcast"
+    )
+
+
+def ragged(key: Key, detail: object) -> ValueError:
+    return ValueError(f"{describe(key)} is ragged; pad its items to one shape ({detail})")
+
+
+def not_numbers(found: str, key: Key) -> TypeError:
+    return TypeError(
+        f"{describe(key)} holds {found}, but needs tensors, NumPy arrays or numbers; convert it, "
+        "or leave it out. A column holds text only if its first write had strings, bytes or "
+        "NonTensorData"
+    )
+
+
+def check_kinds(have: object, want: object, key: Key) -> None:
+    """A cast may go from booleans to integers to reals to complex numbers, and never back."""
+    source, target = kind_of(have), kind_of(want)
+    if source is None or target is None or source > target:
+        raise TypeError(
+            f"{describe(key)} has dtype {have}, but this buffer stores {want}, which cannot hold "
+            "such values; convert it yourself, or give the first write a wider dtype (0.0 rather "
+            "than 0)"
+        )
+
+
+def survives(before: NDArray[Any], after: Callable[[], NDArray[Any]], limits: Any) -> bool:
+    """Floats may round in a cast. No value may overflow, and no integer may change.
+
+    Args:
+        before, after: the values, with floats widened to 64 bits.
+        limits: the target dtype's `iinfo` or `finfo`.
+    """
+    if before.dtype.kind in "iu":
+        if isinstance(limits.max, int):
+            return bool(limits.min <= int(before.min()) and int(before.max()) <= limits.max)
+        with np.errstate(invalid="ignore"):
+            return np.array_equal(after().real.astype(before.dtype), before)
+    if np.abs(before).max() <= limits.max:
+        return True
+    # Infinities and NaN pass if they stay what they are; some 8-bit floats have no infinity.
+    parts = np.stack([before.real, before.imag])
+    overflows = (np.abs(parts[np.isfinite(parts)]) > limits.max).any()
+    return not overflows and np.array_equal(np.isinf(before), np.isinf(after()))

@@ -1,0 +1,1 @@
+"""Reaches a ring on another machine. It imports no torch."""

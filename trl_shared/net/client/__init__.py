@@ -1,0 +1,1 @@
+"""A remote ring: each method is a request to a server."""

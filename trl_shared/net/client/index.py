@@ -1,0 +1,78 @@
+"""A sampler's index that the server keeps, so that a draw is one request."""
+
+import functools
+import json
+from typing import Any
+
+from trl_shared.net import payloads
+from trl_shared.net.client.connection import ConnectedRing
+from trl_shared.ring import admission, packed
+from trl_shared.ring.blobs import extents_in
+from trl_shared.ring.sampler_index import (
+    UNCOUNTED,
+    DrawOptions,
+    EpisodeColumns,
+    IndexStats,
+    Output,
+    SamplerIndex,
+    SamplerParams,
+)
+
+
+@functools.lru_cache(maxsize=16)
+def _order(*settings: Any) -> str:
+    """What stays the same from draw to draw, as text that both sides can cache."""
+    return json.dumps(settings)
+
+
+class RemoteIndex(SamplerIndex):
+    store: ConnectedRing
+
+    def __init__(
+        self, ring: ConnectedRing, prioritized: bool, episodes: EpisodeColumns | None
+    ) -> None:
+        self.store = ring
+        self._kind = prioritized, episodes
+
+    def stats(self, params: SamplerParams, count: int) -> IndexStats:
+        ring, self.last_params = self.store, params
+        asked = 0 if ring.is_exempt else count
+        found = IndexStats(
+            *ring.session.call("survey", ring.session.who, self._kind, params, asked)[0]
+        )
+        return (
+            found
+            if asked == count
+            else found._replace(allowed=count * admission.allows(ring, count))
+        )
+
+    def draw(
+        self,
+        params: SamplerParams,
+        count: int,
+        seed: int,
+        output: Output,
+        options: DrawOptions = UNCOUNTED,
+    ) -> int:
+        ring, self.last_params = self.store, params
+        if options.takes and ring.is_exempt:
+
+            def draw() -> tuple[int, int]:
+                drawn = self.draw(params, count, seed, output, options._replace(takes=False))
+                return drawn, drawn * params.length
+
+            return admission.take(ring, count * params.length, draw, calls=options.calls)
+        if is_queue := options.takes and ring.is_queue:
+            ring.check_writable()
+        order = _order(
+            self._kind, params, options, count, (output.weight_bytes, output.has_lengths)
+        )
+        answer = ring.session.ask("draw", (ring.session.who, order, seed), None, once=is_queue)
+        # Whatever the server says, the output holds no more than `count`.
+        drawn, data = min(answer.result, count), packed.given(answer.payload)
+        if drawn and not output.adopt(data, drawn):
+            schema, addresses = ring.require_schema(), output.allocate()
+            sizes = [drawn * width for width in output.widths(schema, params.length)]
+            extents = extents_in(schema, addresses, drawn * params.length, schema.lane_count)
+            payloads.unpack(data, addresses, sizes, output.blobs, extents)
+        return drawn

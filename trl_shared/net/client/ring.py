@@ -1,0 +1,242 @@
+"""A ring on another machine. Each method is one request, unless it has to wait or is too large."""
+
+from typing import Any
+
+from trl_shared._native import core
+from trl_shared.net import frames, payloads
+from trl_shared.net.client import writes
+from trl_shared.net.client.connection import ConnectedRing
+from trl_shared.net.client.index import RemoteIndex
+from trl_shared.net.client.pipeline import Pipeline
+from trl_shared.net.client.session import Session
+from trl_shared.net.payloads import Batch
+from trl_shared.ring import admission, packed
+from trl_shared.ring import schema as schemas
+from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in
+from trl_shared.ring.interface import ANY_SLOT, Counts, State
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.sampler_index import EpisodeColumns
+from trl_shared.ring.schema import PRIORITY_BYTES, WORD
+from trl_shared.ring.streams import Streams
+from trl_shared.ring.waiting import poll_rows
+from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
+from trl_shared.runtime.hooks import renew_after_fork
+
+
+class RemoteRing(ConnectedRing):
+    def __init__(self, session: Session, readonly: bool, pipelined: bool) -> None:
+        super().__init__(session, readonly)
+        self._pipeline = Pipeline(self) if pipelined else None
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._pipeline = None  # the parent sends what it holds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteRing, (self.session, self.readonly, self._pipeline is not None)
+
+    def close(self) -> None:
+        try:
+            if self._pipeline:
+                self._pipeline.close()
+            if not self.closed:
+                self.flush()
+        finally:
+            self.session.close()
+
+    # Writes
+
+    def append(
+        self,
+        sources: list[int],
+        rows: int,
+        slots: int = 0,
+        timeout: float | None = None,
+        at: int = ANY_SLOT,
+        streams: Streams | None = None,
+        priorities: int = 0,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        self.check_writable()
+        if not rows:
+            return 0
+        deadline = Deadline(timeout)
+
+        def send() -> int:
+            schema, stream = self.require_schema(), self._stream_of(streams or self._streams)
+            limit, lanes = self._limit or NO_LIMIT, schema.lane_count
+            if not limit.fits_write(rows * lanes):  # G5: refused before its first piece
+                self.flush(timeout)
+                admission.bound_for_write(limit, self.state(), rows, lanes)
+            whole = Batch(rows, stream, at, bool(priorities))
+            return self._send_all(whole, [*sources, 0, priorities], blobs, slots, deadline)
+
+        return deadline.run(send)
+
+    def restore(self, sources: list[int], rows: int, priorities: int, blobs: Blobs) -> None:
+        self.check_writable()
+        whole = Batch(rows, payloads.RESTORED, ANY_SLOT, True)
+        self._send_all(whole, [*sources, priorities], blobs, 0, Deadline(DEFAULT_TIMEOUT))
+
+    def _send_all(
+        self, whole: Batch, addresses: list[int], blobs: Blobs, slots: int, deadline: Deadline
+    ) -> int:
+        schema, firsts = self.require_schema(), []
+        for start in range(0, whole.rows, step := payloads.most_rows(schema)):
+            count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
+            tail = blobs.join(extents_in(schema, addresses, count)) if schema.coded else None
+            address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)
+            batch = Batch(count, whole.stream, at, whole.has_priorities, size)
+            parts = payloads.of_append(schema, batch)
+            firsts.append(self._send(batch, [*addresses, address], parts, deadline))
+            if slots and firsts[-1] < 0:
+                packed.integers_at(slots + WORD * start, count).fill(-1)
+            elif slots:
+                core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
+            addresses = _shifted(addresses, parts[:-1])
+        return firsts[0]
+
+    def _send(
+        self, batch: Batch, addresses: list[int], parts: list[int], deadline: Deadline
+    ) -> int:
+        """Returns the batch's first ticket, or -1 if it is pipelined."""
+        try:
+            if self._pipeline and batch.at == ANY_SLOT:
+                self._pipeline.put(batch, addresses, parts, deadline)
+                return -1
+            self.flush(deadline.left())
+            return writes.append(self, [batch], packed.pack(addresses, parts), deadline)[0]
+        except (ConnectionError, TimeoutError, KeyboardInterrupt) as error:
+            if not isinstance(error, writes.NotWritten):
+                self.lose_streams(batch.stream)
+            raise
+
+    def flush(self, timeout: float | None = None) -> None:
+        if self._pipeline:
+            self._pipeline.flush(Deadline(timeout))
+
+    def persist(self, timeout: float | None = None) -> None:
+        if self.is_persistent and not self.readonly:
+            (deadline := Deadline(timeout)).run(self._await_sync, deadline)
+
+    def _await_sync(self, deadline: Deadline) -> None:
+        answer = self.session.ask("persist", [None], None)
+        while not answer.is_met:
+            if not (wait := deadline.interval(frames.LONGEST_WAIT)):
+                raise TimeoutError(
+                    f"the disk of {self.session.link} is still being synced; flush() again"
+                )
+            answer = self.session.ask("persist", [answer.result], None, wait)
+
+    def _change(self, request: str, *arguments: Any, payload: packed.Bytes | None = None) -> None:
+        self.check_writable()
+        self.flush()
+        self.session.call(request, *arguments, payload=payload)
+
+    def edit(
+        self,
+        sources: list[int],
+        rows: int,
+        tickets: int,
+        since: Any = None,
+        timeout: float | None = None,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        self.check_writable()
+        self.flush(timeout)
+        schema, gone = self.require_schema(), 0
+        columns = [column for column, address in enumerate(sources) if address]
+        step = schema.piece_rows(columns)
+        step = min(step, payloads.most_rows(schema)) if schema.coded else step
+        for start in range(0, rows, step):
+            count, offsets = min(step, rows - start), payloads.of_rows(schema, columns, start)
+            addresses = _shifted([*filter(None, sources), tickets], offsets)
+            payload = packed.pack(addresses, payloads.of_rows(schema, columns, count))
+            payload = payloads.attach(
+                payload, blobs, extents_in(schema, sources, count, start=start)
+            )
+            if skipped := writes.edit(self, (columns, count, since), payload, Deadline(timeout)):
+                gone = start + skipped
+        return gone
+
+    def restart(
+        self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
+    ) -> None:
+        self._change("restart", written, ticket, inserted, taken)
+
+    def shutdown(self) -> None:
+        self.check_writable()
+        try:
+            # Under a limit, only the shutdown may be able to end a pipelined write.
+            self.flush(None if self.is_unlimited else self.session.timeout)
+        finally:
+            writes.shutdown(self)
+
+    # Reads
+
+    def read(
+        self,
+        indices: int,
+        count: int,
+        targets: list[int],
+        generations: int = 0,
+        parts: int = 1,
+        blobs: Blobs = NO_BLOBS,
+    ) -> None:
+        schema = self.require_schema()
+        columns = [column for column, address in enumerate(targets) if address]
+        step = max(1, schemas.PIECE_BYTES // sum(payloads.of_rows(schema, columns, 1, parts)))
+        step = min(step, payloads.most_rows(schema)) if schema.coded else step
+        for start in range(0, count, step):
+            rows, offsets = (
+                min(step, count - start),
+                payloads.of_rows(schema, columns, start, parts),
+            )
+            payload = packed.pack([indices + WORD * start], [WORD * rows])
+            data = self.session.call("read", columns, rows, parts, payload=payload)[1]
+            addresses = _shifted([*filter(None, targets), generations], offsets)
+            cells = extents_in(schema, targets, rows, parts, start)
+            payloads.unpack(
+                packed.given(data),
+                addresses,
+                payloads.of_rows(schema, columns, rows, parts),
+                blobs,
+                cells,
+            )
+
+    def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> RemoteIndex:
+        return RemoteIndex(self, prioritized, episodes)
+
+    def claim(self, count: int, bound: int, restarts: int) -> None:
+        self.session.call("claim", count, bound, restarts)
+
+    def await_rows(self, count: int, seen: int | None, seconds: float) -> tuple[bool, Counts]:
+        if self.is_exempt:
+            return poll_rows(self, count, seconds)
+        answer = self.session.ask("wait", (count, seen), None, min(seconds, frames.LONGEST_WAIT))
+        counts = Counts.of(State._make(answer.state))
+        # The server itself refuses a wait after a shutdown. One that came since its check may
+        # have freed a queue's last rows.
+        return answer.is_met, counts if answer.is_met else counts._replace(shut_down=0)
+
+    # Priorities
+
+    def update_priorities(self, cells: int, generations: int, priorities: int, count: int) -> None:
+        payload = packed.pack(
+            [cells, generations, priorities], payloads.of_update(count, generations)
+        )
+        self._change("update", count, bool(generations), payload=payload)
+
+    def read_priorities(self, cells: int, count: int, priorities: int) -> None:
+        data = self.session.call("priorities", count, payload=packed.pack([cells], [WORD * count]))[
+            1
+        ]
+        packed.unpack(packed.given(data), [priorities], [PRIORITY_BYTES * count])
+
+    def running_maximum(self, at_least: float = 0.0) -> float:
+        maximum: float = self.session.call("maximum", at_least)[0]
+        return maximum
+
+
+def _shifted(addresses: list[int], offsets: list[int]) -> list[int]:
+    return [at and at + offset for at, offset in zip(addresses, offsets, strict=True)]

@@ -1,0 +1,1 @@
+"""Answers clients' requests, whichever transport brings them."""

@@ -1,0 +1,301 @@
+"""Carries out clients' requests on one ring. It builds no tensors, and never waits.
+
+Each size is worked out from the ring's own schema and checked against the payload, so a request
+reaches no memory but that.
+"""
+
+import functools
+import json
+import math
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from trl_shared._native import core
+from trl_shared.net import payloads
+from trl_shared.net.frames import MAX_PAYLOAD, check_size
+from trl_shared.net.server.disk_sync import DiskSync
+from trl_shared.net.server.index_pool import IndexPool
+from trl_shared.net.server.pending import Deferred, PendingRequests
+from trl_shared.ring import admission, packed
+from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in
+from trl_shared.ring.errors import NoRoom, ReceiptExpired, ShutDown
+from trl_shared.ring.limits import UNBOUNDED, Limit
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.sampler_index import (
+    MAX_ALPHA,
+    DrawOptions,
+    EpisodeColumns,
+    PackedOutput,
+    SamplerParams,
+)
+from trl_shared.ring.schema import MAX_PRIORITY, PRIORITY_BYTES, WORD, Schema
+from trl_shared.ring.streams import GivenStream
+from trl_shared.runtime.arguments import real_number, whole_number
+
+_Reply = tuple[Any, Bytes | None]
+_LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
+
+
+class Service:
+    def __init__(self, ring: LocalRing, defaults: dict[str, Any]) -> None:
+        self.ring = ring
+        self.id = ring.id  # stays the same when a named buffer is served anew
+        self.has_ended = False  # whether it was shut down when its server closed
+        self.pending = PendingRequests(ring)
+        self._defaults = defaults
+        self._disk_sync = DiskSync(ring)
+        self._writers = 0  # at least so many have enrolled
+        self._indexes = IndexPool(ring)
+        self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
+
+    def server_info(self) -> dict[str, Any]:
+        ring = self.ring
+        folder = os.stat(ring.segment.path)
+        return {
+            "id": self.id,
+            "parent": str(ring.segment.path.parent),
+            "folder": ring.segment.path.name,
+            "inode": [folder.st_dev, folder.st_ino],
+            "kept": ring.segment.is_persistent,
+            "name": ring.name,
+            "kind": ring.kind,
+            "readonly": ring.readonly,
+            "settings": asdict(ring.settings),
+            "defaults": self._defaults,
+        }
+
+    def run(self, request: str, arguments: list[Any], payload: Bytes | None) -> _Reply:
+        handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)
+        if handler is None:
+            raise ValueError(f"there is no request {request!r}")
+        return handler(packed.given(payload), *arguments)
+
+    # The limit, the schema and counts
+
+    def _on_describe(self, _: Bytes) -> _Reply:
+        schema, limit = self.ring.schema, self.ring.limit
+        return [schema and schema.to_record(), limit and asdict(limit)], None
+
+    def _on_limit(self, payload: Bytes, record: dict[str, Any]) -> _Reply:
+        self.ring.offer_limit(Limit.checked(self.ring.settings, **record))
+        return self._on_describe(payload)
+
+    def _on_define(self, payload: Bytes, record: dict[str, Any], first_rows: int) -> _Reply:
+        self.ring.define(Schema.from_record(record, self.ring.settings), _count(first_rows))
+        return self._on_describe(payload)
+
+    def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:
+        return self.ring.count(counter, _count(amount, -UNBOUNDED)), None
+
+    def _on_heap(self, _: Bytes) -> _Reply:
+        return self.ring.heap_use(), None
+
+    def _on_prove(self, _: Bytes) -> _Reply:
+        """Makes a change that only those who map this very memory can see."""
+        step = 1 + secrets.randbelow(1 << 20)
+        after = self.ring.count(core.STREAMS, step)
+        return [after - step, after], None
+
+    # Writes
+
+    def _on_enrol(self, _: Bytes) -> _Reply:
+        return self.ring.new_writer(), None
+
+    def _on_append(
+        self, payload: Bytes, batches: list[list[int]], tickets: list[int], *receipt: int
+    ) -> _Reply:
+        """`tickets` gets each batch's first. It is the request's own, so a retry goes on.
+
+        A `receipt` is the writer, and the first batch's sequence number.
+        """
+        ring, schema, start = self.ring, self.ring.require_schema(), 0
+        most, blobs = payloads.most_rows(schema), Blobs()
+        for number, batch in enumerate(map(payloads.Batch._make, batches)):
+            rows, is_restored = _count(batch.rows, 1, most), batch.stream == payloads.RESTORED
+            parts = payloads.of_append(schema, batch)
+            data = payload[start : (start := start + packed.packed_size(parts))]
+            if number < len(tickets):
+                continue
+            *sources, streams, priorities, tail = packed.pieces(data, parts)
+            if batch.has_priorities:
+                _check_priorities(priorities, rows * schema.lane_count)
+            if schema.coded:
+                values = packed.rows_at(tail, 1, batch.blob_bytes)[0]
+                blobs.split(values, extents_in(schema, sources, rows))
+            sources.append(streams * is_restored)
+            writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
+            own = receipt and self._receipt(receipt[0], receipt[1] + number)
+            try:
+                tickets.append(
+                    ring.append(
+                        sources, rows, 0, 0, batch.at, writer, given, blobs, is_restored, own
+                    )
+                )
+            except TimeoutError as error:
+                raise self._deferred(tickets, error, ("append", rows)) from None
+            except ReceiptExpired:
+                if not tickets:
+                    raise
+                break  # the client must hear of those, and then sends the rest again
+        return tickets, None
+
+    def _receipt(self, writer: int, sequence: int) -> tuple[int, int]:
+        if not 0 < writer <= self._writers:
+            self._writers = self.ring.count(core.REMOTE_WRITERS)
+        return _count(writer, 1, self._writers), _count(sequence, 1, _LAST_SEQUENCE)
+
+    def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
+        schema = self.ring.require_schema()
+        rows = _count(rows, 1, schema.piece_rows(_columns(schema, columns)))
+        size = packed.packed_size(parts := payloads.of_rows(schema, columns, rows))
+        *addresses, tickets = packed.pieces(payload[:size], parts)
+        sources, blobs = _placed(schema, columns, addresses), Blobs()
+        blobs.split(payload[size:], extents_in(schema, sources, rows))
+        if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
+            raise ValueError("an edit's tickets must ascend")
+        try:
+            return self.ring.edit(sources, rows, tickets, since, 0, blobs), None
+        except TimeoutError as error:
+            raise self._deferred([], error, object()) from None
+
+    def _deferred(self, done: list[int], error: TimeoutError, need: Any) -> Deferred:
+        cause = None if isinstance(error, NoRoom) else str(error)
+        return Deferred([done, cause], (True, self.ring.state().taken + 1), need)
+
+    def _on_restart(self, _: Bytes, written: int | None, *counts: int) -> _Reply:
+        ticket, inserted, taken = map(_count, counts)
+        written = written and _count(written)
+        self.ring.restart(ticket=ticket, written=written, inserted=inserted, taken=taken)
+        return None, None
+
+    def _on_persist(self, _: Bytes, number: int | None) -> _Reply:
+        if (number := self._disk_sync.poll(number)) is None:
+            return None, None
+        raise Deferred(number, (True, UNBOUNDED), object())
+
+    def _on_shutdown(self, _: Bytes) -> _Reply:
+        self.ring.shutdown()
+        return None, None
+
+    # Reads
+
+    def _on_read(self, payload: Bytes, columns: list[int], count: int, parts: int) -> _Reply:
+        schema = self.ring.require_schema()
+        if parts not in (1, schema.lane_count):
+            raise ValueError("a row is read whole or by lane")
+        _columns(schema, columns, with_streams=parts == 1)
+        (indices,) = packed.pieces(payload, [WORD * _count(count)])
+        data, (*targets, generations) = _blank(payloads.of_rows(schema, columns, count, parts))
+        targets, blobs = _placed(schema, columns, targets), Blobs()
+        self.ring.read(indices, count, targets, generations, parts, blobs)
+        return None, payloads.attach(data, blobs, extents_in(schema, targets, count, parts))
+
+    def _on_survey(self, _: Bytes, who: str, kind: Any, params: list[Any], count: int) -> _Reply:
+        checked = self._params(params)
+        return self._indexes.get(who, *_kind(kind), checked).stats(checked, _count(count)), None
+
+    def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
+        kind, params, options, count, form, widths, sizes = self._orders(order)
+        output = PackedOutput(form[0], form[1], Blobs())
+        output.reserve(sizes)
+        index = self._indexes.get(who, kind[0], kind[1], params)
+        drawn, data = index.draw(params, count, seed, output, options), output.data
+        if drawn < count:  # the rest was never written
+            data = packed.pack(output.allocate(), [width * drawn for width in widths])
+        if heap := self.ring.heap:
+            steps, lanes = drawn * params.length, heap.schema.lane_count
+            extents = extents_in(heap.schema, output.allocate(), steps, lanes)
+            data = payloads.attach(data, output.blobs, extents)
+        return drawn, data
+
+    def _parse_order(self, order: str) -> tuple[Any, ...]:
+        kind, settings, options, count, (weight_bytes, has_lengths) = json.loads(order)
+        params, form = self._params(settings), ({0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths))
+        widths = PackedOutput(*form, NO_BLOBS).widths(self.ring.require_schema(), params.length)
+        check_size(sum(sizes := [width * _count(count, 1) for width in widths]))
+        return _kind(kind), params, DrawOptions(*options), count, form, widths, sizes
+
+    def _params(self, settings: list[Any]) -> SamplerParams:
+        params = SamplerParams(*settings)
+        if not (
+            0 < params.length <= MAX_PAYLOAD
+            and 0 <= params.alpha <= MAX_ALPHA
+            and 0 <= params.eps <= MAX_PRIORITY
+            and 0 <= params.beta < math.inf
+        ):
+            raise ValueError(f"no sampler has {params}")
+        return params._replace(lowers_maximum=False) if self.ring.readonly else params
+
+    def _on_claim(self, _: Bytes, count: int, bound: int, restarts: int) -> _Reply:
+        self.ring.claim(_count(count), _count(bound), restarts)
+        return None, None
+
+    def _on_wait(self, _: Bytes, count: int, seen: int | None) -> _Reply:
+        """Until `count` are allowed, and rows have come since operation `seen`."""
+        ring, state, seen = self.ring, self.ring.state(), None if seen is None else _count(seen)
+        if not (goal := admission.goal_for_sample(ring, state, _count(count), seen)):
+            return None, None
+        if state.shut_down:
+            raise ShutDown()
+        raise Deferred(None, (False, goal), ("wait", count, seen))
+
+    # Priorities
+
+    def _on_update(self, payload: Bytes, count: int, has_generations: bool) -> _Reply:
+        parts = payloads.of_update(_count(count), has_generations)
+        cells, generations, priorities = packed.pieces(payload, parts)
+        _check_priorities(priorities, count)
+        self.ring.update_priorities(cells, generations * bool(has_generations), priorities, count)
+        return None, None
+
+    def _on_priorities(self, payload: Bytes, count: int) -> _Reply:
+        self.ring.require_schema()
+        (cells,) = packed.pieces(payload, [WORD * _count(count)])
+        data, (priorities,) = _blank([PRIORITY_BYTES * count])
+        self.ring.read_priorities(cells, count, priorities)
+        return None, data
+
+    def _on_maximum(self, _: Bytes, at_least: float) -> _Reply:
+        at_least = real_number("a priority", at_least, 0, MAX_PRIORITY)
+        return self.ring.running_maximum(0 if self.ring.readonly else at_least), None
+
+
+def _count(value: Any, least: int = 0, most: int = UNBOUNDED) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
+    raise ValueError(f"a count must be a whole number from {least} to {most}, not {value!r}")
+
+
+def _columns(schema: Schema, columns: list[int], with_streams: bool = False) -> list[int]:
+    if len(set(columns)) < len(columns):
+        raise ValueError("a column is named twice")
+    last = len(schema.columns) - (not with_streams)
+    return [whole_number("a column", column, 0, last) for column in columns]
+
+
+def _placed(schema: Schema, columns: list[int], addresses: list[int]) -> list[int]:
+    placed = [0] * (len(schema.columns) + 1)
+    for column, address in zip(columns, addresses, strict=True):
+        placed[column] = address
+    return placed
+
+
+def _blank(parts: list[int]) -> tuple[Bytes, list[int]]:
+    check_size(sum(parts))
+    return packed.blank(parts)
+
+
+def _kind(kind: Any) -> tuple[bool, EpisodeColumns | None]:
+    prioritized, episodes = kind
+    return bool(prioritized), episodes and EpisodeColumns._make([*episodes[:4], tuple(episodes[4])])
+
+
+def _check_priorities(address: int, count: int) -> None:
+    if core.find_bad_priority(address, count) >= 0:
+        raise ValueError("a priority must be finite, and not negative")

@@ -1,1 +1,0 @@
-"""Saves a live buffer, and restores one. docs/format.md describes the files."""

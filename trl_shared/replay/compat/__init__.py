@@ -1,0 +1,1 @@
+"""What the adapter relies on in TorchRL, and the parts that it refuses."""

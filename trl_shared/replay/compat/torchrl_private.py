@@ -1,0 +1,26 @@
+"""The private names of TorchRL that the adapter imports.
+
+The private methods that it overrides are in its subclasses. A test checks that TorchRL has each.
+"""
+
+from typing import Any
+
+from tensordict.nn.utils import _set_dispatch_td_nn_modules as dispatch_to_tensordict
+from torchrl._utils import accept_remote_rref_invocation
+from torchrl.data.replay_buffers.replay_buffers.base import ConditionalUpdateResult
+from torchrl.data.replay_buffers.storages.utils import _collate_id as collate_nothing
+from torchrl.data.replay_buffers.utils import pin_memory_output
+
+__all__ = [
+    "ConditionalUpdateResult",
+    "accept_remote_rref_invocation",
+    "collate_nothing",
+    "dispatch_to_tensordict",
+    "has_steps",
+    "pin_memory_output",
+]
+
+
+def has_steps(compose: Any) -> bool:
+    """`len(compose) > 0`, without nn.Module's slow attribute lookup."""
+    return compose is not None and bool(compose._modules["transforms"]._modules)

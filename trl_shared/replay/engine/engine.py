@@ -1,0 +1,48 @@
+"""All the state that a shared buffer adds to TorchRL's, as the one attribute `_trl_shared`."""
+
+import threading
+from typing import Any
+
+import torch
+
+from trl_shared.layout.keys import Key
+from trl_shared.replay.transforms.multi_step import MultiStepState
+from trl_shared.ring.sampler_index import SamplerIndex
+from trl_shared.tensors.allocators import Allocator
+
+# What a copy of the buffer inherits. Pickles hold these names.
+_INHERITED = "fields", "reduction", "rate", "own_seed", "epoch_restarts", "has_warned_of_uniform"
+
+
+class ThreadState(threading.local):
+    """What `batches()` gives its own draws. TorchRL's `_sample` has no arguments for it."""
+
+    generator: torch.Generator | None = None
+    allocator: Allocator | None = None
+
+
+class Engine:
+    def __init__(self, inherited: dict[str, Any] | None = None) -> None:
+        self.fields: tuple[str | Key, ...] | None = None  # the keys for the items of tuples
+        self.reduction = "max"  # for a handle whose sampler has none
+        self.rate: tuple[Any, ...] = None, None, None  # samples_per_insert, min_size, tolerance
+        # Of this handle's generator, if it has one, and of the handle's that it is a copy of.
+        self.own_seed = self.parents_seed = ""
+        # How often the buffer had been emptied when the epoch, and the prefetching, began.
+        self.epoch_restarts = self.prefetch_restarts = 0
+        self.is_prioritized = self.has_warned_of_uniform = False
+        self.has_own_sampler = False  # one whose code is all ours
+        self.multi_step = MultiStepState()
+        self.thread = ThreadState()
+        self.uniform_index: SamplerIndex | None = None
+        vars(self).update(inherited or {})
+
+    def inheritance(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _INHERITED}
+
+
+def inheritance_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Takes it out of a pickled buffer's state. Release 0.1 kept it in attributes of the buffer."""
+    if (found := state.pop("_trl_shared", None)) is not None:
+        return dict(found)
+    return {name: state.pop(f"_{name}") for name in _INHERITED if f"_{name}" in state}

@@ -1,0 +1,91 @@
+"""Checks a buffer's sampler, writer and limit, and ties them to its rows."""
+
+from typing import Any
+
+import torch
+from torchrl.data import RandomSampler
+
+from trl_shared._native import core
+from trl_shared.replay.compat import unsupported
+from trl_shared.replay.engine import generators
+from trl_shared.replay.persistence import handle_state
+from trl_shared.replay.samplers.base import IndexedSampler
+from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
+from trl_shared.replay.samplers.stock import SHARED
+from trl_shared.ring.interface import Store
+from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.schema import Settings
+from trl_shared.rows.priority_input import PriorityKey
+
+_OWN_SAMPLERS = RandomSampler, *SHARED.values()
+
+
+def join(buffer: Any, store: Store, sampler: Any) -> None:
+    """Checks this handle's settings, then tells the store those that apply to all (G5)."""
+    wanted = _wanted_limit(buffer, store.settings)
+    limit = wanted or store.limit or NO_LIMIT
+    if limit != NO_LIMIT and (limit.queue_size or not store.readonly):
+        if buffer._prefetch:
+            raise ValueError(f"prefetch would take batches ahead of {limit}; leave it out")
+        if limit.queue_size:
+            unsupported.check_queue_sampler(sampler)
+        if len(store.rings) > 1 and type(sampler) not in _OWN_SAMPLERS:
+            raise ValueError(
+                f"shards with {limit} cannot count what a {type(sampler).__name__} reads; use "
+                "RandomSampler or one of the shared samplers"
+            )
+        limit.check_usual_sample(buffer._batch_size or 1)
+    if wanted:
+        store.require_limit(wanted)
+    if isinstance(sampler, SharedPrioritizedSampler):
+        store.count(core.PRIORITIZED, 1)  # tells the writers, which need no sampler
+
+
+def _wanted_limit(buffer: Any, settings: Settings) -> Limit | None:
+    """None to go by whichever limit the storage has."""
+    if (uses := buffer._consume_after_n_samples) not in (None, 1):
+        raise ValueError(
+            f"consume_after_n_samples is {uses}, but a shared queue gives each row out once; pass "
+            "1, or use samples_per_insert"
+        )
+    wanted = *buffer._trl_shared.rate, uses
+    return None if all(value is None for value in wanted) else Limit.checked(settings, *wanted)
+
+
+def resume(buffer: Any) -> None:
+    """The state that a run changes comes from the checkpoint, and settings from the script."""
+    state, buffer._storage._resumed = buffer._storage._resumed, None
+    if state:
+        kept = "exponents", "batch_size" * (buffer._batch_size is not None)
+        handle_state.apply(buffer, {key: value for key, value in state.items() if key not in kept})
+
+
+def bind(buffer: Any, generator: torch.Generator | None) -> None:
+    """Whatever gives the buffer a generator, a sampler or a storage comes through here."""
+    engine, sampler, rows = buffer._trl_shared, buffer._sampler, buffer._storage._rows
+    buffer._rng = generator
+    # Processes often have the same global seed, so only the buffer's maker draws from it.
+    if generator is None and not rows.store.is_creator:
+        generator = generators.distinct(rows.store, torch.initial_seed())
+    buffer._storage._generator = sampler._rng = buffer._writer._rng = generator
+    engine.own_seed = "" if generator is None else str(generator.initial_seed())
+    engine.is_prioritized = isinstance(sampler, SharedPrioritizedSampler)
+    engine.has_own_sampler, engine.uniform_index = type(sampler) in _OWN_SAMPLERS, None
+    if isinstance(sampler, IndexedSampler):
+        sampler._bind(rows)
+
+
+def priority_key(buffer: Any, is_used: bool = True) -> PriorityKey | None:
+    if not buffer._is_tensordict:
+        return None
+    engine = buffer._trl_shared
+    reduction = buffer._sampler.reduction if engine.is_prioritized else engine.reduction
+    return buffer.priority_key, reduction, is_used
+
+
+def defaults(buffer: Any) -> dict[str, Any]:
+    """How the buffer reads a batch, for a client or a loaded buffer to do the same."""
+    found = {"dim_extend": buffer.dim_extend, "is_plain": not buffer._is_tensordict}
+    if key := priority_key(buffer):
+        found |= {"fields": buffer._trl_shared.fields, "priority_key": key[0], "reduction": key[1]}
+    return found

@@ -1,0 +1,87 @@
+"""What `sample` does around a draw: it waits for rows, and tries again if others were quicker."""
+
+from functools import partial
+from typing import Any
+
+from torchrl.data import ReplayBuffer
+
+from trl_shared.ring.errors import NoRows, closed_handle
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.schema import MAX_SIZE
+from trl_shared.ring.waiting import wait_for_rows
+from trl_shared.runtime.arguments import whole_number
+from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
+
+_Result = tuple[Any, dict[str, Any]]
+
+
+def size_of_batch(buffer: Any, batch_size: int | None) -> int:
+    size = buffer._batch_size if batch_size is None else batch_size
+    if size is None:
+        raise RuntimeError("batch_size not specified; pass it to this call or to the buffer")
+    return size if type(size) is int and size > 0 else whole_number("batch_size", size, 1, MAX_SIZE)
+
+
+def wait(buffer: Any, size: int, count: int, deadline: Deadline, cancel_event: Any) -> bool:
+    """Until the sampler can draw `size`, and the limit allows `count` transitions."""
+    can_draw = partial(buffer._sampler.can_sample, buffer._storage, size)
+    cancelled = None if cancel_event is None else cancel_event.is_set
+    return wait_for_rows(buffer._storage._rows.store, count, can_draw, deadline, cancelled)
+
+
+def next_sample(
+    buffer: Any, batch_size: int | None, waits: bool, timeout: float | None, cancel_event: Any
+) -> _Result:
+    size, deadline = size_of_batch(buffer, batch_size), Deadline(timeout) if waits else None
+    if timeout is None or buffer._storage._rows.store.is_local:
+        return _attempts(buffer, size, deadline, cancel_event)
+    return (deadline or Deadline(timeout)).run(_attempts, buffer, size, deadline, cancel_event)
+
+
+def _attempts(buffer: Any, size: int, deadline: Deadline | None, cancel_event: Any) -> _Result:
+    count, retries = size, None
+    # A server draws in one request, so that is tried before a wait, which would be another.
+    must_wait = buffer._storage._rows.store.is_local or not buffer._trl_shared.has_own_sampler
+    must_wait = must_wait or (cancel_event is not None and cancel_event.is_set())
+    # TorchRL's own method orders prefetches and submitted updates, and warns of two sizes.
+    is_direct = not (buffer._prefetch or buffer._sample_dependency) and (
+        buffer._batch_size in (size, None) or buffer._warned_batch_size_conflict
+    )
+    while True:
+        if deadline and must_wait and not wait(buffer, size, count, deadline, cancel_event):
+            raise _gave_up(buffer, size, deadline, cancel_event)
+        try:
+            sample: _Result = (
+                buffer._sample(size) if is_direct else _sample_as_torchrl(buffer, size)
+            )
+            return sample
+        except NoRows as error:  # perhaps only for a moment, or another reader was quicker
+            count, must_wait = max(count, error.count), True
+            if not deadline and (count > size or not buffer.can_sample(size)):
+                raise
+            if not (retries := retries or deadline or Deadline(DEFAULT_TIMEOUT)).interval():
+                raise _gave_up(buffer, size, retries, cancel_event) from None
+
+
+def _sample_as_torchrl(buffer: Any, size: int) -> Any:
+    engine, restarts = buffer._trl_shared, buffer._storage._rows.store.counts(cached=True).restarts
+    with buffer._futures_lock:
+        if engine.prefetch_restarts != restarts:  # those batches are of rows that were emptied
+            engine.prefetch_restarts = restarts
+            buffer._clear_prefetch_queue_locked()
+    try:
+        return ReplayBuffer.sample(buffer, size, return_info=True)
+    except (AttributeError, IndexError, RuntimeError):
+        if buffer._prefetch_cap and not buffer._prefetch:  # close() has ended the prefetching
+            raise closed_handle() from None
+        raise
+
+
+def _gave_up(buffer: Any, size: int, deadline: Deadline, cancel_event: Any) -> Exception:
+    if cancel_event is not None and cancel_event.is_set():
+        return RuntimeError("Replay-buffer sampling was cancelled.")
+    limit = buffer._storage._rows.store.limit or NO_LIMIT
+    advice = "; check that a writer is running, or pass a longer timeout"
+    if limit != NO_LIMIT:
+        advice = f" ({limit}). If writers wait too, use {limit.remedy}"
+    return TimeoutError(f"no batch of {size} could be drawn within {deadline.timeout} s{advice}")

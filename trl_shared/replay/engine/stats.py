@@ -1,0 +1,41 @@
+"""The figures of `stats()`."""
+
+from typing import Any
+
+from trl_shared._native import core
+from trl_shared.ring.limits import NO_LIMIT
+
+
+def stats(buffer: Any) -> dict[str, Any]:
+    store = buffer._storage._rows.store
+    counts, limit = store.counts(), store.limit or NO_LIMIT
+    size, capacity = store.transitions(counts.size), buffer._storage.max_size
+    calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
+    sampleable = counts.waiting if limit.queue_size else size
+    found = {
+        "size": sampleable,
+        "storage_size": size,
+        "sampleable_size": sampleable,
+        "write_count": counts.written,
+        "sample_calls": calls,
+        "samples_returned": returned if limit == NO_LIMIT else counts.taken,
+        "prefetch_queue_size": len(buffer._prefetch_queue),
+        "initialized": True,
+        "capacity": capacity,
+        "utilization": size / capacity,
+    }
+    if (schema := store.schema) and schema.coded:
+        found["heap_bytes"], found["heap_size"] = store.heap_use()
+        found["evicted_rows"] = store.count(core.EVICTED)
+    if store.has_priorities():
+        found["stale_priority_updates"] = store.count(core.STALE_UPDATES)
+    if limit.samples_per_insert is not None:
+        inserted = store.transitions(counts.inserted)
+        found |= {
+            "target_samples_per_insert": limit.samples_per_insert,
+            "samples_per_insert": counts.taken / inserted if inserted else 0.0,
+            "sample_budget": limit.most_taken(inserted) - counts.taken,
+            "reserved_samples": 0,
+            "sample_wait_count": store.count(core.SAMPLE_WAITS),
+        }
+    return found

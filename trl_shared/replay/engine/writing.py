@@ -1,0 +1,114 @@
+"""From `add` and `extend` to the writer, by way of transforms and users' overrides."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import is_tensor_collection
+
+from trl_shared.replay.engine import labels, parts, transforming
+from trl_shared.replay.transforms.multi_step import multi_steps
+from trl_shared.replay.writer import SharedWriter
+from trl_shared.rows.layout import clean
+from trl_shared.tensors.torch_private import CPU
+
+
+def add_through_writer(buffer: Any, data: Any, timeout: float | None = None) -> Any:
+    """TorchRL's hook `_add`."""
+    if not isinstance(writer := buffer._writer, SharedWriter):
+        return writer.add(data)
+    return writer.add(data, timeout=timeout, _priority_key=parts.priority_key(buffer))
+
+
+def extend_through_writer(
+    buffer: Any, data: Any, *, update_priority: bool | None = True, timeout: float | None = None
+) -> Any:
+    """TorchRL's hook `_extend`."""
+    if not isinstance(writer := buffer._writer, SharedWriter):
+        return writer.extend(data)
+    key = parts.priority_key(buffer, update_priority is not False)
+    return writer.extend(data, timeout=timeout, time_dim=buffer._dim_extend, _priority_key=key)
+
+
+def write(
+    buffer: Any, data: Any, batched: bool, timeout: float | None, has_priorities: bool = True
+) -> Any:
+    """Writes rows that need no more transforming, and returns their indices."""
+    writer, storage, cls = buffer._writer, buffer._storage, type(buffer)
+    is_usual = (
+        (cls._extend is extend_through_writer if batched else cls._add is add_through_writer)
+        and type(writer) is SharedWriter
+        and writer._storage is storage
+        and storage.ndim == 1
+        and not buffer._dim_extend
+    )
+    if not is_usual:
+        return _write_through_hooks(buffer, data, batched, timeout, has_priorities)
+    key = parts.priority_key(buffer, has_priorities)
+    slots = storage._rows.append(data, batched, 0, timeout, writer._streams, key)
+    if key and not labels.try_label(data, slots):
+        labels.label(buffer, data, slots, batched)
+    return slots if batched else slots.tolist()
+
+
+def _write_through_hooks(
+    buffer: Any, data: Any, batched: bool, timeout: float | None, has_priorities: bool
+) -> Any:
+    # Users' overrides know no timeout, so a keyword is passed only when it is needed.
+    if not batched:
+        index = buffer._add(data) if timeout is None else buffer._add(data, timeout)
+    elif timeout is not None:
+        index = buffer._extend(data, update_priority=has_priorities, timeout=timeout)
+    else:
+        index = (
+            buffer._extend(data) if has_priorities else buffer._extend(data, update_priority=False)
+        )
+    if buffer._is_tensordict:
+        labels.label(buffer, data, torch.as_tensor(index, device=CPU), batched)
+    return index
+
+
+def transform_and_write(
+    buffer: Any, data: Any, batched: bool, timeout: float | None, has_priorities: bool = True
+) -> Any:
+    # As in TorchRL, a plain buffer's transforms see one row as a trajectory of one step.
+    as_step = not batched and is_tensor_collection(data)
+    if buffer._is_tensordict:
+        as_step = not batched and bool(multi_steps(buffer._transform))
+        if not is_tensor_collection(data):
+            ndim = max(buffer._storage.ndim, buffer._dim_extend * batched + 1)
+            data = clean(data, ndim, batched, buffer._storage._rows.known_layout)
+
+    state, given = buffer._trl_shared.multi_step, data.unsqueeze(-1) if as_step else data
+    data, held = state.run(buffer._transform, partial(transforming.inverse, buffer), given)
+    if data is None:
+        index = torch.zeros((0, buffer._storage.ndim), dtype=torch.int64)
+    else:
+        index = write(
+            buffer, data.squeeze(-1) if as_step else data, batched, timeout, has_priorities
+        )
+    state.held = held
+    return index
+
+
+def name_rows(fields: Any, data: Any) -> Any:
+    """`name_row`, for a tuple of arrays or for a list of rows."""
+    if not isinstance(data, list):
+        return name_row(fields, data)
+    if fields and set(map(type, data)) == {tuple} and set(map(len, data)) == {len(fields)}:
+        return [dict(zip(fields, row)) for row in data]  # noqa: B905
+    return [name_row(fields, row) for row in data]
+
+
+def name_row(fields: Any, data: Any) -> Any:
+    """Makes a dict of a tuple."""
+    if fields is None or not isinstance(data, tuple | list):
+        return data
+    if set(getattr(data, "_fields", ())) == set(fields):  # a named tuple, in any order
+        return {name: getattr(data, str(name)) for name in fields}
+    if len(data) != len(fields):
+        raise ValueError(
+            f"a tuple has {len(data)} items, but fields names {len(fields)}: {fields}; give one "
+            "item for each field"
+        )
+    return dict(zip(fields, data, strict=True))

@@ -1,0 +1,108 @@
+"""Makes a new buffer from a checkpoint."""
+
+import contextlib
+from dataclasses import asdict
+from functools import partial
+from typing import Any, cast
+
+from torchrl.data import ReplayBuffer
+
+from trl_shared.checkpoint.access import PathLike, read_checkpoint
+from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
+from trl_shared.replay.persistence import handle_state
+from trl_shared.replay.persistence.sampler_state import build_sampler
+from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.schema import Settings
+from trl_shared.rows.priority_input import REDUCTIONS
+from trl_shared.runtime.deadline import Deadline
+
+_LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
+_OF_STORAGE = {
+    *_LIMITS,
+    *asdict(Settings(1)),
+    *WITHOUT_EFFECT,
+    "_reduction",
+    "device",
+    "exclusive",
+    "force",
+    "name",
+    "path",
+    "scratch_dir",
+    "fields",
+    "priority_key",
+}
+
+
+def load(
+    path: PathLike,
+    name: str | None = None,
+    *,
+    buffer_path: PathLike | None = None,
+    timeout: float | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Makes a new buffer from what this or a stock TorchRL buffer's `dumps` saved.
+
+    Args:
+        name: for the new buffer.
+        buffer_path: a folder for the new buffer, as `SharedReplayBuffer`'s `path`.
+        timeout: seconds to wait for another process that is saving or loading `path`.
+        kwargs: `SharedReplayBuffer`'s. The checkpoint gives the storage's, the limit, the batch
+            size, the sampler and the generator, unless you do. A transform gets its saved state.
+            With a smaller `max_size`, the newest rows are kept.
+
+    Example:
+        >>> import tempfile, trl_shared
+        >>> rb = trl_shared.SharedReplayBuffer(1000)
+        >>> _ = rb.extend({"reward": [1.0, 2.0, 3.0]})
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rb.dumps(folder)
+        ...     trl_shared.load(folder, max_size=2)["reward"]
+        tensor([2., 3.])
+    """
+    return load_with(
+        no_progress, path, Deadline(timeout), {"name": name, "path": buffer_path, **kwargs}
+    )
+
+
+def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:
+    return read_checkpoint(path, True, deadline, partial(_new_buffer, progress, given))
+
+
+def _new_buffer(progress: Progress, given: dict[str, Any], source: Checkpoint) -> Any:
+    options = _options(source, given | {"exclusive": True})
+    is_plain = source.layout and getattr(source.layout.root, "kind", None) != "tensordict"
+    own = {key: options.pop(key) for key in options.keys() - _OF_STORAGE if is_plain}
+    with contextlib.ExitStack() as on_error:
+        buffer = SharedReplayBuffer(**options, _checkpoint=(source, progress))
+        on_error.callback(buffer.close)
+        on_error.callback(cast(LocalRing, buffer._trl_shared_rows.store).segment.remove)
+        if is_plain:
+            buffer._trl_shared_rows.labelled = False
+            buffer = ReplayBuffer(storage=buffer.storage, **own)
+        chosen = "batch_size", "exponents", "rng" * ("generator" in given)
+        handle_state.apply(
+            buffer, {key: v for key, v in source.handle.items() if key not in chosen}
+        )
+        on_error.pop_all()
+    return buffer
+
+
+def _options(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    if source.layout is None and not source.defaults and "max_size" not in given:
+        raise ValueError("this checkpoint has no rows, and does not tell its size; pass max_size")
+    options = asdict(source.settings) | {"batch_size": source.handle.get("batch_size")}
+    options |= {key: source.defaults.get(key) for key in ("fields", "dim_extend")}
+    if key := source.defaults.get("priority_key"):
+        options["priority_key"] = key if isinstance(key, str) else tuple(key)
+    if source.defaults.get("reduction") in list(REDUCTIONS):
+        options["_reduction"] = source.defaults["reduction"]
+    if not given.keys() & set(_LIMITS):
+        limit = source.limit
+        values = limit.samples_per_insert, limit.min_size or None, limit.tolerance
+        options |= zip(_LIMITS, (*values, 1 if limit.queue_size else None), strict=True)
+    options |= given
+    if options.get("sampler") is None and not options.get("consume_after_n_samples"):
+        options["sampler"] = build_sampler(source.handle)
+    return options

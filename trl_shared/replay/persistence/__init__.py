@@ -1,0 +1,1 @@
+"""What checkpoints need of the adapter: its methods, and the state of its TorchRL parts."""

@@ -1,0 +1,91 @@
+"""`dumps`, `loads` and their twins for state dicts, for a buffer and for a bare storage."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from trl_shared.checkpoint.access import (
+    Extras,
+    PathLike,
+    dump,
+    extras_of,
+    open_state_dict,
+    read_checkpoint,
+    to_state_dict,
+)
+from trl_shared.checkpoint.checkpoint import Checkpoint
+from trl_shared.checkpoint.restore import restore
+from trl_shared.replay.compat.unsupported import unsupported
+from trl_shared.rows.rows import Rows
+from trl_shared.runtime.deadline import Deadline
+from trl_shared.tensors.threads import on_one_thread
+
+# The loads that are under way, each by its rows and its thread.
+_loading: set[tuple[Rows, int]] = set()
+
+
+class Checkpointed:
+    """It comes before TorchRL's class among the bases."""
+
+    @property
+    def _trl_shared_rows(self) -> Rows:
+        raise NotImplementedError
+
+    def _trl_shared_extras(self) -> Extras:
+        return extras_of(self._trl_shared_rows.store)
+
+    def _trl_shared_restore(self, source: Checkpoint) -> None:
+        on_one_thread(lambda: restore(self._trl_shared_rows, source))
+
+    def dumps(self, path: PathLike, *, timeout: float | None = None) -> None:
+        """Saves the rows, priorities and counts to a folder on this machine, while writers go on.
+
+        The checkpoint that is there stays whole until the new one is on the disk.
+
+        Args:
+            timeout: seconds to wait for another process that is saving or loading that folder.
+        """
+        _check_not_loading(rows := self._trl_shared_rows)
+        dump(rows, path, self._trl_shared_extras, Deadline(timeout))
+
+    def loads(self, path: PathLike, *, timeout: float | None = None) -> None:
+        """Replaces the rows, for every process, by those that this or a stock buffer saved.
+
+        A checkpoint that is damaged, or has other keys, is refused with nothing changed.
+        """
+        rows, deadline = self._trl_shared_rows, Deadline(timeout)
+        _load(
+            rows, lambda: read_checkpoint(path, rows.labelled, deadline, self._trl_shared_restore)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `dumps` would write, as tensors of bytes."""
+        _check_not_loading(rows := self._trl_shared_rows)
+        return to_state_dict(rows, self._trl_shared_extras())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `loads`."""
+        rows = self._trl_shared_rows
+        _load(rows, lambda: self._trl_shared_restore(open_state_dict(state_dict, rows.labelled)))
+
+    def register_save_hook(self, hook: object) -> NoReturn:
+        raise unsupported("a checkpoint hook", "use compress=, or a transform")
+
+    register_load_hook = register_save_hook
+
+
+def _load(rows: Rows, load: Callable[[], None]) -> None:
+    key = rows, threading.get_ident()
+    try:
+        _loading.add(key)
+        load()
+    finally:
+        _loading.discard(key)
+
+
+def _check_not_loading(rows: Rows) -> None:
+    if (rows, threading.get_ident()) in _loading:
+        raise RuntimeError(
+            "this call has interrupted a load, so it would save only part of the rows; the "
+            "checkpoint that is being loaded is still whole, so skip the save"
+        )

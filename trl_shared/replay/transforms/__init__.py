@@ -1,0 +1,1 @@
+"""Keeps the transforms that join several steps to one writer's steps."""

@@ -1,0 +1,347 @@
+"""What the layers above may ask of rows that are local, remote or sharded.
+
+Rows are passed as one address per column, of memory that holds them contiguously, or 0 to leave a
+column out. One more address may follow, for the rows' 64-bit stream ids. Slots, cells, tickets and
+generations are passed by address too, as 64-bit integers, and priorities as 32-bit floats.
+blobs.py explains the columns that are in a heap.
+"""
+
+import errno
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trl_shared._native import core
+from trl_shared.ring.blobs import NO_BLOBS, Blobs
+from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.sampler_index import EpisodeColumns, SamplerIndex
+from trl_shared.ring.schema import Schema, Settings
+from trl_shared.ring.streams import Streams
+
+ANY_SLOT = -1
+BUFFER, PARAMETERS = "buffer", "parameter set"  # what a ring is for
+
+
+class State(NamedTuple):
+    """One ring after one operation. The order of the fields is part of the wire format."""
+
+    operation: int  # how many have been committed
+    floor: int  # the oldest live ticket
+    cursor: int  # the next ticket
+    written: int
+    restarts: int
+    shut_down: int
+    inserted: int  # rows appended since the last restart
+    taken: int  # transitions claimed since then, under a limit
+
+
+class Counts(NamedTuple):
+    """What can be summed over the `State`s of several rings."""
+
+    operations: int
+    dropped: int  # grows whenever rows leave
+    size: int  # live rows
+    written: int
+    restarts: int
+    shut_down: int  # how many rings are
+    inserted: int
+    taken: int
+
+    @classmethod
+    def of(cls, state: State) -> "Counts":
+        return cls(state.operation, state.floor, state.cursor - state.floor, *state[3:])
+
+    @property
+    def waiting(self) -> int:
+        """In a queue, the rows that nobody has taken yet."""
+        return max(0, self.inserted - self.taken)  # a load sets `taken` first
+
+
+class Store(ABC):
+    """One ring, or several as shards. Every implementation honours every method."""
+
+    kind = BUFFER
+    settings: Settings
+    readonly: bool
+    id: str  # the same through every handle
+    name: str | None
+    defaults: dict[str, Any]  # the creator's keywords, for whoever attaches
+    transport: str
+    is_local = False  # one ring, in memory that this process maps
+    is_persistent = False
+    is_unlimited = False  # a cache of `limit == NO_LIMIT`, False until that is known
+    folder: Path | None = None  # if local
+    columns: Path | None = None  # the folder of the columns, if local
+
+    _has_priorities = False
+
+    @property
+    @abstractmethod
+    def rings(self) -> Sequence["Ring"]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def closed(self) -> bool: ...
+
+    @property
+    def is_creator(self) -> bool:
+        return False
+
+    @abstractmethod
+    def damaged(self, what: str) -> Exception: ...
+
+    def check_writable(self) -> None:
+        if self.readonly:
+            raise PermissionError(
+                errno.EACCES, "this handle is read-only; attach without readonly=True to write"
+            )
+
+    # The limit and the schema
+
+    @property
+    @abstractmethod
+    def limit(self) -> Limit | None:
+        """None until some process has set one, or has written."""
+
+    @property
+    def is_queue(self) -> bool:
+        return not self.is_unlimited and bool((self.limit or NO_LIMIT).queue_size)
+
+    @abstractmethod
+    def offer_limit(self, limit: Limit) -> None:
+        """Sets the limit, unless there is one."""
+
+    def require_limit(self, limit: Limit) -> None:
+        if self.limit is None:
+            self.check_writable()
+            self.offer_limit(limit)
+        if self.limit != limit:
+            raise ValueError(
+                f"this buffer has {self.limit}, not {limit}. The limit applies to all processes, "
+                "and is fixed by the first write at the latest; pass the same settings, use "
+                "trl_shared.attach(name), or make a new buffer"
+            )
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema | None:
+        """None until some process has written."""
+
+    def require_schema(self) -> Schema:
+        """For when the store is known to hold rows."""
+        if (schema := self.schema) is None:
+            raise self.damaged("its schema is missing")
+        return schema
+
+    @abstractmethod
+    def define(self, schema: Schema, first_rows: int = 0) -> Schema:
+        """Returns the store's schema: this one, unless another was defined first."""
+
+    # Counts
+
+    @abstractmethod
+    def counts(self, cached: bool = False) -> Counts:
+        """With `cached` they may be out of date, where that saves a round trip."""
+
+    def size(self) -> int:
+        return self.counts().size
+
+    def transitions(self, rows: int) -> int:
+        return rows and rows * self.require_schema().lane_count
+
+    @abstractmethod
+    def live_by_ring(self) -> list[list[range]]:
+        """The slots that hold rows, in order. Only evictions, loads and shards leave gaps."""
+
+    def live(self) -> list[range]:
+        return list(itertools.chain(*self.live_by_ring()))
+
+    @abstractmethod
+    def cursors(self) -> tuple[int | None, int]:
+        """The slots of the newest row, if any, and of the next, where this handle appends."""
+
+    @abstractmethod
+    def heap_use(self) -> tuple[int, int]:
+        """The bytes that the heap holds, and its budget."""
+
+    @abstractmethod
+    def count(self, counter: int, amount: int = 0) -> int:
+        """Adds to one of the counters that all processes share, and returns it."""
+
+    def count_sample(self, transitions: int, calls: int = 1) -> None:
+        self.count(core.SAMPLE_CALLS, calls)
+        self.count(core.SAMPLED_ROWS, transitions)
+
+    def new_seed(self) -> int:
+        """Seeds are counted apart from streams, so that others' writes do not change them."""
+        return self.count(core.SEEDS, 1)
+
+    # Writes
+
+    @abstractmethod
+    def append(
+        self,
+        sources: list[int],
+        rows: int,
+        slots: int = 0,
+        timeout: float | None = None,
+        at: int = ANY_SLOT,
+        streams: Streams | None = None,
+        priorities: int = 0,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        """Appends rows, and writes each one's slot to the address `slots`.
+
+        Returns the first row's ticket in its ring. For a pipelined write, it and the slots are -1.
+
+        Args:
+            at: raise `Conflict` unless the cursor is at this slot.
+            priorities: the address of a checked float per transition, if not the running maximum.
+        """
+
+    @abstractmethod
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns once every append so far is in the ring."""
+
+    @abstractmethod
+    def persist(self, timeout: float | None = None) -> None:
+        """For a ring on a disk: returns once what it holds would outlast a power cut."""
+
+    @abstractmethod
+    def edit_version(self) -> Any:
+        """For `edit`'s `since`."""
+
+    @abstractmethod
+    def edit(
+        self,
+        sources: list[int],
+        rows: int,
+        tickets: int,
+        since: Any = None,
+        timeout: float | None = None,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        """Overwrites columns of the rows whose ascending tickets are at the address `tickets`.
+
+        Args:
+            since: raise `Conflict` if any of the rows was edited after this `edit_version()`.
+
+        Returns:
+            How many of the rows have left the store, and so do not hold the edit. In one ring,
+            they are the first.
+        """
+
+    @abstractmethod
+    def empty(self, written: int | None = None) -> None:
+        """Drops every row, and perhaps sets the count of rows written."""
+
+    @abstractmethod
+    def shutdown(self) -> None: ...
+
+    # Reads
+
+    @abstractmethod
+    def read(
+        self,
+        indices: int,
+        count: int,
+        targets: list[int],
+        generations: int = 0,
+        parts: int = 1,
+        blobs: Blobs = NO_BLOBS,
+    ) -> None:
+        """Copies rows to `targets` atomically, and their generations to the address `generations`.
+
+        Args:
+            indices: the address of `count` slots.
+            parts: treat each row as this many equal parts; an index is `slot * parts + part`.
+        """
+
+    @abstractmethod
+    def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> SamplerIndex: ...
+
+    @abstractmethod
+    def await_rows(self, count: int, seen: int | None, seconds: float) -> tuple[bool, Counts]:
+        """Whether the limit allows a batch of `count`, and counts from no later than that answer.
+
+        It sleeps for at most `seconds` if none is allowed, or the operations are still `seen`.
+        """
+
+    # Priorities
+
+    @abstractmethod
+    def update_priorities(self, cells: int, generations: int, priorities: int, count: int) -> None:
+        """Drops, and counts, the updates of rows that have gone. The priorities are checked.
+
+        With 0 for `generations` it updates the rows there now, and an empty cell is an error.
+        """
+
+    @abstractmethod
+    def running_maximum(self, at_least: float = 0.0) -> float:
+        """Raises the largest priority so far to `at_least`, and returns it."""
+
+    def has_priorities(self) -> bool:
+        """Whether some process draws by priority. Writers need no sampler to know."""
+        self._has_priorities = self._has_priorities or self.count(core.PRIORITIZED) > 0
+        return self._has_priorities
+
+
+class Ring(Store):
+    """A store whose rows have one order, that of their tickets."""
+
+    @property
+    def rings(self) -> Sequence["Ring"]:
+        return [self]
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def claim(self, count: int, bound: int, restarts: int) -> None:
+        """Counts transitions as taken. Raises `Limited` if `taken` would pass `bound`."""
+
+    @abstractmethod
+    def restart(
+        self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
+    ) -> None:
+        """Drops every row and goes on from the next lap, or from `ticket` if that is later."""
+
+    @abstractmethod
+    def restore(self, sources: list[int], rows: int, priorities: int, blobs: Blobs) -> None:
+        """Appends rows that bring their stream ids, whatever the rate limit."""
+
+    @abstractmethod
+    def read_priorities(self, cells: int, count: int, priorities: int) -> None: ...
+
+    def counts(self, cached: bool = False) -> Counts:
+        return Counts.of(self.state())
+
+    def live_by_ring(self) -> list[list[range]]:
+        state = self.state()
+        size = state.cursor - state.floor
+        capacity = self.require_schema().capacity if size and state.floor else size
+        if size == capacity:
+            return [[range(size)]]
+        start, end = state.floor % capacity, (state.cursor - 1) % capacity + 1
+        return [[range(start, end)] if start < end else [range(end), range(start, capacity)]]
+
+    def cursors(self) -> tuple[int | None, int]:
+        if not (state := self.state()).cursor:
+            return None, 0
+        capacity = self.require_schema().capacity
+        newest = (state.cursor - 1) % capacity if state.cursor > state.floor else None
+        return newest, state.cursor % capacity
+
+    def new_stream(self) -> int:
+        return self.count(core.STREAMS, 1)
+
+    def edit_version(self) -> Any:
+        return self.state().operation
+
+    def empty(self, written: int | None = None) -> None:
+        self.restart(written=written)

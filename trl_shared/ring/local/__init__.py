@@ -1,0 +1,1 @@
+"""A ring in this machine's shared memory."""

@@ -1,0 +1,110 @@
+"""One sampler's private index of a ring in shared memory."""
+
+import math
+import threading
+
+from trl_shared._native import core
+from trl_shared.ring import admission, packed
+from trl_shared.ring.local.mapping import MappedRing
+from trl_shared.ring.sampler_index import (
+    UNCOUNTED,
+    DrawOptions,
+    EpisodeColumns,
+    IndexStats,
+    Output,
+    SamplerIndex,
+    SamplerParams,
+)
+from trl_shared.ring.schema import WORD
+from trl_shared.runtime import deadline as clock
+from trl_shared.runtime.deadline import Deadline
+from trl_shared.runtime.hooks import renew_after_fork
+
+_NO_ADDRESSES = [0] * 4
+
+
+class LocalIndex(SamplerIndex):
+    store: MappedRing
+
+    def __init__(
+        self, ring: MappedRing, prioritized: bool, episodes: EpisodeColumns | None
+    ) -> None:
+        self.store = ring
+        self.kind = prioritized, episodes
+        self._after_fork()
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        # Another thread may have been halfway through changing it.
+        self._lock = threading.RLock()  # a signal handler that draws builds an index of its own
+        self._native: object = None
+
+    def stats(self, params: SamplerParams, count: int) -> IndexStats:
+        ring = self.store
+        if ring.schema is None:
+            return IndexStats(0, math.inf, 1, 0)
+        mass, min_weight = self._draw(params, 0, 0, None, math.inf)
+        allowed = count and admission.allowance(ring, ring.state(), count)
+        return IndexStats(mass, min_weight, ring.running_maximum(), allowed)
+
+    def draw(
+        self,
+        params: SamplerParams,
+        count: int,
+        seed: int,
+        output: Output,
+        options: DrawOptions = UNCOUNTED,
+    ) -> int:
+        ring = self.store
+
+        def draw() -> tuple[int, int]:
+            if not self._draw(params, count, seed, output, options.min_weight)[0]:
+                return 0, 0
+            if output.has_lengths and not options.padded:
+                return count, int(packed.integers_at(output.allocate()[-1], count).sum())
+            return count, count * params.length
+
+        def read_queue(ticket: int, rows: int) -> int:
+            *columns, cells, generations, _, _ = output.allocate()
+            core.fill_slots(cells, ticket, rows, ring.require_schema().capacity)
+            ring.read(cells, rows, columns, generations, 1, output.blobs)
+            return rows
+
+        if not options.takes:
+            return draw()[0]
+        return admission.take(ring, count * params.length, draw, read_queue, options.calls)
+
+    def _draw(
+        self, params: SamplerParams, count: int, seed: int, output: Output | None, min_weight: float
+    ) -> tuple[float, float]:
+        """Returns the mass, which is 0 if nothing was drawn, and the least weight."""
+        ring, deadline, self.last_params = self.store, None, params
+        handle, are_doubles = ring.native, output is not None and output.weight_bytes == WORD
+        *columns, cells, generations, weights, lengths = (
+            output.allocate() if output else _NO_ADDRESSES
+        )
+        outputs = columns, cells, generations, weights, are_doubles, lengths
+        while True:
+            with self._lock:
+                # Kept only if the call ends well, as a failed one may leave it half changed.
+                index, self._native = self._native or handle.new_index(*self.kind), None
+                outcome, mass, least = handle.sample(
+                    index, params, count, seed, min_weight, *outputs
+                )
+                if outcome != core.DAMAGED:
+                    self._native = index
+            if outcome == core.DONE and output and (heap := ring.heap):
+                steps, lanes = count * params.length, heap.schema.lane_count
+                outcome = (
+                    outcome if ring.fetch(output.blobs, columns, steps, lanes) else core.CONTENDED
+                )
+            if outcome in (core.DONE, core.NOTHING):
+                return mass, least
+            if outcome != core.CONTENDED:
+                raise ring.error(outcome)
+            deadline, seed = deadline or Deadline(clock.DEFAULT_TIMEOUT), seed + 1
+            if not deadline.interval():
+                raise TimeoutError(
+                    f"for {deadline.timeout} s, writers replaced or edited rows faster than they "
+                    "could be drawn; use a larger buffer"
+                )

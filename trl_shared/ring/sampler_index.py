@@ -1,0 +1,124 @@
+"""What a sampler asks of an index, wherever that index is. See `_native/sampling/index.h`."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from trl_shared._native import core
+from trl_shared.ring import packed
+from trl_shared.ring.blobs import Blobs
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.schema import WORD, Schema
+
+NO_COLUMN = -1
+MAX_ENDS = core.MAX_ENDS
+MAX_EPISODE_CELLS = core.MAX_EPISODE_CELLS
+MAX_ALPHA = 7  # any float32 to this power, and any sum of such, is a float64
+
+
+class EpisodeColumns(NamedTuple):
+    """The columns that tell episodes apart."""
+
+    id: int = NO_COLUMN
+    step: int = NO_COLUMN
+    next_step: int = NO_COLUMN  # if that is not one more
+    start: int = NO_COLUMN
+    ends: tuple[int, ...] = ()
+
+
+class SamplerParams(NamedTuple):
+    """The settings that may change between two draws."""
+
+    length: int = 1
+    left: int = 0
+    right: int = 0
+    strict: bool = True
+    alpha: float = 0.0
+    beta: float = 0.0
+    eps: float = 0.0
+    lowers_maximum: bool = False
+
+
+class DrawOptions(NamedTuple):
+    """How one draw counts."""
+
+    takes: bool = False  # claim it under the ring's limit, and count it as sampled
+    padded: bool = True  # a short slice counts as a whole one
+    calls: int = 1
+    min_weight: float = math.inf  # in other shards
+
+
+UNCOUNTED = DrawOptions()
+
+
+class IndexStats(NamedTuple):
+    mass: float  # of all that can be drawn
+    min_weight: float
+    maximum: float  # the running one
+    allowed: int  # transitions, under the limit
+
+
+class Output(ABC):
+    """The memory that one draw fills: the columns of single transitions, and then their cells,
+    generations and weights, and the slices' lengths."""
+
+    weight_bytes: int  # 0 for no weights
+    has_lengths: bool
+    blobs: Blobs
+
+    @abstractmethod
+    def allocate(self) -> list[int]:
+        """Their addresses, the same at each call, with 0 for unwanted weights or lengths."""
+
+    def adopt(self, data: Bytes, slices: int) -> bool:
+        """Uses a reply's packed bytes in place of `allocate` and a copy, if it can."""
+        return False
+
+    def widths(self, schema: Schema, length: int) -> list[int]:
+        """The bytes that one slice takes at each address."""
+        lanes = schema.lane_count
+        per_step = *(width // lanes for width in schema.widths), WORD, WORD, self.weight_bytes
+        return [*(length * size for size in per_step), WORD * self.has_lengths]
+
+
+class PackedOutput(Output):
+    """One run of bytes, as a reply carries them."""
+
+    def __init__(self, weight_bytes: int, has_lengths: bool, blobs: Blobs) -> None:
+        self.weight_bytes, self.has_lengths, self.blobs = weight_bytes, has_lengths, blobs
+
+    def reserve(self, sizes: list[int]) -> None:
+        self.data, (*rest, weights, lengths) = packed.blank(sizes)
+        self._addresses = [*rest, self.weight_bytes and weights, self.has_lengths * lengths]
+
+    def allocate(self) -> list[int]:
+        return self._addresses
+
+
+class SamplerIndex(ABC):
+    """With no priorities and no episodes, it draws transitions uniformly, or reads a queue."""
+
+    store: object
+    last_params: SamplerParams | None = None
+
+    @abstractmethod
+    def stats(self, params: SamplerParams, count: int) -> IndexStats:
+        """Catches up. `count` is the transitions that a limit is asked for."""
+
+    def can_draw(self, params: SamplerParams) -> bool:
+        return self.stats(params, 0).mass > 0
+
+    @abstractmethod
+    def draw(
+        self,
+        params: SamplerParams,
+        count: int,
+        seed: int,
+        output: Output,
+        options: DrawOptions = UNCOUNTED,
+    ) -> int:
+        """Catches up, then draws and reads `count` slices, each padded to `params.length`.
+
+        Returns:
+            `count`, or fewer for a queue's last batch, or 0 if there is nothing to draw.
+        """

@@ -1,0 +1,61 @@
+"""Reads a ring's rows in ticket order, a chunk at a time, while writers go on."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trl_shared.ring.blobs import Blobs, extents_in, size_of
+from trl_shared.ring.interface import Ring
+from trl_shared.ring.packed import Bytes
+from trl_shared.ring.schema import WORD, Schema
+
+STEP_BYTES = 2 << 20  # moved at a time, which bounds the extra memory
+
+
+class ChunkSizer:
+    """How many rows to move at a time. With a heap, only those moved so far tell their size."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.most = min(schema.capacity, STEP_BYTES // (schema.raw_width + 16) + 1)
+        self.rows = 1 if schema.coded else self.most
+
+    def learn(self, heap_bytes: int) -> None:
+        fitting = self.rows * STEP_BYTES // max(1, heap_bytes)
+        self.rows = max(1, min(self.most, 2 * self.rows, fitting))
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows. Its memory is used again for the next chunk."""
+
+    tickets: range
+    columns: list[Bytes]  # and then the stream ids
+    priorities: Any
+    blobs: Blobs
+    lapped: int  # any of so many first rows may be a later row that took its slot
+
+    @property
+    def addresses(self) -> list[int]:
+        return [column.ctypes.data for column in self.columns]
+
+
+def scan(ring: Ring, tickets: range) -> Iterator[Chunk]:
+    """Raises `DeadSlot` if the ring is emptied, or evicts the rows, meanwhile."""
+    schema = ring.require_schema()
+    sizer, lanes, widths = ChunkSizer(schema), schema.lane_count, [*schema.widths, WORD]
+    memory = [np.empty(sizer.most * width, np.uint8) for width in widths]
+    addresses = [column.ctypes.data for column in memory]
+    while tickets:
+        lap, slot = divmod(tickets.start, schema.capacity)
+        count, blobs = min(sizer.rows, len(tickets), schema.capacity - slot), Blobs()
+        slots, generations = np.arange(slot, slot + count), np.empty(count, np.int64)
+        cells = np.arange(slot * lanes, (slot + count) * lanes)
+        priorities = np.empty(cells.size, np.float32)
+        # The priorities come first, so that the rows' generations vouch for them too.
+        ring.read_priorities(cells.ctypes.data, cells.size, priorities.ctypes.data)
+        ring.read(slots.ctypes.data, count, addresses, generations.ctypes.data, 1, blobs)
+        lapped = int(np.flatnonzero(generations > lap).max(initial=-1)) + 1
+        columns = [column[: count * width] for column, width in zip(memory, widths, strict=True)]
+        sizer.learn(size_of(extents_in(schema, addresses, count)))
+        yield Chunk(tickets[:count], columns, priorities, blobs, lapped)
+        tickets = tickets[count:]

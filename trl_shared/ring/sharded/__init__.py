@@ -1,0 +1,1 @@
+"""Several rings, local or remote, used as one."""

@@ -1,0 +1,196 @@
+"""Several rings as one. Each shard's slots come after those of the shards before it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_shared._native import core
+from trl_shared.ring import packed
+from trl_shared.ring.blobs import NO_BLOBS, Blobs
+from trl_shared.ring.errors import Conflict, DeadSlot
+from trl_shared.ring.interface import ANY_SLOT, Counts, Ring, Store
+from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.sampler_index import EpisodeColumns
+from trl_shared.ring.schema import PRIORITY_BYTES, WORD
+from trl_shared.ring.sharded.index import ShardedIndex
+from trl_shared.ring.sharded.shards import Shards, limit_for_shard
+from trl_shared.ring.streams import Streams
+from trl_shared.ring.waiting import poll_rows
+from trl_shared.runtime.deadline import Deadline
+
+_Integers = NDArray[np.int64]
+
+
+class ShardSet(Shards):
+    # Writes
+
+    def _own_shard(self) -> int:
+        """Writers take turns among the shards on their machine, or else among all."""
+        with self._choosing:  # two shards could give two threads the same stream id
+            if self._home is None:
+                numbers = range(len(self._rings))
+                near = [number for number in numbers if self._rings[number].is_local] or numbers
+                turn = self._rings[near[0]].count(core.SHARD_WRITERS, 1) - 1
+                shard = self._rings[home := near[turn % len(near)]]
+                if shard.schema is None:
+                    shard.require_limit(limit_for_shard(self.limit or NO_LIMIT, shard))
+                    shard.define(self.require_schema().refitted(shard.settings))
+                if self._home is None:  # unless a signal handler has written meanwhile
+                    self._home = home
+            return self._home
+
+    def append(
+        self,
+        sources: list[int],
+        rows: int,
+        slots: int = 0,
+        timeout: float | None = None,
+        at: int = ANY_SLOT,
+        streams: Streams | None = None,
+        priorities: int = 0,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        self.check_writable()
+        if not rows:
+            return 0
+        deadline = Deadline(timeout)
+        shard = deadline.run(self.checked, home := deadline.run(self._own_shard))
+        if at != ANY_SLOT:
+            raise Conflict("shards have no common cursor")
+        first = shard.append(sources, rows, slots, timeout, at, streams, priorities, blobs)
+        if slots and first >= 0:
+            packed.integers_at(slots, rows)[:] += self.offsets[home]
+        return first
+
+    def flush(self, timeout: float | None = None) -> None:
+        self._rings[self._home or 0].flush(timeout)
+
+    def edit(
+        self,
+        sources: list[int],
+        rows: int,
+        tickets: int,
+        since: Any = None,
+        timeout: float | None = None,
+        blobs: Blobs = NO_BLOBS,
+    ) -> int:
+        schema, gone = self.require_schema(), 0
+        generations, slots = np.divmod(packed.integers_at(tickets, rows), schema.capacity)
+        for number, positions, local in self._split(slots, 1):
+            shard = self.checked(number)
+            local += generations[positions] * shard.require_schema().capacity
+            parts = _gathered(sources, schema.widths, rows, positions)
+            version = since and since[number]
+            gone += shard.edit(
+                _addresses(parts), local.size, local.ctypes.data, version, timeout, blobs
+            )
+        return gone
+
+    def persist(self, timeout: float | None = None) -> None:
+        self._all(lambda shard: shard.persist(timeout))
+
+    def empty(self, written: int | None = None) -> None:
+        self._all(lambda shard: shard.empty(written))
+
+    def shutdown(self) -> None:
+        with contextlib.ExitStack() as stack:  # a lost shard must not keep the others running
+            # Callbacks run last first, and the shard with pipelined writes must not be outrun.
+            for shard in sorted(self._rings, key=lambda s: s is self._rings[self._home or 0]):
+                stack.callback(shard.shutdown)
+
+    # Reads
+
+    def _split(self, indices: _Integers, parts: int) -> Iterator[tuple[int, _Integers, _Integers]]:
+        """For each shard that they name: its number, their positions, and its own indices."""
+        starts = np.array(self.offsets) * parts
+        if indices.size and not 0 <= indices.min() <= indices.max() < starts[-1]:
+            raise DeadSlot("an index names no row of any shard")
+        numbers = np.searchsorted(starts, indices, "right") - 1
+        for number in np.unique(numbers).tolist():
+            positions = np.flatnonzero(numbers == number)
+            yield number, positions, indices[positions] - starts[number]
+
+    def read(
+        self,
+        indices: int,
+        count: int,
+        targets: list[int],
+        generations: int = 0,
+        parts: int = 1,
+        blobs: Blobs = NO_BLOBS,
+    ) -> None:
+        widths = [
+            *[width // parts for width in (*self.require_schema().widths, WORD)][: len(targets)],
+            WORD,
+        ]
+        places = list(zip([*targets, generations], widths, strict=True))
+        split = {n: rest for n, *rest in self._split(packed.integers_at(indices, count), parts)}
+
+        def fetch(number: int) -> list[packed.Bytes | None]:
+            local = split[number][1]
+            found = [
+                np.empty((local.size, width), np.uint8) if at else None for at, width in places
+            ]
+            *into, own_generations = _addresses(found)
+            self.checked(number).read(
+                local.ctypes.data, local.size, into, own_generations, parts, blobs
+            )
+            return found
+
+        for (positions, _), found in zip(split.values(), self.each(fetch, split), strict=True):
+            for (target, width), rows in zip(places, found, strict=True):
+                if rows is not None:
+                    packed.rows_at(target, count, width)[positions] = rows
+
+    def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> ShardedIndex:
+        return ShardedIndex(self, prioritized, episodes)
+
+    def await_rows(self, count: int, seen: int | None, seconds: float) -> tuple[bool, Counts]:
+        return poll_rows(self, count, seconds)
+
+    # Priorities
+
+    def update_priorities(self, cells: int, generations: int, priorities: int, count: int) -> None:
+        self.check_writable()
+        if (schema := self.schema) is None:
+            raise DeadSlot("an index names no row; the buffer holds 0 rows")
+        indices, lanes = packed.integers_at(cells, count), schema.lane_count
+        split = {number: rest for number, *rest in self._split(indices, lanes)}
+        if not generations and len(split) > 1:  # G5: before any shard is changed
+            live = self.live()
+            slots = indices // lanes
+            if not np.any([(slots >= run.start) & (slots < run.stop) for run in live], 0).all():
+                raise DeadSlot(f"an index names no row; the shards' rows are in {live}")
+
+        given = [generations, priorities], [WORD, PRIORITY_BYTES], count
+        parts = {number: _gathered(*given, positions) for number, (positions, _) in split.items()}
+
+        def update(number: int) -> None:
+            local, (known, values) = split[number][1], _addresses(parts[number])
+            self.checked(number).update_priorities(local.ctypes.data, known, values, local.size)
+
+        self.each(update, split)
+        if packed.rows_at(priorities, count, PRIORITY_BYTES).view(np.float32).max() > self._maximum:
+            self.running_maximum(self.running_maximum())
+
+    def running_maximum(self, at_least: float = 0.0) -> float:
+        self._maximum = max(self._all(lambda shard: shard.running_maximum(at_least)))
+        return self._maximum
+
+
+def join(rings: Sequence[Ring]) -> Store:
+    return rings[0] if len(rings) == 1 else ShardSet(rings)
+
+
+def _gathered(
+    addresses: list[int], widths: list[int], count: int, positions: _Integers
+) -> list[packed.Bytes | None]:
+    pairs = zip(addresses, widths, strict=True)
+    return [packed.rows_at(at, count, width)[positions] if at else None for at, width in pairs]
+
+
+def _addresses(arrays: list[packed.Bytes | None]) -> list[int]:
+    return [0 if array is None else array.ctypes.data for array in arrays]

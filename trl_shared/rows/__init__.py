@@ -1,0 +1,1 @@
+"""A store's rows as tensors and TensorDicts. It imports no TorchRL."""

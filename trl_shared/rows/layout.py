@@ -1,0 +1,132 @@
+"""A layout for torch: it also allocates columns, and builds users' containers from them."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack
+from torch import Tensor
+
+from trl_shared.layout import tree
+from trl_shared.layout.classes import find_class, is_named_tuple
+from trl_shared.layout.layout import LABELS, BatchForm, Layout
+from trl_shared.layout.text import Texts
+from trl_shared.ring.schema import Schema, Settings
+from trl_shared.rows.backend import TORCH
+from trl_shared.rows.fast_paths import fast_match
+from trl_shared.rows.tensordict_private import (
+    PYTREE_NODES,
+    entries,
+    new_tensorclass,
+    new_tensordict,
+)
+from trl_shared.tensors.allocators import FRESH, Allocator, Recipes, Shape, recipe, remember
+from trl_shared.tensors.pool import Pool
+from trl_shared.tensors.torch_private import CPU, empty_strided
+
+Tensors = Sequence[Any] | Mapping[int, Any]  # by column
+
+
+class TensorLayout(Layout):
+    backend = TORCH
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__(schema)
+        root = self.root
+        self.is_tensordict = getattr(root, "kind", None) == "tensordict" and not getattr(
+            root, "class_name", None
+        )
+        self.fast_match = fast_match(root, self.dtypes, self.shapes)
+        self._recipes: dict[tuple[Shape, bool], Recipes] = {}
+
+    def recipes(self, lead: Shape, by_lane: bool = False) -> Recipes:
+        """For rows, or with `by_lane` for single transitions, as the ring holds them."""
+        if (found := self._recipes.get((lead, by_lane))) is None:
+            skip, forms = len(self.lanes) * by_lane, (codec.in_ring() for codec in self.codecs)
+            found = tuple(recipe(lead + shape[skip:], dtype) for dtype, shape in forms)
+            remember(self._recipes, (lead, by_lane), found)
+        return found
+
+    def allocate(
+        self,
+        lead: Shape,
+        columns: Sequence[int] | None = None,
+        by_lane: bool = False,
+        allocator: Allocator = FRESH,
+    ) -> list[Tensor]:
+        recipes = self.recipes(lead, by_lane)
+        return allocator.allocate(recipes if columns is None else (*[recipes[c] for c in columns],))
+
+    def batch_template(self, count: int, pool: Pool) -> Any:
+        """The usual sample, with a column's number and allocator in place of each tensor, for
+        `Core.draw` to fill. None if the rows need more work than copying."""
+        if self.lanes or self.batch_shape or self.schema.coded or not self.is_tensordict:
+            return None
+        if not all(map(_needs_only_copying, tree.nodes(self.root))):
+            return None
+        leaves = list(enumerate(pool.makers(self.recipes((count,)))))
+        template = build(self.root, leaves, torch.Size([count]))
+        for column, label in enumerate(LABELS, len(leaves) + 1):
+            entries(template)[label] = (
+                column,
+                partial(empty_strided, *recipe((count,), torch.int64)),
+            )
+        return template
+
+
+def _needs_only_copying(node: tree.Node) -> bool:
+    if isinstance(node, tree.Keyed):
+        return node.kind in ("tensordict", "dict") and not (node.class_name or node.names)
+    return type(node) is tree.Leaf
+
+
+def build(node: tree.Node, tensors: Tensors, lead: torch.Size) -> Any:
+    """The container that `node` stands for. `lead` is the shape of the rows and their lanes."""
+    if isinstance(node, tree.Leaf):
+        value = tensors[node.column]
+        if isinstance(node, tree.Text):
+            return _as_non_tensor(value) if node.is_wrapped else value.as_array()
+        return value
+    if node.class_name and node.cls is None:
+        node.cls = find_class(str(node.class_name), reversed(PYTREE_NODES))
+    if isinstance(node, tree.Ordered):
+        items = [build(child, tensors, lead) for child in node.children]
+        if is_named_tuple(node.cls):
+            return node.cls._make(items)
+        return PYTREE_NODES[node.cls].unflatten_fn(items, node.context)
+    values = {}
+    for name, child in node.children.items():
+        values[name] = (
+            tensors[child.column] if type(child) is tree.Leaf else build(child, tensors, lead)
+        )
+    if node.kind in ("dict", "ordered dict"):
+        return values if node.kind == "dict" else OrderedDict(values)
+    names = node.names and [*[None] * len(lead), *node.names]
+    tensordict = new_tensordict(
+        values, lead + node.batch_shape if node.batch_shape else lead, names
+    )
+    return new_tensorclass(node.cls, tensordict) if node.class_name else tensordict
+
+
+def _as_non_tensor(texts: Texts) -> Any:
+    def nested(values: Any, ndim: int) -> Any:
+        if not ndim:
+            return NonTensorData(values, batch_size=[], device=CPU)
+        return NonTensorStack(*(nested(item, ndim - 1) for item in values), stack_dim=0)
+
+    if texts.shape == (0,):
+        return NonTensorStack(stack_dim=0, device=CPU)
+    if not texts.shape.numel():
+        return NonTensorData(None, batch_size=texts.shape, device=CPU)
+    return nested(texts.as_array(), texts.ndim)
+
+
+def clean(data: Any, ndim: int, batched: bool, stored: TensorLayout | None) -> Any:
+    """Dicts, arrays and lists of rows as the TensorDict that they stand for."""
+    form = BatchForm(batched, labelled=True)
+    doubles = {key for dtype, _, key in stored._specs if dtype is torch.float64} if stored else ()
+    layout = TensorLayout.infer(data, Settings(1, ndim), form, doubles)
+    tensors, rows = layout.columns_of(data, form)
+    return build(layout.root, tensors, torch.Size([rows] * form.batched + [*layout.lanes]))

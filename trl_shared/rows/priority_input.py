@@ -1,0 +1,126 @@
+"""Turns errors, passed alone or with a batch, into one checked float32 per transition (G5)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_shared._native import core
+from trl_shared.layout.layout import BatchForm
+from trl_shared.ring.interface import Store
+from trl_shared.rows.backend import as_tensor
+from trl_shared.rows.layout import TensorLayout, clean
+from trl_shared.tensors.threads import on_one_thread
+from trl_shared.tensors.torch_private import CPU
+
+REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "max": lambda errors: errors.amax(1),
+    "min": lambda errors: errors.amin(1),
+    "mean": lambda errors: errors.mean(1),
+    "median": lambda errors: errors.median(1).values,
+    "sum": lambda errors: errors.sum(1),
+}
+
+
+# Where a TensorDict buffer finds priorities in its data: their key, their reduction, and False to
+# write that key as if it were any other. A plain tuple, as every write makes one.
+PriorityKey = tuple[Any, str, bool]
+
+
+def checked(errors: Tensor, count: int, name: Any, reduction: str | None = None) -> Tensor:
+    """`errors` is dense and on the CPU. With `reduction`, it may hold several per transition."""
+    size = errors.numel()
+    if size != count and (reduction is None or not count or not size or size % count):
+        raise ValueError(
+            f"{name!r} has shape {tuple(errors.shape)}, but {count} transitions need a priority; "
+            "give one for each"
+        )
+    if errors.dtype is not torch.float32 or not errors.is_contiguous():
+        if errors.is_complex():
+            raise TypeError(f"{name!r} is complex, but a priority is real; take its abs()")
+        errors = on_one_thread(lambda: errors.to(torch.float32).contiguous())
+    # Before the reduction too, which would hide a bad error among good ones.
+    if (position := core.find_bad_priority(errors.data_ptr(), size)) >= 0:
+        raise ValueError(
+            f"{name!r} holds {errors.reshape(-1)[position].item()} at position {position}, but a "
+            "priority must be finite as a float32, and not negative; pass absolute errors, and "
+            "look for a loss that has diverged"
+        )
+    if size == count or reduction is None:
+        return errors
+    reduce = REDUCTIONS[reduction]
+    return checked(on_one_thread(lambda: reduce(errors.reshape(count, -1))), count, name)
+
+
+_LARGEST = 1e30  # leaves room for a sum
+
+
+def find_in_columns(
+    store: Store, layout: TensorLayout, tensors: list[Tensor], count: int, priority_key: PriorityKey
+) -> Tensor | None:
+    """The priorities in a batch's columns."""
+    key, _, is_used = priority_key
+    if (column := layout.column_of(key)) is None or not is_used:
+        return None
+    if not isinstance(tensors[column], Tensor):  # text
+        return None
+    try:
+        return _checked(layout, tensors[column], count, priority_key)
+    except (TypeError, ValueError):
+        if store.has_priorities():
+            raise
+    # Nobody draws by priority so far, so the key may hold anything. Somebody may yet.
+    if not (errors := tensors[column].detach()).is_floating_point() or not errors.numel():
+        return None
+    maximum = store.running_maximum()
+
+    def repaired() -> Tensor:
+        values = errors.float()
+        return values.where((values >= 0) & (values <= _LARGEST), maximum)
+
+    return _checked(layout, on_one_thread(repaired), count, priority_key)
+
+
+def columns_and_priorities(
+    store: Store,
+    layout: TensorLayout,
+    data: object,
+    form: BatchForm,
+    priority_key: PriorityKey | None,
+) -> tuple[list[Tensor], int, Tensor | None]:
+    """`Layout.columns_of`, and the priorities. Where those are used, their key is optional."""
+    try:
+        tensors, count = layout.columns_of(data, form)
+    except KeyError:
+        if priority_key is None or not store.has_priorities():
+            raise
+        ndim = max(store.settings.ndim, form.time_dim + 1)
+        if type(batch := clean(data, ndim, form.batched, layout)) is not TensorDict:
+            raise
+    else:
+        return (
+            tensors,
+            count,
+            priority_key and find_in_columns(store, layout, tensors, count, priority_key),
+        )
+
+    key, _, is_used = priority_key
+    errors = batch.pop(key, None)
+    if (column := layout.column_of(key)) is not None:
+        lead = (batch.batch_size[form.time_dim],) if form.batched else ()
+        maximum = torch.tensor(store.running_maximum(), device=CPU)
+        filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
+        filler = filler.transpose(0, form.time_dim) if form.time_dim else filler
+        batch.set(key, filler if errors is None else errors)
+    tensors, count = layout.columns_of(batch, form)
+    if errors is None or not is_used:
+        return tensors, count, None
+    errors = errors.transpose(0, form.time_dim) if form.time_dim else errors
+    return tensors, count, _checked(layout, errors, count, priority_key)
+
+
+def _checked(layout: TensorLayout, errors: Tensor, count: int, priority_key: PriorityKey) -> Tensor:
+    key, reduction, _ = priority_key
+    return checked(as_tensor(errors, (key,)), count * layout.lane_count, key, reduction)

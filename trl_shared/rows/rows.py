@@ -1,0 +1,319 @@
+"""A store's rows as tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_shared._native import core
+from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm
+from trl_shared.ring.blobs import NO_BLOBS, Blobs
+from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
+from trl_shared.ring.interface import Ring, Store
+from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
+from trl_shared.ring.streams import Streams
+from trl_shared.rows import priority_input
+from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
+from trl_shared.rows.layout import TensorLayout, build
+from trl_shared.rows.output import Drawn, TensorOutput
+from trl_shared.rows.priority_input import PriorityKey
+from trl_shared.rows.tensordict_private import entries
+from trl_shared.runtime.deadline import Deadline, check_timeout
+from trl_shared.tensors.allocators import FRESH, Allocator, Shape, new_integers, remember
+from trl_shared.tensors.pool import Pool
+from trl_shared.tensors.threads import on_one_thread
+from trl_shared.tensors.torch_private import empty_strided
+
+_T = TypeVar("_T")
+
+_MOST_EVICTIONS = 64
+
+# What a draw takes its random numbers and its memory from, and whether it claims and counts its
+# batch. A plain tuple, as every sample makes one.
+DrawContext = tuple[torch.Generator | None, Allocator, bool]
+
+
+class Rows:
+    """One handle's view of a store.
+
+    Methods that take addresses are hidden from torch.compile, which frees a tensor as soon as it
+    sees no further use of it.
+
+    Args:
+        labelled: whether TensorDicts get an "index", as in a TensorDict buffer.
+    """
+
+    def __init__(self, store: Store, labelled: bool = False) -> None:
+        self.store, self.labelled = store, labelled
+        self.pool = Pool()
+        self._layout: TensorLayout | None = None
+        self._templates: dict[int, Any] = {}  # by batch size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"ring": self.store, "labelled": self.labelled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Rows.__init__(self, state["ring"], state["labelled"])
+
+    def free_memory(self) -> None:
+        self._templates.clear()
+        self.pool = Pool()
+
+    @property
+    def known_layout(self) -> TensorLayout | None:
+        """None until some process has written."""
+        if self._layout is None and (schema := self.store.schema):
+            try:
+                self._layout = TensorLayout(schema)
+            except SCHEMA_ERRORS as error:
+                raise self.store.damaged(f"its schema: {error!r}") from None
+        return self._layout
+
+    @property
+    def layout(self) -> TensorLayout:
+        if layout := self._layout or self.known_layout:
+            return layout
+        raise NoRows("Cannot get elements out of a non-initialized storage: write a row first.")
+
+    def layout_for(self, data: Any, form: BatchForm) -> TensorLayout:
+        """The buffer's layout, or the one that `data` would give it."""
+        return self.known_layout or TensorLayout.infer(data, self.store.settings, form)
+
+    @torch.compiler.disable
+    def append(
+        self,
+        data: Any,
+        batched: bool,
+        time_dim: int,
+        timeout: float | None = None,
+        streams: Streams | None = None,
+        priority_key: PriorityKey | None = None,
+        at: int = -1,
+    ) -> Tensor:
+        """Returns the slots of the new rows, or the one row's with no dimension."""
+        if timeout is not None:
+            check_timeout(timeout)
+        layout = None if time_dim else self._layout
+        # A TensorDict that is written again still has the label from its last write.
+        if layout and (
+            found := layout.fast_match(data, batched, "index" if self.labelled else None)
+        ):
+            tensors, addresses, count = found
+            sent = None
+            if priority_key and layout.column_of(priority_key[0]) is not None:
+                sent = priority_input.find_in_columns(
+                    self.store, layout, tensors, count, priority_key
+                )
+        else:
+            form = BatchForm(batched, time_dim, self.labelled)
+            if timeout is None:
+                tensors, count, sent = self._columns_of(data, form, priority_key)
+            else:
+                tensors, count, sent = Deadline(timeout).run(
+                    self._columns_of, data, form, priority_key
+                )
+            addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
+        slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
+        given, blobs = 0 if sent is None else sent.data_ptr(), NO_BLOBS
+        if count and (self._layout or self.layout).schema.coded:
+            tensors = self.layout.encode(tensors, count, blobs := Blobs())
+            addresses = list(map(Tensor.data_ptr, tensors))
+        self.store.append(addresses, count, slots.data_ptr(), timeout, at, streams, given, blobs)
+        return slots
+
+    def _columns_of(
+        self, data: Any, form: BatchForm, priority_key: PriorityKey | None
+    ) -> tuple[list[Tensor], int, Tensor | None]:
+        """Defines the schema, if `data` is the first write and is good (G5)."""
+        if form.batched and _has_no_rows(data, form.time_dim):
+            return [], 0, None
+        layout = self.layout_for(data, form)
+        batch = priority_input.columns_and_priorities(self.store, layout, data, form, priority_key)
+        if layout is not self._layout and (count := batch[1]):
+            self.store.define(layout.schema, count)
+            if self.layout.schema != layout.schema:  # another process was quicker
+                return priority_input.columns_and_priorities(
+                    self.store, self.layout, data, form, priority_key
+                )
+        return batch
+
+    @torch.compiler.disable
+    def read(
+        self,
+        indices: Tensor,
+        columns: Sequence[int] | None = None,
+        by_lane: bool = False,
+        allocator: Allocator = FRESH,
+    ) -> tuple[list[Tensor], Tensor]:
+        """The columns and generations of rows, or with `by_lane` of single transitions.
+
+        `indices` may have any shape.
+        """
+        _check_integers(indices)
+        layout = self._layout or self.layout
+        tensors = layout.allocate((*indices.shape,), columns, by_lane, allocator)
+        targets, generations = self._addresses(tensors, columns), torch.empty_like(indices)
+        parts, blobs = layout.lane_count if by_lane else 1, Blobs()
+        self.store.read(
+            indices.data_ptr(), indices.numel(), targets, generations.data_ptr(), parts, blobs
+        )
+        return layout.decode(tensors, blobs, columns), generations
+
+    @torch.compiler.disable
+    def streams(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream ids and generations of rows."""
+        _check_integers(slots)
+        streams, generations = torch.empty_like(slots), torch.empty_like(slots)
+        targets = [*self._addresses([], []), streams.data_ptr()]
+        self.store.read(slots.data_ptr(), slots.numel(), targets, generations.data_ptr())
+        return streams, generations
+
+    @torch.compiler.disable
+    def update_priorities(self, cells: Tensor, generations: Tensor | None, values: Tensor) -> None:
+        """All are contiguous and of one size, and `values` is checked."""
+        if count := cells.numel():
+            known = 0 if generations is None else generations.data_ptr()
+            self.store.update_priorities(cells.data_ptr(), known, values.data_ptr(), count)
+
+    @torch.compiler.disable
+    def try_update_priorities(self, data: Any, key: Any) -> bool:
+        """The same, if `data` is the usual sample with good errors under `key`."""
+        if self.store.settings.ndim > 1 or not (found := match_priority_update(data, key)):
+            return False
+        _tensors, (cells, generations, values), count = found
+        if is_good := core.find_bad_priority(values, count) < 0:
+            self.store.update_priorities(cells, generations, values, count)
+        return is_good
+
+    @torch.compiler.disable
+    def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: Any = None) -> int:
+        """`Store.edit`, for ascending `tickets` and tensors that conform to their columns."""
+        _check_integers(tickets)
+        count, blobs = tickets.numel(), Blobs()
+        values = self.layout.encode(list(tensors.values()), count, blobs, tensors)
+        addresses = self._addresses(values, list(tensors))
+        return self.store.edit(addresses, count, tickets.data_ptr(), since, None, blobs)
+
+    @torch.compiler.disable
+    def restore(self, ring: Ring, tensors: list[Any], streams: Any, priorities: Any) -> int:
+        """`Ring.restore`. Returns how many bytes went to the heap."""
+        tensors = self.layout.encode(tensors, len(streams), blobs := Blobs())
+        addresses = [*map(Tensor.data_ptr, tensors), streams.ctypes.data]
+        ring.restore(addresses, len(streams), priorities.ctypes.data, blobs)
+        return sum(map(len, blobs.values()))
+
+    def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
+        if columns is None:
+            return list(map(Tensor.data_ptr, tensors))
+        addresses = [0] * len(self.layout.leaves)
+        for column, tensor in zip(columns, tensors, strict=True):
+            addresses[column] = tensor.data_ptr()
+        return addresses
+
+    def build(self, tensors: list[Tensor], slots: Tensor, by_lane: bool = False) -> Any:
+        """The rows that `read` returned, in their container, with "index" if it carries one."""
+        layout = self._layout or self.layout
+        has_lanes = layout.lanes and not by_lane
+        data = build(layout.root, tensors, slots.shape + layout.lanes if has_lanes else slots.shape)
+        if self.labelled and layout.is_tensordict:
+            label = spread(slots, data.batch_size) if has_lanes or layout.batch_shape else slots
+            entries(data).setdefault("index", label)
+        return data
+
+    @torch.compiler.disable
+    def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
+        """The fast path of `draw`. It also labels and counts the batch. None if it cannot."""
+        try:
+            template = self._templates[count]
+        except KeyError:
+            if not (self.store.is_local and (layout := self.known_layout)):
+                return None
+            remember(self._templates, count, template := layout.batch_template(count, self.pool))
+        ring: Any = self.store  # a local one, if there is a template
+        if template is None or not ring.is_unlimited:
+            return None
+        return ring.native.draw(DRAW_TOOLS, template, count, generator)
+
+    @torch.compiler.disable
+    def draw(
+        self, count: int, generator: torch.Generator | None, allocator: Allocator
+    ) -> tuple[Any, Tensor, Tensor]:
+        """Uniform rows of one ring, their slots and generations, by `RandomSampler`'s stream."""
+        (ring,) = self.store.rings
+        while size := (state := ring.state()).cursor - state.floor:
+            layout = self._layout or self.layout
+            slots = new_integers(count).random_(size, generator=generator)
+            if size < (capacity := layout.schema.capacity) and state.floor % capacity:
+                slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
+            try:
+                tensors, generations = self.read(slots, None, False, allocator)
+            except DeadSlot:  # emptied or evicted meanwhile
+                continue
+            return self.build(tensors, slots), slots, generations
+        raise no_rows_to_sample()
+
+    @torch.compiler.disable
+    def draw_from(
+        self,
+        index: SamplerIndex,
+        params: SamplerParams,
+        shape: Shape,
+        dtype: torch.dtype | None,
+        context: DrawContext,
+        padded: bool = True,
+    ) -> Drawn | None:
+        """`shape` holds whole slices of `params.length`. `dtype` is that of the weights."""
+        generator, allocator, is_counted = context
+        # A queue uses no random numbers, so it leaves the generator as it is.
+        is_random = self.store.is_unlimited or not self.store.is_queue
+        seed = new_integers(1).random_(generator=generator).tolist()[0] if is_random else 0
+        output = TensorOutput(self._layout or self.layout, shape, params, dtype, allocator)
+        slices = index.draw(params, output.slices, seed, output, DrawOptions(is_counted, padded))
+        return output.drawn(slices) if slices else None
+
+    def coordinates(self, cells: Tensor) -> tuple[Tensor, ...]:
+        """The slot and lanes of each cell."""
+        if not (lanes := self.layout.lanes):
+            return (cells,)
+        parts = np.unravel_index(cells.numpy(), (self.layout.schema.capacity, *lanes))
+        return tuple(torch.from_numpy(part.copy()) for part in parts)
+
+    def retry_if_emptied(self, attempt: Callable[[], _T]) -> _T:
+        """Repeats `attempt` if it fails while another process empties or evicts under it."""
+        evictions = 0
+        while True:
+            before = self.store.counts(cached=True)
+            try:
+                return on_one_thread(attempt)
+            except (IndexError, RuntimeError, ValueError):
+                if (now := self.store.counts()).restarts == before.restarts:
+                    evictions += 1
+                    may_evict = now.dropped != before.dropped and self.layout.schema.coded
+                    if not may_evict or evictions > _MOST_EVICTIONS:
+                        raise
+
+
+def spread(values: Tensor, shape: torch.Size) -> Tensor:
+    """One value per row, repeated over the row's own batch dimensions."""
+    if (extra := len(shape) - values.ndim) <= 0:
+        return values
+    return values[(..., *[None] * extra)].expand(shape)
+
+
+def are_slots(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()
+
+
+def _check_integers(tensor: Tensor) -> None:
+    if not are_slots(tensor):
+        raise IndexError(f"slots must be contiguous int64 on the CPU, not {tensor.dtype}")
+
+
+def _has_no_rows(data: Any, time_dim: int) -> bool:
+    """Such a batch may have no keys either."""
+    if isinstance(data, list):
+        return not data
+    shape = getattr(data, "batch_size", ())
+    return len(shape) > time_dim and not shape[time_dim]

@@ -1,0 +1,136 @@
+"""`update_if_present`: checks generations and versions, and patches, as one operation."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_shared.layout import tree
+from trl_shared.layout.keys import as_key
+from trl_shared.rows import indexing
+from trl_shared.rows.backend import as_bits, as_tensor
+from trl_shared.rows.edits import modify
+from trl_shared.rows.layout import TensorLayout
+from trl_shared.rows.rows import Rows
+from trl_shared.tensors.torch_private import CPU
+
+
+def update_if_present(
+    rows: Rows,
+    index: Any,
+    generation: Any,
+    patch: Mapping[Any, Any],
+    version_key: Any,
+    version: Any,
+    require_newer: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns which records were applied, and which were rejected for their version."""
+    rows.store.flush()
+    layout = rows.layout
+    coordinates, generations = _records(layout, index, generation)
+    count = len(generations)
+    values = layout.split_edit(patch, False)
+    version_column = None
+    if version_key is not None or version is not None:
+        version_column = _version_column(layout, version_key, version, values, coordinates.shape[1])
+        version = as_tensor(version, layout.leaves[version_column].key)
+        values[version_column] = (
+            version.reshape(1).expand(count) if version.numel() == 1 else version
+        )
+    values = {c: _per_record(layout, c, value, coordinates) for c, value in values.items()}
+
+    most = layout.schema.piece_rows(values)
+    if version_column is not None and most < min(count, layout.schema.capacity):
+        # In pieces, an attempt that starts again would meet the versions that it wrote itself.
+        raise ValueError(f"an update with versions can hold {most:,} such records; split it")
+
+    def attempt(shard: int) -> tuple[Tensor, Tensor]:
+        present = indexing.are_live(coordinates[:, 0], rows.store.live_by_ring()[shard])
+        records = present.nonzero()[:, 0]
+        slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)
+        targets = torch.cat([row_of[:, None], coordinates[records, 1:]], 1)
+        accepted, rejected = torch.zeros_like(present), torch.zeros_like(present)
+
+        def change(tensors: dict[int, Tensor], current: Tensor) -> Tensor:
+            live = wins = current[row_of] == generations[records]
+            if version_column is not None:
+                stored = tensors[version_column][targets.unbind(1)].reshape(-1)
+                incoming = values[version_column][records].reshape(-1)
+                wins = live & (incoming > stored if require_newer else incoming >= stored)
+                wins = _newest_per_cell(targets, incoming, wins)
+            accepted[records], rejected[records] = wins, live & ~wins
+            for column, value in values.items():
+                as_bits(tensors[column])[targets[wins].unbind(1)] = as_bits(value)[records[wins]]
+            return torch.zeros_like(slots, dtype=torch.bool).index_fill_(0, row_of[wins], True)
+
+        written = modify(rows, slots, list(values), change)
+        accepted[records] &= written[row_of]
+        return accepted, rejected
+
+    # One at a time, so that a shard that starts again does not meet the versions of another's.
+    results = [
+        rows.retry_if_emptied(partial(attempt, shard)) for shard in range(len(rows.store.rings))
+    ]
+    accepted, rejected = (torch.stack(flags).any(0) for flags in zip(*results, strict=True))
+    return accepted, None if version_column is None else rejected
+
+
+def _records(layout: TensorLayout, index: Any, generation: Any) -> tuple[Tensor, Tensor]:
+    """Each record's coordinates, as (records, dimensions), and its generation."""
+    if isinstance(index, tuple):
+        index = torch.stack(
+            [torch.as_tensor(part, device=CPU) for part in indexing.as_index(index)], -1
+        )
+    coordinates, generations = (
+        torch.as_tensor(part, device=CPU) for part in indexing.as_index((index, generation))
+    )
+    coordinates = coordinates.reshape(-1, 1) if coordinates.ndim < 2 else coordinates
+    shape = (layout.schema.capacity, *layout.lanes)
+    is_integers = coordinates.dtype is torch.int64
+    if not is_integers or coordinates.ndim > 2 or not 1 <= coordinates.shape[1] <= len(shape):
+        raise ValueError(
+            f"index must hold one slot, or {len(shape)} coordinates, for each record, but is "
+            f"{coordinates.dtype} of shape {tuple(coordinates.shape)}"
+        )
+    if generations.numel() != len(coordinates):
+        raise ValueError(
+            "index and generation must address the same number of records, got "
+            f"{len(coordinates)} indices and {generations.numel()} generations."
+        )
+    lanes = [indexing.slots_of(*pair) for pair in zip(coordinates.T[1:], shape[1:], strict=False)]
+    return torch.stack([coordinates[:, 0], *lanes], 1), generations.reshape(-1)
+
+
+def _version_column(
+    layout: TensorLayout, version_key: Any, version: Any, values: dict[int, Any], dimensions: int
+) -> int:
+    if version_key is None or version is None:
+        raise ValueError("version_key and version must be provided together.")
+    node = tree.find(layout.root, as_key(version_key) or (version_key,))
+    if type(node) is not tree.Leaf or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1:
+        raise ValueError(f"version_key {version_key!r} must reference a per-record scalar field.")
+    if node.column in values:
+        raise ValueError(f"version_key {version_key!r} may not appear in patch.")
+    return node.column
+
+
+def _per_record(layout: TensorLayout, column: int, value: Any, coordinates: Tensor) -> Any:
+    count, dimensions = coordinates.shape
+    shape = (count, *layout.shapes[column][dimensions - 1 :])
+    tensor = layout.leaves[column].convert(value, len(shape))
+    # As in TorchRL, dimensions of size one may be left out or added.
+    if [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]:
+        tensor = tensor.reshape(shape)
+    return layout.conform(column, tensor, shape)
+
+
+def _newest_per_cell(targets: Tensor, versions: Tensor, candidates: Tensor) -> Tensor:
+    """Of the candidates for one cell, keeps the highest version, and of equals the last."""
+    records = candidates.nonzero()[:, 0]
+    records = records[torch.argsort(versions[records], stable=True)].flip(0)
+    _, first = np.unique(targets[records].numpy(), axis=0, return_index=True)
+    return torch.zeros_like(candidates).index_fill_(0, records[torch.from_numpy(first)], True)

@@ -1,0 +1,1 @@
+"""What any layer needs of its process: deadlines, threads, and hooks for forks and exits."""

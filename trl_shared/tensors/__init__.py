@@ -1,0 +1,1 @@
+"""torch, without tensordict: allocating tensors, its threads, and its private names."""
