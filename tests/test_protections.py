@@ -10,6 +10,7 @@ STRESS = "ring/test_stress.py::test_"
 SAMPLING = "native/test_sampling_steps.py::test_"
 DEATHS = "native/test_deaths.py::test_"
 HEAP = "native/test_heap_steps.py::test_"
+SIGNALS = "net/zeromq/test_signals.py::test_"
 
 # What is removed: (file, its text, the replacement, a test that must then fail).
 REMOVALS = {
@@ -241,6 +242,43 @@ REMOVALS = {
         "false",
         STEPS + "append_that_is_sent_again_during_a_pause_goes_in_once[copying]",
     ),
+    "network: a flush wakes the sender": (
+        "net/client/pipeline.py",
+        "self._wake_sender()  # a signal may have come before put() did so",
+        "pass",
+        SIGNALS + "handler_may_flush_in_a_pipelined_write_or_a_flush[flush]",
+    ),
+    "network: no write follows a lost one": (
+        "net/client/pipeline.py",
+        "write.last_failure is not failure",
+        "False",
+        SIGNALS + "write_that_is_queued_as_an_earlier_one_fails_is_dropped_too",
+    ),
+    "network: one sender": (
+        "net/client/pipeline.py",
+        "if lock.acquire(blocking=False):",
+        "if True:",
+        SIGNALS + "ctrl_c_in_a_first_pipelined_write",
+    ),
+    "network: closing is not interrupted": (
+        "net/server/server.py",
+        "uninterrupted(self._close)",
+        "self._close()",
+        SIGNALS + "ctrl_c_in_serving_waiting_or_closing",
+    ),
+    "network: clients wait for a closed server": (
+        "net/server/router.py",
+        "key in list(self._closed)",
+        "False",
+        "net/zeromq/test_restarts.py::test_client_waits_for_a_closed_server_whose_port_still_answers"
+        "[True]",
+    ),
+    "network: spare descriptors": (
+        "net/server/listener.py",
+        "resources.free_descriptors() < _reserve()",
+        "False",
+        "net/zeromq/test_resources.py::test_full_server_says_so_serves_its_clients_and_recovers",
+    ),
     "heap: the barrier": (
         "_native/protocol/write.c",
         "atomic_load(&lease->heap->barrier) > lease->first",
@@ -265,8 +303,45 @@ REMOVALS = {
         "if False:",
         "checkpoint/test_live.py::test_checkpoint_beside_a_busy_writer_is_an_unbroken_run[None]",
     ),
+    "checkpoints: a signal handler shares its thread's lock": (
+        "shm/file_lock.py",
+        "if thread == threading.get_ident() and",
+        "if False and",
+        "runtime/test_signals.py::test_save_in_a_handler_interrupts_a_save_to_the_same_folder",
+    ),
+    "checkpoints: noticing a replacement": (
+        "checkpoint/files.py",
+        "if _identity(self.folder) != self._identity:",
+        "if False:",
+        "checkpoint/test_file_systems.py::"
+        "test_checkpoint_that_is_replaced_under_an_unlocked_load_mixes_no_rows",
+    ),
+    "resuming: waiting for the one load": (
+        "replay/persistence/opening.py",
+        "if lock := self._lock():",
+        "if lock := None:",
+        "checkpoint/test_resume.py::test_others_wait_for_the_one_load",
+    ),
+    "migration: running alone": (
+        "shm/folder.py",
+        "if try_lock(self._hold.fd, fcntl.LOCK_EX):",
+        "if True:",
+        "ring/test_migration.py::test_buffer_that_the_earlier_release_holds_is_refused_and_unchanged",
+    ),
+    "disks: the mark of a user": (
+        "ring/local/durability.py",
+        "folder.mark_in_use()",
+        "",
+        "ring/test_disk.py::test_live_buffer_is_not_taken_for_a_rebooted_one",
+    ),
+    "forks: every hook runs": (
+        "runtime/hooks.py",
+        "reversed(list(_watched.items())):\n            hooks.callback(hook, instance)",
+        "list(_watched.items()):\n            hook(instance)",
+        "runtime/test_forks.py::test_failing_fork_hook_skips_no_other",
+    ),
     "G9 the token": (
-        "net/zeromq/listener.py",
+        "net/server/listener.py",
         'b"200" if is_right else b"400"',
         'b"200"',
         "net/zeromq/test_access.py::test_wrong_token_is_refused[False]",

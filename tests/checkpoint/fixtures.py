@@ -38,6 +38,7 @@ if __name__ == "__main__":
         with example(path=f"{folder}/buffer") as rb:
             rb.dumps(f"{folder}/checkpoint")
             torch.save(rb.state_dict(), f"{folder}/state.pt")
+        torch.save(example(), f"{folder}/buffer.pt")
         SharedDataset.create(batch(range(3)), path=f"{folder}/dataset")
         with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.gz", "x:gz") as archive:
             archive.add(folder, ".", filter=anonymous)

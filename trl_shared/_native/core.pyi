@@ -40,7 +40,7 @@ FORMAT_VERSION: Final[int]
 CONTROL_BYTES: Final[int]
 
 def format(folder: bytes, /) -> int:
-    """Writes today's header to the control file in `folder`, which has zeros or format 2."""
+    """Writes the header to the control file in `folder`, which has zeros or format 2."""
 
 def file_system(path: bytes, /) -> int:
     """The magic number that statfs gives for `path`, or 0."""
@@ -175,7 +175,7 @@ class Core:
         """
 
     def state(self) -> tuple[int, int, int, int, int, int, int, int]:
-        """The fields of `ring.state.State`, all of one moment."""
+        """The fields of `ring.interface.State`, all of one moment."""
 
     def size(self) -> int: ...
     def count(self, counter: int, amount: int, /) -> int:
@@ -207,7 +207,7 @@ class Core:
         lengths: int,
         /,
     ) -> tuple[int, float, float]:
-        """Returns (outcome, mass, min_weight weight). With a `count` of 0, only catches up."""
+        """Returns (outcome, mass, least weight). With a `count` of 0, only catches up."""
 
     def update_priorities(
         self, cells: int, generations: int, priorities: int, count: int, /

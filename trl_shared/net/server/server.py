@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from trl_shared.net.client import same_host
+from trl_shared.net.server.listener import listener_on
 from trl_shared.net.server.router import Router
 from trl_shared.net.server.service import Service
 from trl_shared.net.zeromq import addresses, auth
 from trl_shared.net.zeromq.link import AddressLink
-from trl_shared.net.zeromq.listener import listener_on
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.runtime import resources
 from trl_shared.runtime.deadline import Deadline

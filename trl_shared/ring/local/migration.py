@@ -1,4 +1,4 @@
-"""Brings a ring of format 2 to today's format, in place.
+"""Migrates a ring of format 2 to format 3, in place.
 
 Only the way in which journals are locked differs, so the two releases must never share a ring.
 Each step can be repeated, and the control file's version is the last to change (G3).
