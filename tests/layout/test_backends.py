@@ -11,7 +11,9 @@ from trl_shared.layout.layout import BatchForm, Layout
 from trl_shared.ring.schema import Settings
 from trl_shared.rows.layout import TensorLayout
 
-DTYPES = st.sampled_from("bool int8 uint8 int32 int64 float16 float32 float64 complex64".split())
+DTYPES = st.sampled_from(
+    ["bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64", "complex64"]
+)
 
 
 def outcome(cls, first, second):
