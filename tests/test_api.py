@@ -27,7 +27,7 @@ def arguments(function):
     kept = [
         parameter.replace(annotation=parameter.empty)
         for name, parameter in signature.parameters.items()
-        if name != "self" and not re.fullmatch("_[a-z]+", name)
+        if name != "self" and not re.fullmatch("_[a-z][a-z_]*", name)
     ]
     return str(inspect.Signature(kept))
 

@@ -10,7 +10,7 @@ import pytest
 import trl_shared
 from tests.conftest import ROOT
 from tests.processes import can_unshare, output_of
-from tests.shm.test_room import CONTAINER
+from tests.shm.test_reserve import CONTAINER
 
 PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

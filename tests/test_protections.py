@@ -129,7 +129,7 @@ REMOVALS = {
         STEPS + "paused_append_blocks_nobody_and_goes_on[committed]",
     ),
     "G5 shape check": (
-        "layout/backend.py",
+        "layout/values/backend.py",
         "if array.shape != shape:",
         "if False:",
         "layout/test_input.py::test_bad_batch_names_its_key_and_changes_nothing[wrong shape]",

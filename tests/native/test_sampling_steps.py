@@ -16,7 +16,7 @@ from tests.ring.draws import (
 from trl_shared.ring.errors import Limited
 from trl_shared.ring.streams import Streams
 
-SLICES = "draws.Index(ring, False, draws.BY_FLAG), draws.SamplerParams(3)"
+SLICES = "draws.LocalIndex(ring, False, draws.BY_FLAG), draws.SamplerParams(3)"
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def test_stock_rate_limited_buffer_counts_all_processes_as_it_counted_one(proces
     )
     assert use(pickle.loads(pickle.dumps(ours)), processes.call) == use(theirs, lambda f, x: f(x))
     assert isinstance(ours, RateLimitedReplayBuffer)
-    with pytest.raises(AttributeError, match="binds"):
+    with pytest.raises(AttributeError, match="applies to all"):
         ours.samples_per_insert = 2
 
 
@@ -225,7 +225,7 @@ def test_limit_binds_every_way_to_the_buffer(limit):
         with pytest.raises(TimeoutError, match="samplers are behind"):
             other.add({"x": 0.0}, timeout=0)
     for other in ({}, RATE | {"tolerance": 5}):
-        with pytest.raises(ValueError, match="binds every process"):
+        with pytest.raises(ValueError, match="applies to all processes"):
             SharedReplayBuffer(6, name="run", **other)
     assert len(plain.sample(4)) == 4
     copy.deepcopy(rb).extend(rows(2), timeout=0)

@@ -52,8 +52,8 @@ def stored_priorities(ring):
 def draw(index, params, count, seed=0):
     """Each slice's serial numbers, as a tuple, and its weight; None if there is nothing."""
     prioritized, episodes = index.kind
-    output = PackedOutput(8 * prioritized, episodes is not None, NO_BLOBS)
-    output.reserve([count * width for width in output.widths(index.store.schema, params.length)])
+    output = PackedOutput(index.store.schema, 8 * prioritized, episodes is not None, NO_BLOBS)
+    output.reserve([count * width for width in output.widths(params.length)])
     if not index.draw(params, count, seed, output):
         return None
     serials, *_, weights, lengths = output.allocate()

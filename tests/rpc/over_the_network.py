@@ -13,7 +13,7 @@ from tests.rpc.hosts import Member, here, join_group
 
 WORKERS = "buffer0", "buffer1"
 LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
-SERVERS_KEYWORDS = "ndim", "compress", "heap_size", *LIMITS
+SERVERS_KEYWORDS = "ndim", "compress", "heap_size", "new_keys", "optional", "dtypes", *LIMITS
 TOKEN = "t"
 
 

@@ -13,7 +13,7 @@ from tests.replay.rows import batch, ids_in
 from tests.rpc.conftest import connect, serve
 from tests.rpc.hosts import here
 from trl_shared import SharedSliceSampler
-from trl_shared.rpc.group import router
+from trl_shared.rpc import group
 
 CALLS = {
     "extend": lambda: here.rb.extend(batch([1])),
@@ -99,8 +99,7 @@ def test_steps_after_a_write_of_unknown_outcome_continue_no_episode(cluster):
     hosts.actor(lambda: connect(timeout=1) and here.rb.extend(steps(1, [0, 1])))
 
     def lose_the_next_request():
-
-        router.answer = lambda _: (delattr(router, "answer"), time.sleep(1.5))
+        group.router.answer = lambda _: (delattr(group.router, "answer"), time.sleep(1.5))
 
     hosts.buffer0(lose_the_next_request)
     with pytest.raises(TimeoutError):

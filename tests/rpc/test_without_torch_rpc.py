@@ -17,4 +17,4 @@ def test_an_address_works_and_a_group_is_refused(processes):
                 call()
         print(len(rb))
     """
-    assert output_of(processes.program(program, warm=True)) == "1\n"
+    assert output_of(processes.program(program)) == "1\n"

@@ -7,6 +7,7 @@ BLOCKED: Final[int]
 CONTENDED: Final[int]
 NEEDS_ROOM: Final[int]
 UNBOUND: Final[int]
+OUTGROWN: Final[int]
 CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
@@ -33,6 +34,7 @@ EVICTED: Final[int]
 RECEIPTS: Final[int]
 RECEIPT_BYTES: Final[int]
 SEQUENCE_BITS: Final[int]
+MAX_LATE: Final[int]
 MAX_ENDS: Final[int]
 MAX_EPISODE_CELLS: Final[int]
 PRIORITY_HEADER_BYTES: Final[int]
@@ -95,7 +97,7 @@ def match_batch(
             attribute that holds it; a function that may turn another value into a tensor of
             the dtype that it is given.
         plan: nested dicts whose leaves are (column, dtype, shape of a row, *vetoes). A veto
-            takes the tensor, and must return False. Each column appears once.
+            takes the tensor, and must return False. A column that is left out gets None and 0.
         ignored: a key that the outermost dict may have besides the plan's.
     """
 
@@ -103,9 +105,9 @@ class Core:
     """One process's mappings of a ring, held until the object dies. Call `open` first.
 
     Writes never wait; they return (outcome, value, detail), as `Reply` in ring.h explains.
-    `sources` and `targets` hold an address per column, 0 for none, and may end with one more
-    for the stream ids. A write takes `rows` rows of them, from row `start` on. `lease` is the
-    address of a `Lease`, or 0.
+    `sources` and `targets` hold an address per column of some version of the schema, 0 for none.
+    `streams` is the address of the rows' stream ids, or 0. A write takes `rows` rows of them, from
+    row `start` on. `lease` is the address of a `Lease`, or 0.
     """
 
     def open(self, folder: bytes, /) -> int: ...
@@ -119,6 +121,12 @@ class Core:
         widths: list[int],
         /,
     ) -> int: ...
+    def bind_late(self, columns: bytes, first: int, sizes: list[tuple[int, int]], /) -> int:
+        """Maps the late columns after the first `first`: each a width, and what it widens or -1."""
+
+    def late(self) -> int:
+        """How many late columns some process has mapped."""
+
     def append(
         self,
         sources: list[int],
@@ -128,6 +136,7 @@ class Core:
         rows: int,
         dropped: int,
         stream: int,
+        streams: int,
         slot: int,
         bound: int,
         restarts: int,
@@ -156,22 +165,25 @@ class Core:
         count: int,
         parts: int,
         targets: list[int],
+        streams: int,
         generations: int,
         done: int,
         /,
     ) -> tuple[int, int]:
         """Reads from index number `done` on, and returns (outcome, the new `done`)."""
 
-    def draw(self, tools: tuple[Any, ...], model: Any, count: int, generator: Any, /) -> Any:
-        """`count` uniform rows in a new batch like `model`, counted as a sample; or None if there
+    def draw(
+        self, tools: tuple[Any, ...], template: tuple[Any, int], count: int, generator: Any, /
+    ) -> Any:
+        """`count` uniform rows in a new batch like a model, counted as a sample; or None if there
         are no rows, the live slots do not start at 0, or anything else gets in the way.
 
         Args:
             tools: functions that give a tensor's address, fill it with integers below a
                 bound, and make an object of a type; the attribute in which those hold a dict.
-            model: nested dicts and such objects, whose leaves are (column, what makes its
-                tensor). After the ring's columns come the stream ids, which may be left out, then
-                the slots and the generations, which may not.
+            template: the model, and its schema's number of columns. The model is nested dicts
+                and such objects, whose leaves are (column, what makes its tensor). Two more
+                columns are the slots and the generations.
         """
 
     def state(self) -> tuple[int, int, int, int, int, int, int, int]:

@@ -95,7 +95,7 @@ def _source(files: Files, body: dict[str, Any]) -> Checkpoint:
     if record or rows:
         # Shards round their capacities up one by one, so together they may exceed max_size.
         whole = Settings(record["capacity"] * math.prod(record["lanes"]), settings.ndim)
-        layout = TensorLayout(schema := Schema.from_record(record, whole))
+        layout = TensorLayout(schema := Schema.from_record(record, whole), settings)
         widths = {STREAMS: WORD, PRIORITIES: PRIORITY_BYTES * schema.lane_count}
         for name, column, width in zip(body["columns"], schema.columns, schema.widths, strict=True):
             widths |= {name + ENDS: width // EXTENT_BYTES * WORD} if column.codec else {name: width}

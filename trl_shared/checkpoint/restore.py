@@ -2,18 +2,22 @@
 
 import itertools
 import operator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from trl_shared._native import core
 from trl_shared.checkpoint.checkpoint import COUNTERS, Checkpoint, Part, Progress, no_progress
+from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.keys import describe
+from trl_shared.ring import growth
+from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.scan import ChunkSizer
-from trl_shared.ring.schema import Schema
+from trl_shared.ring.schema import ADD, Name, Schema, name_of_key
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 from trl_shared.tensors.threads import on_one_thread
@@ -28,18 +32,21 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
         raise ValueError(
             f"the checkpoint has ndim={source.settings.ndim}; load it into a buffer with the same"
         )
-    layout = rows.known_layout or TensorLayout.fitted(store.settings, source.layout.schema)
-    order = _order(source.layout, layout)
-    schemas = [layout.schema.refitted(shard.settings) for shard in store.rings]
-    parts = _distribute(source, [schema.capacity for schema in schemas])
-    plans = [_plan(source, *each) for each in zip(store.rings, schemas, parts, strict=True)]
-    for shard, schema in zip(store.rings, schemas, strict=True):
-        if shard.define(schema) != schema:
-            raise ValueError("another process has just written other rows; use another buffer")
+    layout = _layout_for(rows, source.layout)
+    capacities = [layout.schema.refitted(shard.settings).capacity for shard in store.rings]
+    parts = _distribute(source, capacities)
+    plans = [_plan(source, layout.schema, *each) for each in zip(store.rings, parts, strict=True)]
+    layouts = []
+    for shard in store.rings:
+        found = shard.define(schema := layout.schema.refitted(shard.settings))
+        if found != schema:
+            shard.grow(_layout_for(Rows(shard), source.layout).schema)
+        layouts.append(TensorLayout(shard.require_schema(), store.settings))
+    rows.refresh()
 
     ends, done = itertools.accumulate(part.rows for part in parts), 0
     total = sum(plan.rows for plan in plans)
-    for shard, plan, end in zip(store.rings, plans, ends, strict=True):
+    for shard, layout, plan, end in zip(store.rings, layouts, plans, ends, strict=True):
         _empty(shard, plan)
         for name, counter in COUNTERS.items():
             value, now = source.counts.get(name, 0), shard.count(counter)
@@ -48,26 +55,49 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
             else:
                 shard.count(counter, value * (shard is store.rings[0]) - now)
         shard.running_maximum(source.maximum)
-        for count in _fill(rows, shard, source, range(end - plan.rows, end), order):
+        for count in _fill(shard, layout, source, range(end - plan.rows, end)):
             progress(done := done + count, total)
 
 
-def _order(saved: TensorLayout, layout: TensorLayout) -> list[int]:
-    """For each of the buffer's columns, the checkpoint's."""
-
-    def kinds(of: TensorLayout) -> dict[Any, Any]:
-        pairs = zip(of.leaves, of.schema.columns, strict=True)
-        return {tuple(map(str, leaf.key)): (c.dtype, c.shape) for leaf, c in pairs}
-
-    theirs, ours = kinds(saved), kinds(layout)
-    for key in theirs | ours:
-        if theirs.get(key) != ours.get(key):
-            raise ValueError(
-                f"{describe(key)} is {theirs.get(key, 'absent')} in the checkpoint, but "
-                f"{ours.get(key, 'absent')} in this buffer; load it with trl_shared.load"
+def _layout_for(rows: Rows, saved: TensorLayout) -> TensorLayout:
+    """The buffer's, with the late columns that the checkpoint needs. Refuses other rows."""
+    settings = rows.store.settings
+    if rows.known_layout is None:
+        return TensorLayout.fitted(settings, saved.schema)
+    schema = (layout := rows.refresh()).schema
+    ours, theirs = _by_name(layout), _by_name(saved)
+    for name in theirs | ours:
+        mine, other = ours.get(name), theirs.get(name)
+        if mine is None:
+            fits = settings.new_keys == ADD and other not in saved.required
+        elif other is None:
+            fits = mine not in layout.required
+        else:
+            column, stored = (
+                replace(c, codec="")
+                for c in (layout.schema.columns[mine], saved.schema.columns[other])
             )
-    places = {key: place for place, key in enumerate(theirs)}
-    return [places[key] for key in ours]
+            if column.may_widen and column.widened() == stored:
+                schema, column = growth.widened(schema, mine), stored
+            fits = column == stored or (stored.may_widen and stored.widened() == column)
+        if not fits:
+            raise ValueError(
+                f"{describe(name)} is {_kind(saved, other)} in the checkpoint, but "
+                f"{_kind(layout, mine)} in this buffer; load it with trl_shared.load"
+            )
+    if theirs.keys() - ours.keys():
+        schema = growth.merged(schema, with_codecs(saved.schema, settings, checks=False))
+    return TensorLayout(schema, settings)
+
+
+def _by_name(layout: TensorLayout) -> dict[Name, int]:
+    return {name_of_key(leaf.key): column for column, leaf in enumerate(layout.leaves)}
+
+
+def _kind(layout: TensorLayout, column: int | None) -> object:
+    if column is None:
+        return "absent"
+    return layout.schema.columns[column].dtype, layout.schema.columns[column].shape
 
 
 def _distribute(source: Checkpoint, capacities: list[int]) -> list[Part]:
@@ -89,8 +119,9 @@ def _distribute(source: Checkpoint, capacities: list[int]) -> list[Part]:
     return [Part(share, 0, 0, *rest) for share, *rest in shares]
 
 
-def _plan(source: Checkpoint, shard: Ring, schema: Schema, part: Part) -> Part:
+def _plan(source: Checkpoint, schema: Schema, shard: Ring, part: Part) -> Part:
     """What the shard will hold. Its counts leave neither side of its limit waiting for ever."""
+    schema = schema.refitted(shard.settings)
     limit, rows = shard.limit or NO_LIMIT, min(part.rows, schema.capacity)
     inserted = max(part.inserted, rows)
     transitions, taken = inserted * schema.lane_count, part.taken
@@ -126,19 +157,48 @@ def _empty(shard: Ring, plan: Part) -> None:
     )
 
 
-def _fill(rows: Rows, shard: Ring, source: Checkpoint, wanted: range, order: list[int]) -> Any:
+def _fill(shard: Ring, layout: TensorLayout, source: Checkpoint, wanted: range) -> Any:
     """Yields the size of each step."""
-    sizer, start = ChunkSizer(shard.require_schema()), wanted.start
+    assert source.layout
+    sizer, start, theirs = ChunkSizer(layout.schema), wanted.start, _by_name(source.layout)
+    places = [
+        None if column in layout.schema.widened else theirs.get(name_of_key(leaf.key))
+        for column, leaf in enumerate(layout.leaves)
+    ]
     ends = list(itertools.accumulate(part.rows for part in source.parts))
     fresh: dict[int, int] = {}
     while start < wanted.stop:
         stop = min(start + sizer.rows, wanted.stop, next(end for end in ends if end > start))
         tensors, streams, priorities = source.read(start, stop)
         streams = _renamed(shard, streams, fresh)
-        sizer.learn(rows.restore(shard, [tensors[c] for c in order], streams, priorities))
+        columns = [
+            leaf.blank((stop - start, *shape), dtype)
+            if place is None
+            else _cast(tensors[place], dtype)
+            for place, leaf, shape, dtype in zip(
+                places, layout.leaves, layout.shapes, layout.dtypes, strict=True
+            )
+        ]
+        sizer.learn(_append(shard, layout, columns, streams, priorities))
         yield stop - start
         if (start := stop) in ends:  # another shard's ids were its own
             fresh.clear()
+
+
+def _cast(values: Any, dtype: Any) -> Any:
+    """Only the integers of a column that the buffer has widened differ."""
+    return values if values.dtype is dtype else values.to(dtype)
+
+
+@torch.compiler.disable
+def _append(
+    ring: Ring, layout: TensorLayout, columns: list[Any], streams: Any, priorities: Any
+) -> int:
+    """Returns how many bytes went to the heap."""
+    tensors = layout.encode(columns, len(streams), blobs := Blobs())
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    ring.restore(addresses, len(streams), streams.ctypes.data, priorities.ctypes.data, blobs)
+    return sum(map(len, blobs.values()))
 
 
 def _renamed(shard: Ring, streams: Any, fresh: dict[int, int]) -> Any:

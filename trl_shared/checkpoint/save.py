@@ -10,13 +10,16 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from trl_shared.checkpoint.checkpoint import COUNTERS, Part, Progress, no_progress
 from trl_shared.checkpoint.column_files import outline
 from trl_shared.checkpoint.files import MANIFEST, Files
-from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.errors import DeadSlot, Outgrown
+from trl_shared.ring.growth import Conversion, merged
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.scan import scan
+from trl_shared.ring.schema import Schema
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 
-VERSION = 1
+VERSION = 2
 STREAMS, PRIORITIES, HANDLE = "trl_shared.streams", "trl_shared.priorities", "trl_shared.handle"
 ENDS = ".ends"  # beside a heap's column: where each of its values ends
 
@@ -55,10 +58,18 @@ def save(
 ) -> None:
     store, files = rows.store, _Checksummed(target)
     store.flush()
-    parts, names = [], []
-    if layout := rows.known_layout:
-        names = outline(layout, 0)[0]
-        parts = [_save_shard(shard, files, names, progress) for shard in store.rings]
+    layout: TensorLayout | None = None
+    parts: list[Part] = []
+    names: list[str] = []
+
+    def save_rows() -> tuple[TensorLayout, list[Part], list[str]]:
+        files.rewind({})
+        names = outline(layout := rows.refresh(), 0)[0]
+        parts = [_save_shard(ring, layout.schema, files, names, progress) for ring in store.rings]
+        return layout, parts, names
+
+    if rows.known_layout:
+        layout, parts, names = rows.retry_if_outgrown(save_rows)
         for name, record in outline(layout, sum(part.rows for part in parts))[1].items():
             files.append(name, record)
     files.append(HANDLE, handle)
@@ -81,16 +92,20 @@ def checksum_of(body: Any) -> str:
     return xxh3_128_hexdigest(json.dumps(body).encode())
 
 
-def _save_shard(ring: Ring, files: _Checksummed, names: list[str], progress: Progress) -> Part:
+def _save_shard(
+    ring: Ring, whole: Schema, files: _Checksummed, names: list[str], progress: Progress
+) -> Part:
     if (schema := ring.schema) is None:
         return Part(0, 0, 1, 0, 0, 0)
-    limit = ring.limit or NO_LIMIT
+    if merged(whole, schema) is not whole:
+        raise Outgrown()
+    limit, convert = ring.limit or NO_LIMIT, Conversion(schema, whole)
     for share in _SHARES:
         mark, state = files.mark(), ring.state()
         wanted = np.ceil(share * (size := state.cursor - state.floor))
         waiting = state.inserted - state.taken if limit.queue_size else 0
         first = state.cursor - min(size, max(int(wanted), waiting))
-        if _copy(ring, range(first, state.cursor), files, names, progress):
+        if _copy(ring, convert, range(first, state.cursor), files, names, progress):
             taken = state.taken if limit != NO_LIMIT else ring.count(COUNTERS["sampled_rows"])
             counts = state.written, state.inserted, taken
             return Part(state.cursor - first, first, schema.capacity, *counts)
@@ -101,22 +116,26 @@ def _save_shard(ring: Ring, files: _Checksummed, names: list[str], progress: Pro
 
 
 def _copy(
-    ring: Ring, tickets: range, files: _Checksummed, names: list[str], progress: Progress
+    ring: Ring,
+    convert: Conversion,
+    tickets: range,
+    files: _Checksummed,
+    names: list[str],
+    progress: Progress,
 ) -> bool:
     """False if a row had gone by the time that it was read."""
-    schema = ring.require_schema()
     try:
-        for chunk in scan(ring, tickets):
+        for chunk in scan(ring, convert.source, tickets):
             if chunk.lapped:
                 return False
-            for number, (name, data) in enumerate(
-                zip([*names, STREAMS], chunk.columns, strict=True)
-            ):
-                if number in schema.coded:
+            columns = convert(chunk.columns, len(chunk.tickets))
+            for number, (name, data) in enumerate(zip(names, columns, strict=True)):
+                if number in convert.target.coded:
                     extents = data.view(np.int64).reshape(-1, 2)
                     files.append(name + ENDS, files.size(name) + np.cumsum(extents[:, 1]))
                     data = chunk.blobs.join([extents])
                 files.append(name, data)
+            files.append(STREAMS, chunk.streams)
             files.append(PRIORITIES, chunk.priorities)
             progress(chunk.tickets.stop - tickets.start, len(tickets))
     except DeadSlot:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.ring.growth import columns_by_key
 from trl_shared.ring.interface import BUFFER, PARAMETERS, State
 from trl_shared.ring.local import files
-from trl_shared.ring.schema import Settings
+from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.waiting import waits_of
 from trl_shared.shm import segment
 from trl_shared.shm.folder import RECORD, is_held, is_persistent, is_published
@@ -67,7 +68,7 @@ def _of_ring(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     if native.open(os.fsencode(folder)) not in (core.DONE, core.OUTDATED):
         raise damaged(folder, "the control file")
     state, limit = State._make(native.state()), files.read_limit(folder, settings)
-    schema = (files.read_schema(folder, settings) or (None,))[0]
+    schema = [None, *(schema for schema, _ in files.read_schemas(folder, settings))][-1]
     lanes = schema.lane_count if schema else 1
     is_queue = limit and limit.queue_size
     return {
@@ -79,23 +80,21 @@ def _of_ring(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
         "evicted_rows": native.count(core.EVICTED, 0),
         "shut_down": bool(state.shut_down),
         "limit": limit and asdict(limit),
-        "columns": [
-            {"key": key, "dtype": column.dtype, "shape": column.shape, "codec": column.codec}
-            for key, column in zip(_keys(schema.structure), schema.columns, strict=True)
-        ]
-        if schema
-        else [],
+        "columns": _columns(schema) if schema else [],
     }
 
 
-def _keys(structure: Any, key: tuple[Any, ...] = ()) -> list[tuple[Any, ...]]:
-    if isinstance(structure, list):  # of parameters
-        return [(name,) for name in structure]
-    if structure is None or "items" not in structure:
-        return [key]
-    items = structure["items"]
-    pairs = enumerate(items) if structure["kind"] == "sequence" else items
-    return [found for name, item in pairs for found in _keys(item, (*key, name))]
+def _columns(schema: Schema) -> list[dict[str, Any]]:
+    if isinstance(schema.structure, list):  # of parameters
+        columns = {
+            (name,): column for name, column in zip(schema.structure, schema.columns, strict=True)
+        }
+    else:
+        columns = {key: schema.columns[number] for key, number in columns_by_key(schema).items()}
+    return [
+        {"key": key, "dtype": column.dtype, "shape": column.shape, "codec": column.codec}
+        for key, column in columns.items()
+    ]
 
 
 def processes(folder: Path) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Column, Schema, Settings
 from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.shm.segment import Segment
+from trl_shared.tensors.allocators import has_memory
 from trl_shared.tensors.threads import on_one_thread
 
 # With two, a pull that one publish overtakes need not start again.
@@ -179,6 +180,8 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
                 f"{name!r} is lazy, sparse, quantized or on the meta device; run a lazy module "
                 "once first, and keep the others dense"
             )
+        if type(tensor.data) is Tensor and not has_memory(tensor):
+            raise TypeError(f"{name!r} has no memory, as its storage was freed; gather it first")
     return tensors
 
 

@@ -8,8 +8,8 @@ _written: dict[str, type] = {}
 
 
 def remember_class(cls: type) -> str:
-    _written[_name(cls)] = cls
-    return _name(cls)
+    _written[class_name(cls)] = cls
+    return class_name(cls)
 
 
 def find_class(name: str, registered: Iterable[Any]) -> type:
@@ -17,7 +17,7 @@ def find_class(name: str, registered: Iterable[Any]) -> type:
     if name in _written:
         return _written[name]
     for cls in (*registered, *_named_tuples(tuple)):
-        if isinstance(cls, type) and _name(cls) == name:
+        if isinstance(cls, type) and class_name(cls) == name:
             return cls
     raise TypeError(f"this buffer's rows hold the class {name!r}; import or define it first")
 
@@ -26,7 +26,7 @@ def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_make")
 
 
-def _name(cls: type) -> str:
+def class_name(cls: type) -> str:
     # A spawned child knows the main script by another name.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}:{cls.__qualname__}"

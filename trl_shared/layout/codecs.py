@@ -1,7 +1,11 @@
 """How each kind of column turns its arrays into what a ring holds, and back."""
 
+import difflib
 import errno
 import math
+import warnings
+from dataclasses import replace
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -11,7 +15,8 @@ from trl_shared.layout.keys import describe
 from trl_shared.layout.tree import Leaf
 from trl_shared.ring import packed
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.schema import LZ4, TEXT, Column
+from trl_shared.ring.growth import keys_of
+from trl_shared.ring.schema import ADD, LZ4, TEXT, Column, Name, Schema, Settings, name_of_key
 
 
 class Codec:
@@ -64,7 +69,7 @@ class Lz4Codec(Codec):
         array = self._backend.empty(shape, self._dtype)
         try:
             for step, value in zip(self._steps(array, len(values)), values, strict=True):
-                step.data[:] = block.decompress(value, step.size)
+                step.data[:] = block.decompress(value, step.size) if value else bytes(step.size)
         except (block.LZ4BlockError, ValueError):
             what = describe(self._leaf.key)
             message = f"a compressed value of {what} is damaged; load a checkpoint, or empty()"
@@ -77,6 +82,40 @@ class Lz4Codec(Codec):
 
 
 CODECS: dict[str, type[Codec]] = {"": Codec, TEXT: TextCodec, LZ4: Lz4Codec}
+
+
+def with_codecs(schema: Schema, settings: Settings, checks: bool = True) -> Schema:
+    """The same rows, with the columns that `settings` names compressed, and no others."""
+    names, widened = list(map(name_of_key, keys_of(schema))), {*chain(*schema.widened.items())}
+    for wanted in settings.compress:
+        if checks and not any(name[: len(wanted)] == wanted for name in names):
+            _check_absent(wanted, names, settings)
+
+    def coded(number: int, column: Column) -> Column:
+        if column.codec == TEXT or number in widened:
+            return column
+        is_named = any(names[number][: len(wanted)] == wanted for wanted in settings.compress)
+        return replace(column, codec=LZ4 * is_named, may_widen=column.may_widen and not is_named)
+
+    return replace(schema, columns=tuple(starmap(coded, enumerate(schema.columns))))
+
+
+def _check_absent(wanted: Name, names: list[Name], settings: Settings) -> None:
+    """The key may come later, unless it looks like a misspelling of one that is there."""
+    siblings = {
+        name[len(wanted) - 1]
+        for name in names
+        if name[: len(wanted) - 1] == wanted[:-1] and len(name) >= len(wanted)
+    }
+    others = {name for name in siblings if (*wanted[:-1], name) not in settings.compress}
+    message = (
+        f"compress= names a key that the rows lack ({describe(wanted)}); list keys of the data, as "
+        "in compress=['pixels', ('next', 'pixels')]"
+    )
+    if settings.new_keys != ADD:
+        raise KeyError(message)
+    if difflib.get_close_matches(wanted[-1], others, cutoff=0.8):
+        warnings.warn(message, stacklevel=2)
 
 
 def _values(encoded: Any, blobs: Blobs) -> list[bytes]:

@@ -1,53 +1,121 @@
-"""Works out the structure of a buffer's rows from the first data written to it."""
+"""Works out the structure and the columns of rows from the first data that has their keys."""
 
 import ast
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from trl_shared.layout.backend import Backend
-from trl_shared.layout.casts import first_item
+from trl_shared.layout import tree
+from trl_shared.layout.values import sequences
+from trl_shared.layout.values.backend import Backend
+from trl_shared.layout.values.casts import COMPLEX, REAL, first_item, kind_of, name_of
 from trl_shared.layout.classes import is_named_tuple, remember_class
+from trl_shared.layout.values.fields import named_fields
 from trl_shared.layout.keys import Key, describe
-from trl_shared.ring.schema import MAX_COLUMNS
+from trl_shared.ring.schema import MAX_COLUMNS, TEXT, Column, Settings, name_of_key
 
 MAX_DEPTH = 32
 MAX_CONTAINERS = 4 * MAX_COLUMNS
+OBJECT = "object"  # in `dtypes`, for a column of non-tensor values
+
+# Picks, from the dimensions of a value or of a TensorDict, those that lie within a transition.
+WithinRow = Callable[[Sequence[Any], Key], list[Any]]
+
+
+def declared_dtype(settings: Settings, key: Key) -> str | None:
+    """What `dtypes` gives the key, or the nearest key above it."""
+    name = name_of_key(key)
+    return next((d for outer, d in reversed(settings.dtypes) if name[: len(outer)] == outer), None)
 
 
 class Inference:
-    """Makes the records that `tree.from_record` reads.
+    """Makes the records that `tree.from_record` reads, and then their columns.
 
     Args:
-        within_row: picks, from a TensorDict's batch dimensions, those that belong to one row.
         tensordicts: store dicts as TensorDicts.
+        integers: keys whose values were Python's integers before a transform made them tensors.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        within_row: Callable[[Sequence[Any], Key], list[Any]],
-        tensordicts: bool,
+        self, backend: Backend, settings: Settings, tensordicts: bool, integers: Container[Key] = ()
     ) -> None:
-        self._backend, self._within_row = backend, within_row
-        self._tensordicts = tensordicts
-        self._leaves = self._containers = 0
+        self._backend, self._settings = backend, settings
+        self._tensordicts, self._integers = tensordicts, integers
+        self._firsts: dict[Key, type] = {}  # the type of each leaf's first number
+        self._containers = 0
 
-    def record(self, data: Any, key: Key = (), outer: dict[str, Any] | None = None) -> Any:
-        """`outer` is the record of the TensorDict that holds `data`, if one does."""
+    def record(
+        self,
+        data: Any,
+        within_row: WithinRow,
+        length: Callable[[], int | None],
+        key: Key = (),
+        outer: dict[str, Any] | None = None,
+    ) -> Any:
+        """The record of `data`, which lies under `key`.
+
+        Args:
+            length: gives the size of the data's first leading dimension, or None if it has none.
+            outer: the record of the TensorDict that holds `data`, if one does.
+        """
+        self._within_row, self._length = within_row, length
+        return self._record(data, key, outer)
+
+    def _record(self, data: Any, key: Key, outer: dict[str, Any] | None) -> Any:
         backend = self._backend
-        if backend.is_keyed(data):
+        is_object = declared_dtype(self._settings, key) == OBJECT
+        if not is_object and self._is_keyed(data, key, outer is not None):
             self._count_container(key)
             return self._keyed(data, key, outer)
-        is_text = backend.is_text(data)
-        is_array = isinstance(data, list) and backend.is_number(first_item(data))
-        if outer is None and not (is_array or is_text) and (items := backend.items(data)):
+        if outer is None and not is_object and (items := self._items(data, key)):
             self._count_container(key)
             return self._ordered(type(data), *items, key)
-        self._leaves += 1
-        if self._leaves > MAX_COLUMNS:
+        self._firsts[key] = type(first_item(data))
+        if len(self._firsts) > MAX_COLUMNS:
             raise ValueError(f"a row can hold {MAX_COLUMNS:,} tensors at most; join some into one")
+        is_text = is_object or backend.is_text(data)
         return {"kind": "text", "wrapped": outer is not None} if is_text else None
+
+    def _is_keyed(self, data: Any, key: Key, in_tensordict: bool) -> bool:
+        if not in_tensordict:
+            return self._backend.is_keyed(data)
+        if isinstance(data, tuple):
+            return self._is_mixed_tuple(data)
+        if type(data) is dict:  # a TensorDict could not have its other keys
+            return all(isinstance(name, str | tuple) for name in data)
+        is_dataclass = self._backend.text_shape(data) is None and named_fields(data) is not None
+        return is_dataclass or self._backend.is_keyed(data)
+
+    def _is_mixed_tuple(self, data: tuple[Any, ...]) -> bool:
+        """A Tuple observation whose parts make no one array."""
+        if not data or sequences.shape_of(data) is not None:
+            return False
+        if (length := self._length()) is not None:
+            return sequences.holds_parts(data, length)
+        return any(
+            sequences.shape_of(item) or self._backend.is_keyed(item) or isinstance(item, tuple)
+            for item in data
+        )
+
+    def _items(self, data: Any, key: Key) -> tuple[Sequence[Any], Any] | None:
+        """Outside TensorDicts, lists and tuples are containers, unless they hold one array."""
+        backend = self._backend
+        if backend.starts_with_text(data) and isinstance(data, list):
+            return None
+        if isinstance(data, list) and backend.is_number(first_item(data)):
+            return None
+        if key and type(data) in (list, tuple) and self._holds_rows(data):
+            return None
+        return backend.items(data)
+
+    def _holds_rows(self, data: Sequence[Any]) -> bool:
+        if len(data) != self._length():
+            return False
+        if not sequences.are_batches(data, len(data)):
+            return sequences.shape_of(data) is not None or self._backend.starts_with_text(data)
+        # Either reading fits. A list of tensors is a part of a pytree, as it is in TorchRL.
+        is_arrays = isinstance(data, list) and not self._backend.is_tensor(data[0])
+        return is_arrays and sequences.shape_of(data) is not None
 
     def _count_container(self, key: Key) -> None:
         self._containers += 1
@@ -63,7 +131,7 @@ class Inference:
         if header:
             record["shape"] = self._within_row(header["shape"], key)
             names = self._within_row(header["names"], key)
-            record["names"] = names if any(names) else None
+            record["names"] = names if any(isinstance(name, str) for name in names) else None
         elif outer is not None or self._tensordicts:
             record |= {"shape": outer["shape"] if outer else [], "names": None}
         else:
@@ -71,7 +139,7 @@ class Inference:
 
         inner = record if record["kind"] == "tensordict" else None
         record["items"] = [
-            [_checked_name(name, key, inner is not None), self.record(value, (*key, name), inner)]
+            [checked_name(name, key, inner is not None), self._record(value, (*key, name), inner)]
             for name, value in entries.items()
         ]
         return record
@@ -90,11 +158,24 @@ class Inference:
             "kind": "sequence",
             "class": remember_class(cls),
             "context": repr(context),
-            "items": [self.record(item, (*key, number)) for number, item in enumerate(items)],
+            "items": [self._record(item, (*key, n), None) for n, item in enumerate(items)],
         }
 
+    def column(self, leaf: tree.Leaf, array: Any, shape: Sequence[int]) -> Column:
+        """For a leaf of one of the records, whose first values are `array`."""
+        if isinstance(leaf, tree.Text):
+            return Column(TEXT, 0, (*shape,), TEXT)
+        dtype, kind, first = array.dtype, kind_of(array.dtype), self._firsts[leaf.key]
+        if declared := declared_dtype(self._settings, leaf.key):
+            dtype = self._backend.dtype_named(declared)
+        elif first in (int, float, complex) and kind in (REAL, COMPLEX):
+            dtype = self._backend.python_dtype(kind == COMPLEX)
+        is_bare = not declared and (first is int or leaf.key in self._integers)
+        may_widen = is_bare and name_of(dtype) == "int64"
+        return Column(name_of(dtype), dtype.itemsize, (*shape,), may_widen=may_widen)
 
-def _checked_name(name: Any, key: Key, in_tensordict: bool) -> Any:
+
+def checked_name(name: Any, key: Key, in_tensordict: bool) -> Any:
     if type(name) is str or (type(name) in (int, bool) and not in_tensordict):
         return name
     if isinstance(name, str):

@@ -1,56 +1,78 @@
 """A schema for one array library: turns users' data into a ring's columns."""
 
+import functools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from trl_shared.layout import tree
-from trl_shared.layout.backend import Backend
-from trl_shared.layout.casts import COMPLEX, REAL, first_item, kind_of, name_of
-from trl_shared.layout.codecs import CODECS
-from trl_shared.layout.infer import Inference
+import numpy as np
+
+from trl_shared.layout import late, tree
+from trl_shared.layout.values import sequences
+from trl_shared.layout.values.backend import Backend
+from trl_shared.layout.codecs import CODECS, with_codecs
+from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
+from trl_shared.layout.splitting import BatchForm, Splitter, too_few_dimensions
+from trl_shared.layout.tree import ABSENT, Notes
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.schema import LZ4, TEXT, Column, Schema, Settings
+from trl_shared.ring.schema import ADD, TEXT, Column, Schema, Settings, name_of_key
+
+__all__ = ["LABELS", "SCHEMA_ERRORS", "BatchForm", "Layout", "NewKeys"]
 
 # What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
 LABELS = ("index", "index_generation")
+# No write needs these, and none adds them to a TensorDict buffer that has rows.
+_READ_LABELS = {(name,) for name in (*LABELS, "priority_weight")}
 # What a damaged record of a schema can raise.
 SCHEMA_ERRORS = AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError
 
-
-class BatchForm(NamedTuple):
-    """How the data of one call holds its rows."""
-
-    batched: bool = True  # False for one row with no dimension for it
-    time_dim: int = 0  # the dimension that rows lie along
-    labelled: bool = False
-    tensordicts: bool = False  # whether dicts become TensorDicts even without labels
-
-
+_NO_SETTINGS = Settings(1)
 _Self = TypeVar("_Self", bound="Layout")
+
+
+class NewKeys(KeyError):
+    """The data has keys that the layout lacks. Users meet it under `new_keys="error"`."""
+
+    def __init__(self, message: str, keys: Sequence[Key] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 class Layout:
     backend = Backend()
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, settings: Settings = _NO_SETTINGS) -> None:
         """Raises one of `SCHEMA_ERRORS` if the schema contradicts itself."""
         self.schema, self.lanes, self.lane_count = schema, schema.lanes, schema.lane_count
-        self.leaves: list[tree.Leaf] = []
-        self.root = tree.from_record(self.backend, schema.structure, self.leaves)
-        self.dtypes = [_dtype(self.backend, column) for column in schema.columns]
-        self.shapes = [column.shape for column in schema.columns]
-        _check_tree(self.root, schema)
-        self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
-        self.codecs = [
-            CODECS[column.codec](leaf, column, self.lanes, dtype)
-            for leaf, column, dtype in zip(self.leaves, schema.columns, self.dtypes, strict=True)
+        self.settings, self.ndim = settings, 1 + len(schema.lanes)
+        self.root, self.leaves = tree.from_schema(self.backend, schema)
+        _check_tree(self.root, self.leaves, schema)
+        columns = [
+            replace(column, shape=(*self.lanes, 0)) if number in schema.widened else column
+            for number, column in enumerate(schema.columns)
         ]
+        self.dtypes = [_dtype(self.backend, column) for column in columns]
+        self.shapes = [column.shape for column in columns]
+        self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
+        self.codecs = []
+        for leaf, column, dtype in zip(self.leaves, columns, self.dtypes, strict=True):
+            leaf.ndim = len(column.shape)
+            self.codecs.append(CODECS[column.codec](leaf, column, self.lanes, dtype))
         keys = [leaf.key for leaf in self.leaves]
         self._columns: dict[Any, int] = {key: column for column, key in enumerate(keys)}
         self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
+        self._declared = {c for c, key in enumerate(keys) if declared_dtype(settings, key)}
+        self.splitter = Splitter(self.root, self.leaves)
+        self.ignored: set[Key] = set()  # the new keys that have been dropped
+
+        def is_optional(key: Key) -> bool:
+            name = name_of_key(key)
+            return key in _READ_LABELS or any(name[: len(k)] == k for k in settings.optional)
+
+        needed = {key for key in keys[: schema.first_count] if not is_optional(key)}
+        self.required = {self._columns[key] for key in needed}
 
     @classmethod
     def infer(
@@ -58,58 +80,62 @@ class Layout:
         data: Any,
         settings: Settings,
         form: BatchForm,
-        doubles: Container[Key] = (),
+        integers: Container[Key] = (),
     ) -> _Self:
-        """The layout that `data` would give an empty buffer; `doubles` keep Python floats whole."""
-        is_list = form.batched and isinstance(data, list)
-        added = [None] * (is_list or not form.batched)
+        """The layout that `data` would give an empty buffer. `integers` is as in `Inference`."""
+        backend, ndim, is_list = cls.backend, settings.ndim, form.is_list(data)
+        first, leading = data[0] if is_list else data, form.leading(ndim)
+        if form.labelled and not backend.is_keyed(first):
+            first = backend.entries(first, ())  # refuses what cannot carry labels
 
         def within_row(dimensions: Sequence[Any], key: Key) -> list[Any]:
-            return _time_first([*added, *dimensions], settings.ndim, form, key)[settings.ndim :]
+            return form.within_row([*[None] * is_list, *dimensions], key, ndim)[ndim - 1 :]
 
-        backend, first = cls.backend, data[0] if is_list else data
-        if form.labelled:
-            backend.entries(first, ())  # refuses what cannot carry labels
-        structure = Inference(backend, within_row, form.labelled or form.tensordicts).record(first)
+        @functools.cache
+        def length() -> int | None:
+            if leading == is_list:
+                return None
+            values = list(sequences.values_in(first))
+            # Outside TensorDicts, a list of arrays may be a part of a pytree, and not its rows.
+            return sequences.batch_length([v for v in values if hasattr(v, "shape")] or values)
+
+        inference = Inference(backend, settings, form.labelled or form.tensordicts, integers)
+        structure = inference.record(first, within_row, length)
         if form.labelled and "class" not in structure:
             structure["items"] = [item for item in structure["items"] if item[0] not in LABELS]
 
         leaves: list[tree.Leaf] = []
         root = tree.from_record(backend, structure, leaves)
-        values = _gather(root, leaves, data, form)
-        originals = _split(root, len(leaves), first, form)
+        values, notes = Splitter(root, leaves, warns=False).split(data, leading, is_list)
         columns = []
-        for leaf, value, original in zip(leaves, values, originals, strict=True):
-            array = leaf.convert(value, max(settings.ndim, form.time_dim + 1) - (not form.batched))
-            shape = [*[1] * (not form.batched), *array.shape]
-            shape = _time_first(shape, settings.ndim, form, leaf.key)
-            if isinstance(leaf, tree.Text):
-                columns.append(Column(TEXT, 0, (*shape[1:],), TEXT))
-                continue
-            kind, dtype = kind_of(array.dtype), array.dtype
-            is_python = type(first_item(original)) in (int, float, complex)
-            if is_python and kind in (REAL, COMPLEX) and leaf.key not in doubles:
-                dtype = backend.python_dtype(kind == COMPLEX)
-            columns.append(Column(name_of(dtype), dtype.itemsize, (*shape[1:],)))
-        lanes = columns[0].shape[: settings.ndim - 1] if columns else ()
-        return cls.fitted(settings, Schema(0, lanes, tuple(columns), structure))
+        for leaf, value in zip(leaves, values, strict=True):
+            array = leaf.convert(value, leading)
+            columns.append(
+                inference.column(leaf, array, form.within_row(array.shape, leaf.key, ndim))
+            )
+        lanes = columns[0].shape[: ndim - 1] if columns else ()
+        layout = cls.fitted(settings, Schema(0, lanes, tuple(columns), structure))
+        if settings.new_keys == ADD and layout.new_keys(notes, form.labelled):
+            return layout.grown_for(late.Rows(data, form, ndim), integers)
+        return layout
 
     @classmethod
     def fitted(cls: type[_Self], settings: Settings, schema: Schema) -> _Self:
         """Such rows in a buffer with these settings, which say how many and what to compress."""
-        root = tree.from_record(cls.backend, schema.structure, [])
-        try:
-            wanted = {c for key in settings.compress for c in tree.find(root, key).columns}
-        except KeyError as error:
-            raise KeyError(
-                f"compress= names a key that the rows lack ({error.args[0].partition(' is not')[0]}"
-                "); list keys of the data, as in compress=['pixels', ('next', 'pixels')]"
-            ) from None
-        columns = tuple(
-            column if column.codec == TEXT else replace(column, codec=LZ4 * (number in wanted))
-            for number, column in enumerate(schema.columns)
-        )
-        return cls(Schema.fitted(settings, schema.lanes, columns, schema.structure))
+        return cls(with_codecs(schema, settings).refitted(settings), settings)
+
+    def grown_for(self: _Self, source: late.Source, integers: Container[Key] = ()) -> _Self:
+        """A layout that can hold the new keys and the floats of some data, or this one."""
+        layout = self
+        while True:
+            values, notes = source.split(layout.splitter)
+            new = {key: notes.new[key] for key in layout.new_keys(notes, source.labelled)}
+            if new:
+                schema = late.with_keys(layout, new, values, source, integers)
+            elif (schema := late.with_floats(layout, values)) is layout.schema:
+                return layout
+            layout = type(self)(schema, self.settings)
+            layout.ignored = self.ignored
 
     def column_of(self, key: Any) -> int | None:
         """The column under a key, nested or not, if there is one."""
@@ -117,33 +143,70 @@ class Layout:
 
     def columns_of(self, data: Any, form: BatchForm) -> tuple[list[Any], int]:
         """A batch as one checked array per column, and its number of rows."""
-        values = _gather(self.root, self.leaves, data, form)
-        arrays = [
-            leaf.convert(value, form.batched + len(shape))
-            for value, leaf, shape in zip(values, self.leaves, self.shapes, strict=True)
-        ]
-        if form.batched:
-            arrays = [
-                _transposed(array, form.time_dim, leaf.key)
-                for array, leaf in zip(arrays, self.leaves, strict=True)
-            ]
-        lead = (len(arrays[0]),) if form.batched else ()
-        arrays = [
-            self.backend.conform(array, dtype, lead + shape, key, len(lead))
-            for array, (dtype, shape, key) in zip(arrays, self._specs, strict=True)
-        ]
+        return self.conformed(*self.split(data, form), form)
+
+    def split(self, data: Any, form: BatchForm) -> tuple[list[Any], Notes]:
+        return self.splitter.split(data, form.leading(self.ndim), form.is_list(data))
+
+    def conformed(self, values: list[Any], notes: Notes, form: BatchForm) -> tuple[list[Any], int]:
+        """The rest of `columns_of`."""
+        if notes.new or notes.gaps:
+            self.check_keys(notes, self.required, form.labelled)
+        arrays = list(values)
+        lead: tuple[int, ...] | None = None if form.batched else ()
+        for column, leaf in enumerate(self.leaves):
+            if (value := values[column]) is not ABSENT:
+                array = self.convert(column, value, form.batched + leaf.ndim)
+                if form.batched and (form.time_dim or not array.ndim):
+                    array = _time_first(array, form.time_dim, leaf.key)
+                lead = (len(array),) if lead is None else lead
+                arrays[column] = self.conform(column, array, lead + self.shapes[column])
+        if lead is None:
+            raise KeyError("the data has none of this buffer's keys, so it has no rows; add one")
+        for column, array in enumerate(arrays):
+            if array is ABSENT:
+                dtype, shape, _ = self._specs[column]
+                arrays[column] = self.leaves[column].blank(lead + shape, dtype)
         return arrays, lead[0] if lead else 1
 
-    def split_edit(self, data: Any, labelled: bool) -> dict[int, Any]:
-        """The columns that `data` has, unchecked."""
-        values = _split(
-            self.root, len(self.leaves), data, BatchForm(labelled=labelled), partial=True
-        )
-        return {column: value for column, value in enumerate(values) if value is not tree.ABSENT}
+    def new_keys(self, notes: Notes, labelled: bool) -> list[Key]:
+        ignored = self.ignored | _READ_LABELS if labelled else self.ignored
+        return [key for key in notes.new if key not in ignored]
 
-    def conform(self, column: int, value: Any, shape: tuple[int, ...]) -> Any:
+    def check_keys(self, notes: Notes, required: set[int], labelled: bool) -> None:
+        new = self.new_keys(notes, labelled)
+        if missing := notes.gaps & required:
+            found = f", though the data has the new {describe(new[0])}" if new else ""
+            raise KeyError(
+                f"{describe(self.leaves[min(missing)].key)} is missing{found}; every write needs "
+                "all the keys that the buffer's first write had, but for those in optional="
+            )
+        if new:
+            known = list(getattr(tree.find(self.root, new[0][:-1]), "children", ()))[:20]
+            raise NewKeys(
+                f"{describe(new[0])} is not in this buffer, which has the keys {known} here; leave "
+                'it out, or make the buffer with new_keys="add"',
+                new,
+            )
+
+    def convert(self, column: int, value: Any, ndim: int) -> Any:
+        leaf = self.leaves[column]
+        is_objects = type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim == 1
+        if is_objects and column not in self.required and type(leaf) is tree.Leaf:
+            # A vector environment's info has None for the environments that lack the key.
+            stacked = leaf.stack_with_gaps([ABSENT if item is None else item for item in value])
+            if stacked is not ABSENT:
+                return stacked
+            return leaf.blank(
+                (len(value), *self.shapes[column][leaf.ndim - ndim + 1 :]), self.dtypes[column]
+            )
+        return leaf.convert(value, ndim)
+
+    def conform(self, column: int, array: Any, shape: tuple[int, ...]) -> Any:
         dtype, row, key = self._specs[column]
-        return self.backend.conform(value, dtype, shape, key, max(0, len(shape) - len(row)))
+        if column in self._declared:
+            array = self.backend.narrowed(array, dtype)
+        return self.backend.conform(array, dtype, shape, key, max(0, len(shape) - len(row)))
 
     def encode(
         self, arrays: list[Any], rows: int, blobs: Blobs, columns: Iterable[int] | None = None
@@ -161,51 +224,14 @@ class Layout:
         return [codec.decode(array, blobs) for codec, array in zip(codecs, arrays, strict=True)]
 
 
-def _gather(root: tree.Node, leaves: list[tree.Leaf], data: Any, form: BatchForm) -> list[Any]:
-    if not (form.batched and isinstance(data, list)):
-        return _split(root, len(leaves), data, form)
-    if (columns := tree.transposed(root, data)) is not None:
-        values = _split(root, len(leaves), columns, form)
-        return [leaf.stack(values[leaf.column]) for leaf in leaves]
-    rows = [_split(root, len(leaves), row, form) for row in data]
-    return [leaf.stack([row[leaf.column] for row in rows]) for leaf in leaves]
-
-
-def _split(
-    root: tree.Node, count: int, data: Any, form: BatchForm, partial: bool = False
-) -> list[Any]:
-    values = [tree.ABSENT] * count
-    if form.labelled and type(root) is tree.Keyed:
-        root.split(data, values, partial, LABELS)
-    else:
-        root.split(data, values, partial)
-    return values
-
-
-def _time_first(dimensions: list[Any], ndim: int, form: BatchForm, key: Key) -> list[Any]:
-    if len(dimensions) < (needed := max(ndim, form.time_dim + 1)):
-        raise _too_few_dimensions(len(dimensions), needed, key, form.batched)
-    dimensions[0], dimensions[form.time_dim] = dimensions[form.time_dim], dimensions[0]
-    return dimensions
-
-
-def _transposed(array: Any, time_dim: int, key: Key) -> Any:
+def _time_first(array: Any, time_dim: int, key: Key) -> Any:
     if array.ndim <= time_dim:
-        raise _too_few_dimensions(array.ndim, time_dim + 1, key)
-    return array.swapaxes(0, time_dim) if time_dim else array
+        raise too_few_dimensions(array.ndim, time_dim + 1, key)
+    return array.swapaxes(0, time_dim)
 
 
-def _too_few_dimensions(found: int, needed: int, key: Key, batched: bool = True) -> ValueError:
-    if not batched:
-        found, needed = found - 1, needed - 1
-    return ValueError(
-        f"{describe(key)} has {found} batch dimensions, but needs {needed}; set the batch_size of "
-        "a TensorDict, and use add() for one row and extend() for several"
-    )
-
-
-def _check_tree(root: tree.Node, schema: Schema) -> None:
-    if root.columns != list(range(len(schema.columns))):
+def _check_tree(root: tree.Node, leaves: list[tree.Leaf], schema: Schema) -> None:
+    if len(leaves) != len(schema.columns) or len(root.columns) + len(schema.widened) != len(leaves):
         raise ValueError("the keys and the columns differ in number")
     for node in tree.nodes(root):
         if isinstance(node, tree.Leaf) and (type(node) is tree.Text) != (

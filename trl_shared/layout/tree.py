@@ -3,20 +3,45 @@
 import ast
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from trl_shared.layout.backend import Backend, Stack
+from trl_shared.layout.values.backend import Backend, Stack
+from trl_shared.layout.values.casts import squeezed
+from trl_shared.layout.classes import class_name
 from trl_shared.layout.keys import Key, describe
+from trl_shared.ring.schema import Schema
 
-ABSENT: Any = object()  # the value of a column that an edit leaves alone
+ABSENT: Any = object()  # the value of a column that the data lacks
+
+
+class NewValue(NamedTuple):
+    """What some data has under a key that the tree lacks."""
+
+    value: Any
+    stacks: tuple[Stack, ...]  # it is in one member of each of these, the outermost first
+    is_field: bool  # of a tensorclass, which had None for it before
+
+
+class Notes:
+    """How the data of one call differs from the tree."""
+
+    def __init__(self) -> None:
+        self.new: dict[Key, NewValue] = {}
+        self.gaps: set[int] = set()  # the columns that some or all of its rows lack
+        self.stacks: tuple[Stack, ...] = ()  # those that are being taken apart
 
 
 class Leaf:
     def __init__(self, backend: Backend, key: Key, column: int) -> None:
-        self.backend, self.key = backend, key
-        self.column, self.columns = column, [column]
+        self.backend, self.key, self.column = backend, key, column
+        self.ndim = 0  # of one row, once that is known
 
-    def split(self, data: Any, values: list[Any], partial: bool) -> None:
+    @property
+    def columns(self) -> list[int]:
+        return [self.column]
+
+    def split(self, data: Any, values: list[Any], notes: Notes) -> None:
         values[self.column] = data
 
     def convert(self, value: Any, ndim: int) -> Any:
@@ -24,7 +49,23 @@ class Leaf:
         return self.backend.as_array(value, self.key)
 
     def stack(self, values: Sequence[Any], dim: int = 0) -> Any:
-        return self.backend.stack(values, self.key, dim)
+        try:
+            return self.backend.stack(values, self.key, dim)
+        except ValueError:
+            arrays = [self.convert(value, 0) for value in values]
+            if len({squeezed(array.shape) for array in arrays}) > 1:
+                raise
+        return self.backend.stack([a.reshape(arrays[0].shape) for a in arrays], self.key, dim)
+
+    def stack_with_gaps(self, values: Sequence[Any], dim: int = 0) -> Any:
+        if (model := next((value for value in values if value is not ABSENT), ABSENT)) is ABSENT:
+            return ABSENT
+        blank = self.blank((array := self.convert(model, self.ndim)).shape, array.dtype)
+        return self.stack([blank if value is ABSENT else value for value in values], dim)
+
+    def blank(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """What rows without the key hold."""
+        return self.backend.zeros(shape, dtype)
 
 
 class Text(Leaf):
@@ -40,6 +81,9 @@ class Text(Leaf):
             return list(values)
         return self.backend.stack_texts([self.convert(value, 0) for value in values], self.key, dim)
 
+    def blank(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self.backend.blank_texts(shape)
+
 
 class Keyed:
     """A TensorDict, a tensorclass or a dict. Any of them may be written where one is stored."""
@@ -51,43 +95,53 @@ class Keyed:
     ) -> None:
         self.backend, self.key, self.children = backend, key, children
         self.kind: str = record["kind"]
-        self.columns: list[int] = [c for child in children.values() for c in child.columns]
         self.class_name, self.names = record.get("class"), record.get("names")
         # Of one row, after its lanes.
         self.batch_shape = tuple(map(operator.index, record.get("shape", ())))
 
-    def split(
-        self, data: Any, values: list[Any], partial: bool, ignored: tuple[str, ...] = ()
-    ) -> None:
-        """Puts each column's value in `values`. With `partial`, keys may be missing."""
+    @cached_property
+    def columns(self) -> list[int]:
+        return [column for child in self.children.values() for column in child.columns]
+
+    def split(self, data: Any, values: list[Any], notes: Notes) -> None:
+        """Puts each column's value in `values`."""
+        if isinstance(data, list | tuple) and self._holds_rows(data):
+            return split_stack(self, Stack(data, 0), values, notes)
         if isinstance(given := self.backend.entries(data, self.key), Stack):
-            return self._split_stack(given, values, partial, ignored)
+            return split_stack(self, given, values, notes)
         for name, child in self.children.items():
             if name in given:
-                child.split(given[name], values, partial)
-            elif not partial:
-                raise KeyError(
-                    f"{describe(child.key)} is missing; every write needs all the keys that "
-                    "the buffer's first write had"
-                )
+                child.split(given[name], values, notes)
+            else:
+                notes.gaps.update(child.columns)
         for name in given:
-            if name not in self.children and name not in ignored:
-                raise KeyError(
-                    f"{describe((*self.key, name))} is not in this buffer, whose first write had "
-                    f"the keys {list(self.children)[:20]} here; leave it out, or start a new buffer"
+            if name in self.children or (key := (*self.key, name)) in notes.new:
+                continue
+            if not self.backend.is_empty(given[name]):
+                notes.new[key] = NewValue(
+                    given[name], notes.stacks, class_name(type(data)) == self.class_name
                 )
 
-    def _split_stack(
-        self, stack: Stack, values: list[Any], partial: bool, ignored: tuple[str, ...]
-    ) -> None:
-        # Member by member, as a lazy stack hides the keys that only some of them have.
-        members = [[ABSENT] * len(values) for _ in stack.members]
-        for member, data in zip(members, stack.members, strict=True):
-            self.split(data, member, partial, ignored)
-        for leaf in (node for node in nodes(self) if isinstance(node, Leaf)):
-            parts = [member[leaf.column] for member in members]
-            if any(part is not ABSENT for part in parts):
-                values[leaf.column] = leaf.stack(parts, stack.dim)
+    def _holds_rows(self, data: Sequence[Any]) -> bool:
+        """Rather than this container's own items, as a Tuple observation does."""
+        if not self.key or hasattr(data, "_fields"):
+            return False
+        size = len(self.children)
+        are_tuples = all(isinstance(item, tuple) and len(item) == size for item in data)
+        is_nested = isinstance(self.children.get("0"), Keyed)
+        return "0" not in self.children or len(data) != size or (are_tuples and not is_nested)
+
+
+def split_stack(node: "Node", stack: Stack, values: list[Any], notes: Notes) -> None:
+    """Member by member, as each may have keys that the others lack."""
+    members, outer = [[ABSENT] * len(values) for _ in stack.members], notes.stacks
+    notes.stacks = (*outer, stack)
+    for member, data in zip(members, stack.members, strict=True):
+        node.split(data, member, notes)
+    notes.stacks = outer
+    for leaf in (found for found in nodes(node) if isinstance(found, Leaf)):
+        join = leaf.stack_with_gaps if leaf.column in notes.gaps else leaf.stack
+        values[leaf.column] = join([member[leaf.column] for member in members], stack.dim)
 
 
 class Ordered:
@@ -97,11 +151,14 @@ class Ordered:
 
     def __init__(self, backend: Backend, key: Key, record: Any, children: list["Node"]) -> None:
         self.backend, self.key, self.children = backend, key, children
-        self.columns: list[int] = [c for child in children for c in child.columns]
         self.class_name = str(record["class"])
         self.context = ast.literal_eval(record["context"])
 
-    def split(self, data: Any, values: list[Any], partial: bool) -> None:
+    @cached_property
+    def columns(self) -> list[int]:
+        return [column for child in self.children for column in child.columns]
+
+    def split(self, data: Any, values: list[Any], notes: Notes) -> None:
         items, context = self.backend.items(data) or (None, None)
         if items is None or len(items) != len(self.children) or context != self.context:
             raise ValueError(
@@ -110,7 +167,7 @@ class Ordered:
                 f"{type(data).__name__}" + (f" of {len(items)}" if items is not None else "")
             )
         for child, item in zip(self.children, items, strict=True):
-            child.split(item, values, partial)
+            child.split(item, values, notes)
 
 
 Node = Leaf | Keyed | Ordered
@@ -132,6 +189,31 @@ def from_record(backend: Backend, record: Any, found: list[Leaf], key: Key = ())
     return Keyed(backend, key, record, children)
 
 
+def from_schema(backend: Backend, schema: Schema) -> tuple[Node, list[Leaf]]:
+    """The root, and each column's leaf. That of a widened column's integers is in no tree."""
+    leaves: list[Leaf] = []
+    root = from_record(backend, schema.structure, leaves)
+    for addition in schema.late:
+        if addition.first != len(leaves):
+            raise ValueError("the keys and the columns differ in number")
+        if (old := addition.widens) is None:
+            _graft(root, addition.structure, leaves)
+        else:
+            leaves.append(leaf := leaves[old])
+            leaf.column, leaves[old] = addition.first, Leaf(backend, leaf.key, old)
+    return root, leaves
+
+
+def _graft(node: Node, record: Any, found: list[Leaf]) -> None:
+    if not isinstance(node, Keyed):
+        raise ValueError(f"{describe(node.key)} is added twice")
+    for name, item in record["items"]:
+        if name in node.children:
+            _graft(node.children[name], item, found)
+        else:
+            node.children[name] = from_record(node.backend, item, found, (*node.key, name))
+
+
 def nodes(node: Node) -> Iterator[Node]:
     """`node` and all below it."""
     yield node
@@ -143,7 +225,7 @@ def nodes(node: Node) -> Iterator[Node]:
 def find(node: Node, key: Key) -> Node:
     for name in key:
         if not isinstance(node, Keyed) or name not in node.children:
-            raise KeyError(f"{describe(key)} is not in this buffer; its first write fixed the keys")
+            raise KeyError(f"{describe(key)} is not in this buffer; write it first")
         node = node.children[name]
     return node
 

@@ -10,7 +10,7 @@ from trl_shared.ring import errors
 from trl_shared.ring.packed import Bytes
 from trl_shared.shm.records import MAX_RECORD_BYTES
 
-VERSION = 1
+VERSION = 2
 MAX_PAYLOAD = 1 << 30
 MAX_HEADER = MAX_RECORD_BYTES + 4096  # room for any schema
 LONGEST_WAIT = 0.5  # seconds for which a server keeps a request before it says "later"
@@ -55,10 +55,10 @@ class WrongVersion(ConnectionError):
 
 # By their names on the wire. Subclasses come before their bases.
 _ERRORS: dict[str, type[Exception]] = {
-    "Forgotten" if kind is errors.ReceiptExpired else kind.__name__: kind
+    kind.__name__: kind
     for kind in (
         *(errors.Conflict, errors.DeadSlot, errors.ReceiptExpired, errors.Limited),
-        *(errors.NoRows, errors.ShutDown),
+        *(errors.NoRows, errors.Outgrown, errors.ShutDown),
         *(NoAnswer, ConnectionError, TimeoutError, OSError),
         *(IndexError, KeyError, MemoryError, TypeError, ValueError, RuntimeError),
     )

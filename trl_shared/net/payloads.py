@@ -15,6 +15,7 @@ RESTORED = 0  # in place of a batch's stream: each row has its own, and no rate 
 
 
 class Batch(NamedTuple):
+    columns: int  # of its version of the schema
     rows: int
     stream: int
     at: int
@@ -35,7 +36,7 @@ def of_append(schema: Schema, batch: Batch) -> list[int]:
 
 
 def of_rows(schema: Schema, columns: list[int], rows: int, parts: int = 1) -> list[int]:
-    """Some columns, perhaps that of stream ids too, then the tickets or the generations."""
+    """Some columns, then the tickets or the generations. Stream ids are the last column."""
     widths = [*schema.widths, WORD]
     return [*(rows * (widths[column] // parts) for column in columns), rows * WORD]
 

@@ -124,7 +124,7 @@ class SharedBuffer(Handle):
         self,
         batch_size: int | None = None,
         *,
-        device: torch.device | str | int = "cpu",
+        device: torch.device | str | int | None = None,
         prefetch: int | None = None,
         num_batches: int | None = None,
         timeout: float | None = None,
@@ -132,6 +132,7 @@ class SharedBuffer(Handle):
         """Batches on a device. It waits for rows, and ends when a shutdown leaves none to draw.
 
         Args:
+            device: by default the one that the buffer was given, or else the CPU.
             prefetch: how many a thread draws ahead; they are dropped if you leave the loop. By
                 default 2, or 0 from a queue.
             timeout: seconds to wait for any one batch.

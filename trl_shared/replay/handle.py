@@ -16,6 +16,7 @@ from trl_shared.replay.persistence.methods import Checkpointed
 from trl_shared.replay.samplers.base import IndexedSampler
 from trl_shared.replay.samplers.stock import make_shared
 from trl_shared.replay.transforms.multi_step import MultiStepState
+from trl_shared.replay.transforms.write_state import share_write_state
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring.errors import ShutDown
 from trl_shared.rows.rows import Rows
@@ -61,6 +62,18 @@ class Handle(Checkpointed, ReplayBuffer):
         if not isinstance(writer, SharedWriter):
             unsupported.check_foreign_writer(writer)
         return writer
+
+    def _maybe_make_transform(self, transform: Any, transform_factory: Any) -> Any:
+        share_write_state(transform := super()._maybe_make_transform(transform, transform_factory))
+        return transform
+
+    def append_transform(self, transform: Any, *, invert: bool = False) -> Any:
+        share_write_state(transform)
+        return super().append_transform(transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> Any:
+        share_write_state(transform)
+        return super().insert_transform(index, transform, invert=invert)
 
     def _initialize_prioritized_sampler(self) -> None:
         # The constructor's last step. TorchRL's would reset every process's priorities.

@@ -9,21 +9,24 @@ import torch
 
 from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
+from trl_shared.layout.settings import Wanted
 from trl_shared.replay.engine import parts
 from trl_shared.replay.engine.engine import Engine
-from trl_shared.replay.persistence.opening import Opener, settings_of
+from trl_shared.replay.persistence.opening import Opener
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.ring.interface import Store
 from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.local import scratch
 from trl_shared.ring.local.ring import LocalRing
+from trl_shared.rows.backend import TORCH
 from trl_shared.rows.priority_input import REDUCTIONS
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.segment import Segment
 
 _Fields = Sequence[str | Key]
 
-WITHOUT_EFFECT = ("existsok", "shared_init", "auto_cleanup")
+WITHOUT_EFFECT = ("existsok", "shared_init", "auto_cleanup", "consolidated", "cleanup_memmap")
 _RATE_LIMIT = ("samples_per_insert", "min_size", "tolerance")
 
 
@@ -56,9 +59,12 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         *,
         name: str | None = None,
         path: str | os.PathLike[str] | None = None,
-        ndim: int = 1,
+        ndim: int | None = None,
         compress: Any = None,
         heap_size: int | None = None,
+        new_keys: str | None = None,
+        optional: Any = None,
+        dtypes: Any = None,
         force: bool = False,
         exclusive: bool = False,
         resume_from: str | os.PathLike[str] | None = None,
@@ -78,20 +84,36 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             kwargs.pop(keyword, None)
         defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
-        settings = settings_of(max_size, ndim, compress, heap_size, device)
+        wanted = Wanted.of(
+            TORCH,
+            max_size,
+            ndim=ndim,
+            compress=compress,
+            heap_size=heap_size,
+            new_keys=new_keys,
+            optional=optional,
+            dtypes=dtypes,
+        )
+        kwargs["device"] = device
         where = name, path, scratch_dir, force, exclusive, resume_from, timeout
         opener = Opener(*where, *kwargs.pop("_checkpoint", ()))
 
         # A name or path outlives this call, so it is made once every keyword has passed (G5).
-        trial = LocalRing.open(settings, parent=scratch_dir, defaults=defaults)
+        trial = LocalRing.open(wanted.settings, parent=scratch_dir, defaults=defaults)
         _build(self, trial, fields, kwargs)
+        self._storage.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
         if name is None and path is None and resume_from is None and opener.source is None:
+            if scratch_dir is not None:
+                scratch.adopt(trial)
             return
         defaults |= {key: parts.defaults(self)[key] for key in ("priority_key", "reduction")}
-        with contextlib.closing(self._storage), contextlib.ExitStack() as on_error:
-            ring = opener.open(settings, defaults, trial.limit or NO_LIMIT)
+        with contextlib.ExitStack() as on_error:
+            limit = trial.limit or NO_LIMIT
+            self._storage.close()
+            ring = opener.open(wanted, defaults, limit)
             on_error.callback(ring.close)
-            (named := SharedStorage._on(ring))._resumed = opener.resumed
+            named = SharedStorage._on(ring, device)
+            named._resumed, named.scratch_dir = opener.resumed, self._storage.scratch_dir
             self.set_storage(named, self._collate_fn)
             _take_defaults(self, fields, kwargs)
             on_error.pop_all()
@@ -100,9 +122,8 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
 def _build(buffer: Any, store: Store, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
     with contextlib.ExitStack() as on_error:
         on_error.callback(store.close)
-        cast(Any, super(SharedReplayBuffer, buffer)).__init__(
-            storage=SharedStorage._on(store), **kwargs
-        )
+        storage = SharedStorage._on(store, kwargs.pop("device", None))
+        cast(Any, super(SharedReplayBuffer, buffer)).__init__(storage=storage, **kwargs)
         _take_defaults(buffer, fields, kwargs)
         on_error.pop_all()
 
@@ -111,8 +132,9 @@ def _take_defaults(buffer: Any, fields: _Fields | None, kwargs: dict[str, Any]) 
     """What says how to read a batch is the creator's, unless this process says otherwise."""
     engine, stored = buffer._trl_shared, buffer._storage._rows.store.defaults
     engine.fields = _checked_fields(stored.get("fields") if fields is None else fields)
-    if kwargs.get("dim_extend") is None and stored.get("dim_extend") is not None:
-        buffer._dim_extend = stored["dim_extend"]
+    if kwargs.get("dim_extend") is None:
+        time_dim = stored.get("dim_extend")
+        buffer._dim_extend = buffer._storage.ndim - 1 if time_dim is None else time_dim
     if "priority_key" not in kwargs and (key := stored.get("priority_key")):
         buffer.priority_key = key if isinstance(key, str) else tuple(key)
     if stored.get("reduction") in list(REDUCTIONS):

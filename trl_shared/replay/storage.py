@@ -11,18 +11,22 @@ from typing import Any, NoReturn
 import torch
 from tensordict import MemoryMappedTensor, is_tensor_collection
 from torch import Tensor
+from torch.utils.data import get_worker_info
 from torchrl.data import ReplayBuffer, TensorStorage
 
+from trl_shared.layout import late
 from trl_shared.layout.layout import BatchForm
+from trl_shared.layout.settings import Wanted
 from trl_shared.replay.class_swap import adopt, adopt_at_construction, warn_if_made_after_copying
 from trl_shared.replay.persistence import torch_save
 from trl_shared.replay.persistence.methods import Checkpointed
-from trl_shared.replay.persistence.opening import Opener, settings_of
+from trl_shared.replay.persistence.opening import Opener
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.interface import Store
 from trl_shared.ring.local.clone import clone
 from trl_shared.ring.sharded.shard_set import join
 from trl_shared.rows import edits, indexing
+from trl_shared.rows.backend import TORCH
 from trl_shared.rows.layout import build
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import tree_map
@@ -33,17 +37,21 @@ from trl_shared.tensors.torch_private import CPU
 class SharedStorage(Checkpointed, TensorStorage):
     """A storage that any number of processes on one machine write and read at once.
 
-    The first write, in any process, fixes the keys, shapes and dtypes. Passing the storage, or
+    The first write of a key, in any process, fixes its shape and dtype. Passing the storage, or
     a buffer that holds it, to another process shares it; only `copy.deepcopy` copies it. Reads
     return copies, so changing what `rb[:]` returned does not change the buffer.
+
+    With a name or a path, settings that are left out take the stored values.
 
     Args:
         max_size: how many transitions it holds before the oldest are overwritten.
         name: opens this user's buffer of that name, or creates it. It then lasts until
             `trl_shared.unlink(name)` or a reboot; with no name, until its last user ends.
-        ndim: how many leading dimensions of the data count as transitions, as in TorchRL.
+        ndim: how many leading dimensions of the data count as transitions, as in TorchRL; 1
+            by default.
         scratch_dir: where an unnamed buffer's files go, instead of `/dev/shm`.
-        device: must be the CPU. Data may come from any device.
+        device: where this handle's reads arrive. The rows stay in shared memory, and data may
+            come from any device.
         path: opens the buffer in this folder, or creates it. It may be on a disk and larger than
             memory, and lasts until you remove it.
         force: open it even though a power cut may have torn its rows.
@@ -56,8 +64,13 @@ class SharedStorage(Checkpointed, TensorStorage):
         heap_size: the bytes that text and compressed values may take before the oldest rows go.
             By default all that compressed values could need, 4 KiB per transition for text, and
             1 GiB more. Memory is taken only as it is used.
-        existsok, compilable, shared_init, auto_cleanup: accepted as `LazyMemmapStorage`'s
-            keywords, and have no effect.
+        new_keys: what a key that the buffer lacks does. "add", the default, gives it a column,
+            with one warning; rows written without the key read as zeros, or None for text.
+            "ignore" drops it with one warning, and "error" raises `KeyError`.
+        optional: keys of the first write that later writes may lack.
+        dtypes: columns' dtypes by key. `object` stores the whole value as one non-tensor value.
+        existsok, compilable, shared_init, auto_cleanup, consolidated, cleanup_memmap: accepted as
+            the keywords of TorchRL's lazy storages, and have no effect.
 
     Example:
         >>> import torch
@@ -70,7 +83,9 @@ class SharedStorage(Checkpointed, TensorStorage):
         torch.Size([4, 3])
     """
 
-    device = CPU
+    device = CPU  # of the rows, and so of the indices that TorchRL's samplers make
+    scratch_dir: str | None = None
+    _read_device: torch.device | None = None  # None for the CPU
     shared_init = True  # tells collectors that workers may make the first write
     _compilable = False
     _resumed: dict[str, Any] | None = None  # a checkpoint's handle state, for the first buffer
@@ -83,9 +98,12 @@ class SharedStorage(Checkpointed, TensorStorage):
         *,
         name: str | None = None,
         path: str | os.PathLike[str] | None = None,
-        ndim: int = 1,
+        ndim: int | None = None,
         compress: Any = None,
         heap_size: int | None = None,
+        new_keys: str | None = None,
+        optional: Any = None,
+        dtypes: Any = None,
         force: bool = False,
         exclusive: bool = False,
         resume_from: str | os.PathLike[str] | None = None,
@@ -96,15 +114,29 @@ class SharedStorage(Checkpointed, TensorStorage):
         compilable: bool = False,
         shared_init: bool = True,
         auto_cleanup: bool | None = None,
+        consolidated: bool = False,
+        cleanup_memmap: bool = True,
     ) -> None:
-        settings = settings_of(max_size, ndim, compress, heap_size, device)
+        wanted = Wanted.of(
+            TORCH,
+            max_size,
+            ndim=ndim,
+            compress=compress,
+            heap_size=heap_size,
+            new_keys=new_keys,
+            optional=optional,
+            dtypes=dtypes,
+        )
+        self._read_device = read_device(device)
         opener = Opener(name, path, scratch_dir, force, exclusive, resume_from, timeout)
-        self._use(Rows(opener.open(settings)))
+        self._use(Rows(opener.open(wanted)))
         self._resumed = opener.resumed
+        self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
 
     @classmethod
-    def _on(cls, store: Store) -> "SharedStorage":
+    def _on(cls, store: Store, device: Any = None) -> "SharedStorage":
         storage = cls.__new__(cls)
+        storage._read_device = read_device(device)
         storage._use(Rows(store))
         return storage
 
@@ -156,7 +188,19 @@ class SharedStorage(Checkpointed, TensorStorage):
     # Reads and writes
 
     def get(self, index: Any) -> Any:
-        return indexing.get(self._rows, index)
+        return self._on_device(indexing.get(self._rows, index))
+
+    def _on_device(self, data: Any) -> Any:
+        # A DataLoader's worker cannot use its parent's GPU, and hands its batches over in memory.
+        if (device := self._read_device) is None or get_worker_info() is not None:
+            return data
+
+        def move(part: Any) -> Any:
+            return (
+                part.to(device) if isinstance(part, Tensor) or is_tensor_collection(part) else part
+            )
+
+        return tree_map(move, data, is_leaf=is_tensor_collection)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Appends, if `cursor` names the next slots. With `set_cursor=False`, edits live rows."""
@@ -167,6 +211,7 @@ class SharedStorage(Checkpointed, TensorStorage):
         index = indexing.as_index(cursor)
         form = BatchForm(not isinstance(index[0], int), 0, rows.labelled)
         layout = rows.layout_for(data, form)
+        layout = layout.grown_for(late.Rows(data, form, self.ndim))  # only to count the rows
         capacity, count = layout.schema.capacity, layout.columns_of(data, form)[1]
         slots = indexing.slots_of(index[0], capacity).reshape(-1).tolist()
         start = rows.store.cursors()[1]
@@ -264,13 +309,14 @@ class SharedStorage(Checkpointed, TensorStorage):
     @property
     def _storage(self) -> Any:
         """The mapped columns themselves. Rows that are being written may be torn or absent."""
-        layout, folder = self._rows.known_layout, self._rows.store.columns
-        if layout is None or folder is None or layout.schema.coded:
+        if not (self._rows.store.is_local and self._rows.known_layout):
             return None
-        capacity = layout.schema.capacity
+        if (layout := self._rows.refresh()).schema.coded or layout.schema.widened:
+            return None
+        capacity, files = layout.schema.capacity, self._rows.store.column_files
         tensors = [
-            MemoryMappedTensor.from_filename(folder / str(column), dtype, (capacity, *shape))
-            for column, (dtype, shape) in enumerate(zip(layout.dtypes, layout.shapes, strict=True))
+            MemoryMappedTensor.from_filename(file, dtype, (capacity, *shape))
+            for file, dtype, shape in zip(files, layout.dtypes, layout.shapes, strict=False)
         ]
         return build(layout.root, tensors, torch.Size([capacity, *layout.lanes]))
 
@@ -326,6 +372,12 @@ class SharedStorage(Checkpointed, TensorStorage):
     def __repr__(self) -> str:
         size = "closed" if self._rows.store.closed else f"len={len(self)}, max_size={self.max_size}"
         return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
+
+
+def read_device(device: Any) -> torch.device | None:
+    """Naming a device does not touch it."""
+    found = CPU if device in (None, "auto") else torch.device(device)
+    return None if found.type == "cpu" else found
 
 
 adopt_at_construction(SharedStorage)

@@ -105,5 +105,6 @@ def _leaves_samples_alone(buffer: Any) -> bool:
     return (
         buffer._collate_fn is collate_nothing
         and type(buffer)._sample is drawing.sample
+        and buffer._storage._read_device is None
         and not (buffer._pin_memory or buffer._prefetch or has_steps(buffer._transform))
     )

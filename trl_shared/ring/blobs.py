@@ -18,11 +18,17 @@ from trl_shared.ring.schema import WORD, Schema
 
 Extents = NDArray[np.int64]  # of the shape (count, 2)
 
-_keys = itertools.count()  # atomic, as the threads of one call on shards share its Blobs
+_keys = itertools.count(1)  # atomic, as the threads of one call on shards share its Blobs
 
 
 class Blobs(dict[int, bytes]):
     """The variable-length values of one call."""
+
+    def __missing__(self, key: int) -> bytes:
+        """An extent of zeros is that of a row without the value."""
+        if key:
+            raise KeyError(key)
+        return b""
 
     def put(self, values: Iterable[bytes]) -> Extents:
         added = dict(zip(_keys, values, strict=False))
@@ -59,7 +65,7 @@ def extents_in(
     schema: Schema, addresses: Sequence[int], count: int, parts: int = 1, start: int = 0
 ) -> list[Extents]:
     """For each coded column that has an address: `count` of its rows, or of their parts."""
-    places = ((addresses[column], schema.widths[column] // parts) for column in schema.coded)
+    places = ((addresses[c], schema.widths[c] // parts) for c in schema.coded if c < len(addresses))
     return [
         packed.integers_at(address + start * width, count * width // WORD).reshape(-1, 2)
         for address, width in places

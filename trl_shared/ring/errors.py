@@ -9,6 +9,10 @@ class DeadSlot(IndexError):
     """A slot holds no row: it is past the end, or the buffer was emptied."""
 
 
+class Outgrown(RuntimeError):
+    """The schema has gained columns that this call lacks. Refresh it, and call again."""
+
+
 class ReceiptExpired(RuntimeError):
     """Whether a remote writer's batch is in the ring can no longer be told. Nothing was written."""
 
@@ -37,7 +41,10 @@ class ShutDown(RuntimeError):
 
 
 def no_rows_to_sample() -> NoRows:
-    return NoRows("Cannot sample from an empty storage. To wait for rows, use sample(wait=True).")
+    return NoRows(
+        "Cannot sample from an empty storage. To wait for rows, use sample(wait=True). Processes "
+        "that each build their own storage share it only if they give it one name= or path=."
+    )
 
 
 def edit_timeout(seconds: float | None) -> TimeoutError:

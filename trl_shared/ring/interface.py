@@ -1,9 +1,11 @@
 """What the layers above may ask of rows that are local, remote or sharded.
 
 Rows are passed as one address per column, of memory that holds them contiguously, or 0 to leave a
-column out. One more address may follow, for the rows' 64-bit stream ids. Slots, cells, tickets and
-generations are passed by address too, as 64-bit integers, and priorities as 32-bit floats.
-blobs.py explains the columns that are in a heap.
+column out. Slots, cells, tickets, generations and stream ids are passed by address too, as 64-bit
+integers, and priorities as 32-bit floats. blobs.py explains the columns that are in a heap.
+
+The number of addresses says which version of the schema a call is for. A write for an earlier one
+is still right, and gives its rows zeros in the other columns. A read raises `Outgrown`.
 """
 
 import errno
@@ -73,7 +75,8 @@ class Store(ABC):
     is_persistent = False
     is_unlimited = False  # a cache of `limit == NO_LIMIT`, False until that is known
     folder: Path | None = None  # if local
-    columns: Path | None = None  # the folder of the columns, if local
+    columns: Path | None = None  # the folder of the first write's columns, if local
+    column_files: Sequence[Path] = ()  # if local
 
     _has_priorities = False
 
@@ -130,7 +133,19 @@ class Store(ABC):
     @property
     @abstractmethod
     def schema(self) -> Schema | None:
-        """None until some process has written."""
+        """None until some process has written. Late columns may have come since `refresh`."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Brings the schema up to date."""
+
+    def schema_for(self, columns: int) -> Schema:
+        """The version that has so many."""
+        if (schema := self.schema) and len(schema.columns) == columns:
+            return schema
+        if not schema or len(schema.columns) < columns:
+            self.refresh()
+        return self.require_schema().as_of(columns)
 
     def require_schema(self) -> Schema:
         """For when the store is known to hold rows."""
@@ -141,6 +156,10 @@ class Store(ABC):
     @abstractmethod
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         """Returns the store's schema: this one, unless another was defined first."""
+
+    @abstractmethod
+    def grow(self, schema: Schema) -> None:
+        """Adds late columns for what only `schema` holds, as `growth.merged` does."""
 
     # Counts
 
@@ -254,12 +273,14 @@ class Store(ABC):
         generations: int = 0,
         parts: int = 1,
         blobs: Blobs = NO_BLOBS,
+        streams: int = 0,
     ) -> None:
         """Copies rows to `targets` atomically, and their generations to the address `generations`.
 
         Args:
             indices: the address of `count` slots.
             parts: treat each row as this many equal parts; an index is `slot * parts + part`.
+            streams: the address for the stream ids of whole rows, if they are wanted.
         """
 
     @abstractmethod
@@ -312,7 +333,9 @@ class Ring(Store):
         """Drops every row and goes on from the next lap, or from `ticket` if that is later."""
 
     @abstractmethod
-    def restore(self, sources: list[int], rows: int, priorities: int, blobs: Blobs) -> None:
+    def restore(
+        self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
+    ) -> None:
         """Appends rows that bring their stream ids, whatever the rate limit."""
 
     @abstractmethod

@@ -62,6 +62,7 @@ class Output(ABC):
     """The memory that one draw fills: the columns of single transitions, and then their cells,
     generations and weights, and the slices' lengths."""
 
+    schema: Schema
     weight_bytes: int  # 0 for no weights
     has_lengths: bool
     blobs: Blobs
@@ -74,18 +75,19 @@ class Output(ABC):
         """Uses a reply's packed bytes in place of `allocate` and a copy, if it can."""
         return False
 
-    def widths(self, schema: Schema, length: int) -> list[int]:
+    def widths(self, length: int) -> list[int]:
         """The bytes that one slice takes at each address."""
-        lanes = schema.lane_count
-        per_step = *(width // lanes for width in schema.widths), WORD, WORD, self.weight_bytes
+        lanes = self.schema.lane_count
+        per_step = *(width // lanes for width in self.schema.widths), WORD, WORD, self.weight_bytes
         return [*(length * size for size in per_step), WORD * self.has_lengths]
 
 
 class PackedOutput(Output):
     """One run of bytes, as a reply carries them."""
 
-    def __init__(self, weight_bytes: int, has_lengths: bool, blobs: Blobs) -> None:
-        self.weight_bytes, self.has_lengths, self.blobs = weight_bytes, has_lengths, blobs
+    def __init__(self, schema: Schema, weight_bytes: int, has_lengths: bool, blobs: Blobs) -> None:
+        self.schema, self.blobs = schema, blobs
+        self.weight_bytes, self.has_lengths = weight_bytes, has_lengths
 
     def reserve(self, sizes: list[int]) -> None:
         self.data, (*rest, weights, lengths) = packed.blank(sizes)

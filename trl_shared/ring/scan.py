@@ -8,7 +8,7 @@ import numpy as np
 from trl_shared.ring.blobs import Blobs, extents_in, size_of
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.packed import Bytes
-from trl_shared.ring.schema import WORD, Schema
+from trl_shared.ring.schema import Schema
 
 STEP_BYTES = 2 << 20  # moved at a time, which bounds the extra memory
 
@@ -29,7 +29,8 @@ class Chunk(NamedTuple):
     """Consecutive rows. Its memory is used again for the next chunk."""
 
     tickets: range
-    columns: list[Bytes]  # and then the stream ids
+    columns: list[Bytes]
+    streams: Any
     priorities: Any
     blobs: Blobs
     lapped: int  # any of so many first rows may be a later row that took its slot
@@ -39,12 +40,11 @@ class Chunk(NamedTuple):
         return [column.ctypes.data for column in self.columns]
 
 
-def scan(ring: Ring, tickets: range) -> Iterator[Chunk]:
-    """Raises `DeadSlot` if the ring is emptied, or evicts the rows, meanwhile."""
-    schema = ring.require_schema()
-    sizer, lanes, widths = ChunkSizer(schema), schema.lane_count, [*schema.widths, WORD]
+def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
+    """Raises `DeadSlot` if the rows go meanwhile, and `Outgrown` if the schema grows."""
+    sizer, lanes, widths = ChunkSizer(schema), schema.lane_count, schema.widths
     memory = [np.empty(sizer.most * width, np.uint8) for width in widths]
-    addresses = [column.ctypes.data for column in memory]
+    addresses, streams = [column.ctypes.data for column in memory], np.empty(sizer.most, np.int64)
     while tickets:
         lap, slot = divmod(tickets.start, schema.capacity)
         count, blobs = min(sizer.rows, len(tickets), schema.capacity - slot), Blobs()
@@ -53,9 +53,17 @@ def scan(ring: Ring, tickets: range) -> Iterator[Chunk]:
         priorities = np.empty(cells.size, np.float32)
         # The priorities come first, so that the rows' generations vouch for them too.
         ring.read_priorities(cells.ctypes.data, cells.size, priorities.ctypes.data)
-        ring.read(slots.ctypes.data, count, addresses, generations.ctypes.data, 1, blobs)
+        ring.read(
+            slots.ctypes.data,
+            count,
+            addresses,
+            generations.ctypes.data,
+            1,
+            blobs,
+            streams.ctypes.data,
+        )
         lapped = int(np.flatnonzero(generations > lap).max(initial=-1)) + 1
         columns = [column[: count * width] for column, width in zip(memory, widths, strict=True)]
         sizer.learn(size_of(extents_in(schema, addresses, count)))
-        yield Chunk(tickets[:count], columns, priorities, blobs, lapped)
+        yield Chunk(tickets[:count], columns, streams[:count], priorities, blobs, lapped)
         tickets = tickets[count:]

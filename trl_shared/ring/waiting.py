@@ -11,7 +11,7 @@ from pathlib import Path
 from trl_shared._native import core
 from trl_shared.ring import admission
 from trl_shared.ring.errors import ShutDown
-from trl_shared.ring.interface import Counts, Store
+from trl_shared.ring.interface import Counts, Ring, Store
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.runtime import deadline as clock
 from trl_shared.runtime.deadline import Deadline
@@ -56,6 +56,21 @@ def poll_rows(store: Store, count: int, seconds: float) -> tuple[bool, Counts]:
     time.sleep(min(seconds, SLOW_POLLS * clock.POLL_INTERVAL))
     counts = store.counts(cached=True)  # first, so that no last rows come before a shutdown
     return admission.allows(store, count), counts
+
+
+def poll_room(store: Store, rows: int, deadline: Deadline) -> None:
+    """Until the limit admits a write, for one that must change nothing if it times out (G5)."""
+    if (limit := store.limit or NO_LIMIT) == NO_LIMIT:
+        return
+    lanes = store.transitions(1)
+
+    def admits(ring: Ring) -> bool:
+        state = ring.state()
+        bound = admission.bound_for_write(ring.limit or limit, state, rows, lanes)
+        return bool(state.shut_down) or state.inserted + rows <= bound
+
+    if not deadline.poll(lambda: any(map(admits, store.rings))):
+        raise admission.no_room(limit, rows * lanes, deadline)
 
 
 class DeadlockDetector:

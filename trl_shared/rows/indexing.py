@@ -190,7 +190,7 @@ def _get(rows: Rows, index: Index, time_dim: int) -> Any:
 
 
 def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
-    layout = rows.layout
+    layout = rows.refresh()
     slots = live_slots(slice(None), rows.store.live())
     if rows.labelled and key == LABELS[:1]:
         return _get(rows, (slice(None),), time_dim)[key]

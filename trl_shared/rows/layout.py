@@ -11,9 +11,10 @@ from torch import Tensor
 
 from trl_shared.layout import tree
 from trl_shared.layout.classes import find_class, is_named_tuple
+from trl_shared.layout.keys import Key
 from trl_shared.layout.layout import LABELS, BatchForm, Layout
-from trl_shared.layout.text import Texts
-from trl_shared.ring.schema import Schema, Settings
+from trl_shared.layout.values.text import Texts
+from trl_shared.ring.schema import Schema, Settings, name_of_key
 from trl_shared.rows.backend import TORCH
 from trl_shared.rows.fast_paths import fast_match
 from trl_shared.rows.tensordict_private import (
@@ -32,8 +33,8 @@ Tensors = Sequence[Any] | Mapping[int, Any]  # by column
 class TensorLayout(Layout):
     backend = TORCH
 
-    def __init__(self, schema: Schema) -> None:
-        super().__init__(schema)
+    def __init__(self, schema: Schema, *settings: Settings) -> None:
+        super().__init__(schema, *settings)
         root = self.root
         self.is_tensordict = getattr(root, "kind", None) == "tensordict" and not getattr(
             root, "class_name", None
@@ -68,12 +69,12 @@ class TensorLayout(Layout):
             return None
         leaves = list(enumerate(pool.makers(self.recipes((count,)))))
         template = build(self.root, leaves, torch.Size([count]))
-        for column, label in enumerate(LABELS, len(leaves) + 1):
+        for column, label in enumerate(LABELS, len(leaves)):
             entries(template)[label] = (
                 column,
                 partial(empty_strided, *recipe((count,), torch.int64)),
             )
-        return template
+        return template, len(leaves)
 
 
 def _needs_only_copying(node: tree.Node) -> bool:
@@ -87,7 +88,7 @@ def build(node: tree.Node, tensors: Tensors, lead: torch.Size) -> Any:
     if isinstance(node, tree.Leaf):
         value = tensors[node.column]
         if isinstance(node, tree.Text):
-            return _as_non_tensor(value) if node.is_wrapped else value.as_array()
+            return _as_non_tensor(value) if node.is_wrapped else value.as_array(TORCH.values.decode)
         return value
     if node.class_name and node.cls is None:
         node.cls = find_class(str(node.class_name), reversed(PYTREE_NODES))
@@ -120,13 +121,22 @@ def _as_non_tensor(texts: Texts) -> Any:
         return NonTensorStack(stack_dim=0, device=CPU)
     if not texts.shape.numel():
         return NonTensorData(None, batch_size=texts.shape, device=CPU)
-    return nested(texts.as_array(), texts.ndim)
+    return nested(texts.as_array(TORCH.values.decode), texts.ndim)
 
 
-def clean(data: Any, ndim: int, batched: bool, stored: TensorLayout | None) -> Any:
-    """Dicts, arrays and lists of rows as the TensorDict that they stand for."""
+def clean(
+    data: Any, ndim: int, batched: bool, settings: Settings, stored: TensorLayout | None
+) -> tuple[Any, set[Key]]:
+    """Dicts, arrays and lists of rows as the TensorDict that they stand for; and the keys whose
+    values were Python's integers."""
+    dtypes = dict(settings.dtypes)
+    for dtype, _, key in stored._specs if stored else ():
+        if dtype is torch.float64:  # Python's floats stay whole
+            dtypes.setdefault(name_of_key(key), "float64")
     form = BatchForm(batched, labelled=True)
-    doubles = {key for dtype, _, key in stored._specs if dtype is torch.float64} if stored else ()
-    layout = TensorLayout.infer(data, Settings(1, ndim), form, doubles)
+    settings = Settings.checked(1, ndim, optional=settings.optional, dtypes=dtypes.items())
+    layout = TensorLayout.infer(data, settings, form)
     tensors, rows = layout.columns_of(data, form)
-    return build(layout.root, tensors, torch.Size([rows] * form.batched + [*layout.lanes]))
+    pairs = zip(layout.leaves, layout.schema.columns, strict=True)
+    integers = {leaf.key for leaf, column in pairs if column.may_widen}
+    return build(layout.root, tensors, torch.Size([rows] * batched + [*layout.lanes])), integers

@@ -39,6 +39,7 @@ class TensorOutput(Output):
     ) -> None:
         """`shape` holds whole slices of `params.length`. `dtype` is that of the weights."""
         self._layout, self._shape, self._dtype, self._allocator = layout, shape, dtype, allocator
+        self.schema = layout.schema
         self.slices = math.prod(shape) // params.length
         self.weight_bytes, self.blobs = dtype.itemsize if dtype else 0, Blobs()
         self.has_lengths = not params.strict or bool(params.left or params.right)

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from trl_shared._native import core
+from trl_shared.layout import late
+from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.layout import BatchForm
+from trl_shared.layout.tree import ABSENT, NewValue
 from trl_shared.ring.interface import Store
 from trl_shared.rows.backend import as_tensor
-from trl_shared.rows.layout import TensorLayout, clean
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.tensors.threads import on_one_thread
-from trl_shared.tensors.torch_private import CPU
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda errors: errors.amax(1),
@@ -85,40 +86,50 @@ def find_in_columns(
 
 def columns_and_priorities(
     store: Store,
-    layout: TensorLayout,
     data: object,
     form: BatchForm,
     priority_key: PriorityKey | None,
+    layout: TensorLayout,
 ) -> tuple[list[Tensor], int, Tensor | None]:
     """`Layout.columns_of`, and the priorities. Where those are used, their key is optional."""
-    try:
-        tensors, count = layout.columns_of(data, form)
-    except KeyError:
-        if priority_key is None or not store.has_priorities():
-            raise
-        ndim = max(store.settings.ndim, form.time_dim + 1)
-        if type(batch := clean(data, ndim, form.batched, layout)) is not TensorDict:
-            raise
-    else:
-        return (
-            tensors,
-            count,
-            priority_key and find_in_columns(store, layout, tensors, count, priority_key),
-        )
-
+    values, notes = layout.split(data, form)
+    if priority_key is None:
+        return *layout.conformed(values, notes, form), None
     key, _, is_used = priority_key
-    errors = batch.pop(key, None)
-    if (column := layout.column_of(key)) is not None:
-        lead = (batch.batch_size[form.time_dim],) if form.batched else ()
-        maximum = torch.tensor(store.running_maximum(), device=CPU)
-        filler = maximum.to(layout.dtypes[column]).expand(lead + layout.shapes[column])
-        filler = filler.transpose(0, form.time_dim) if form.time_dim else filler
-        batch.set(key, filler if errors is None else errors)
-    tensors, count = layout.columns_of(batch, form)
-    if errors is None or not is_used:
+    column, path = layout.column_of(key), as_key(key) or (key,)
+    if column not in notes.gaps and path not in notes.new:
+        tensors, count = layout.conformed(values, notes, form)
+        return tensors, count, find_in_columns(store, layout, tensors, count, priority_key)
+    if not store.has_priorities():
+        return *layout.conformed(values, notes, form), None
+
+    if column is not None:
+        if values[column] is not ABSENT:
+            raise _partly_missing(path)
+        notes.gaps.remove(column)
+        tensors, count = layout.conformed(values, notes, form)
+        tensors[column] = torch.full_like(tensors[column], store.running_maximum())
         return tensors, count, None
-    errors = errors.transpose(0, form.time_dim) if form.time_dim else errors
-    return tensors, count, _checked(layout, errors, count, priority_key)
+    errors = _errors_beside(layout, data, form, path, values, notes.new.pop(path))
+    tensors, count = layout.conformed(values, notes, form)
+    return tensors, count, _checked(layout, errors, count, priority_key) if is_used else None
+
+
+def _errors_beside(
+    layout: TensorLayout, data: Any, form: BatchForm, key: Key, values: list[Any], found: NewValue
+) -> Any:
+    """Those under a key that the rows do not store."""
+    source = late.Rows(data, form, layout.ndim)
+    wider = TensorLayout(late.with_keys(layout, {key: found}, values, source))
+    values, notes = wider.split(data, form)
+    if (column := len(values) - 1) in notes.gaps:
+        raise _partly_missing(key)
+    errors = as_tensor(values[column], key)
+    return errors.transpose(0, form.time_dim) if form.time_dim else errors
+
+
+def _partly_missing(key: Key) -> KeyError:
+    return KeyError(f"{describe(key)} is missing from some of the rows; give it to all, or to none")
 
 
 def _checked(layout: TensorLayout, errors: Tensor, count: int, priority_key: PriorityKey) -> Tensor:

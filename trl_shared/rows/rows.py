@@ -1,6 +1,8 @@
 """A store's rows as tensors."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,13 +10,16 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
-from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm
+from trl_shared.layout import late
+from trl_shared.layout.layout import BatchForm, NewKeys
 from trl_shared.ring.blobs import NO_BLOBS, Blobs
-from trl_shared.ring.errors import DeadSlot, NoRows, no_rows_to_sample
-from trl_shared.ring.interface import Ring, Store
+from trl_shared.ring.errors import DeadSlot, Outgrown, no_rows_to_sample
+from trl_shared.ring.interface import Store
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
 from trl_shared.ring.streams import Streams
+from trl_shared.ring.waiting import poll_room
 from trl_shared.rows import priority_input
+from trl_shared.rows.current_layout import CurrentLayout, warn_of_growth
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
 from trl_shared.rows.layout import TensorLayout, build
 from trl_shared.rows.output import Drawn, TensorOutput
@@ -27,6 +32,7 @@ from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import empty_strided
 
 _T = TypeVar("_T")
+_Batch = tuple[list[Tensor], int, Tensor | None]  # columns, their number of rows, and priorities
 
 _MOST_EVICTIONS = 64
 
@@ -35,7 +41,7 @@ _MOST_EVICTIONS = 64
 DrawContext = tuple[torch.Generator | None, Allocator, bool]
 
 
-class Rows:
+class Rows(CurrentLayout):
     """One handle's view of a store.
 
     Methods that take addresses are hidden from torch.compile, which frees a tensor as soon as it
@@ -46,10 +52,8 @@ class Rows:
     """
 
     def __init__(self, store: Store, labelled: bool = False) -> None:
-        self.store, self.labelled = store, labelled
-        self.pool = Pool()
-        self._layout: TensorLayout | None = None
-        self._templates: dict[int, Any] = {}  # by batch size
+        super().__init__(store)
+        self.labelled, self.pool = labelled, Pool()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"ring": self.store, "labelled": self.labelled}
@@ -60,26 +64,6 @@ class Rows:
     def free_memory(self) -> None:
         self._templates.clear()
         self.pool = Pool()
-
-    @property
-    def known_layout(self) -> TensorLayout | None:
-        """None until some process has written."""
-        if self._layout is None and (schema := self.store.schema):
-            try:
-                self._layout = TensorLayout(schema)
-            except SCHEMA_ERRORS as error:
-                raise self.store.damaged(f"its schema: {error!r}") from None
-        return self._layout
-
-    @property
-    def layout(self) -> TensorLayout:
-        if layout := self._layout or self.known_layout:
-            return layout
-        raise NoRows("Cannot get elements out of a non-initialized storage: write a row first.")
-
-    def layout_for(self, data: Any, form: BatchForm) -> TensorLayout:
-        """The buffer's layout, or the one that `data` would give it."""
-        return self.known_layout or TensorLayout.infer(data, self.store.settings, form)
 
     @torch.compiler.disable
     def append(
@@ -108,36 +92,54 @@ class Rows:
                 )
         else:
             form = BatchForm(batched, time_dim, self.labelled)
+            arguments = data, form, priority_key, timeout
             if timeout is None:
-                tensors, count, sent = self._columns_of(data, form, priority_key)
+                tensors, count, sent = self._columns_of(*arguments)
             else:
-                tensors, count, sent = Deadline(timeout).run(
-                    self._columns_of, data, form, priority_key
-                )
-            addresses = [tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor)]
+                tensors, count, sent = Deadline(timeout).run(self._columns_of, *arguments)
+            addresses = [t.data_ptr() if isinstance(t, Tensor) else 0 for t in tensors]
+            layout = self.layout_of(tensors) if count else None
         slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
         given, blobs = 0 if sent is None else sent.data_ptr(), NO_BLOBS
-        if count and (self._layout or self.layout).schema.coded:
-            tensors = self.layout.encode(tensors, count, blobs := Blobs())
-            addresses = list(map(Tensor.data_ptr, tensors))
+        if layout and layout.schema.coded:
+            tensors = layout.encode(tensors, count, blobs := Blobs())
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self.store.append(addresses, count, slots.data_ptr(), timeout, at, streams, given, blobs)
         return slots
 
     def _columns_of(
-        self, data: Any, form: BatchForm, priority_key: PriorityKey | None
-    ) -> tuple[list[Tensor], int, Tensor | None]:
-        """Defines the schema, if `data` is the first write and is good (G5)."""
+        self, data: Any, form: BatchForm, priority_key: PriorityKey | None, timeout: float | None
+    ) -> _Batch:
+        """Defines or grows the schema, if `data` needs that and is good (G5)."""
         if form.batched and _has_no_rows(data, form.time_dim):
             return [], 0, None
-        layout = self.layout_for(data, form)
-        batch = priority_input.columns_and_priorities(self.store, layout, data, form, priority_key)
-        if layout is not self._layout and (count := batch[1]):
-            self.store.define(layout.schema, count)
-            if self.layout.schema != layout.schema:  # another process was quicker
-                return priority_input.columns_and_priorities(
-                    self.store, self.layout, data, form, priority_key
-                )
-        return batch
+        convert = partial(
+            priority_input.columns_and_priorities, self.store, data, form, priority_key
+        )
+        if (layout := self.layout_for(data, form)) is not self._layout:
+            if not (batch := self._first_batch(layout, convert))[1]:
+                return batch
+            warn_of_growth(layout, layout.schema.first_count)
+            self.store.define(layout.schema, batch[1])
+            if self.layout.schema == layout.schema:  # unless another process was quicker
+                self.layout.ignored |= layout.ignored
+                self.layout.splitter = layout.splitter
+                return batch
+        return self.fitting(
+            convert,
+            lambda: late.Rows(data, form, self.store.settings.ndim),
+            lambda batch: poll_room(self.store, batch[1], Deadline(timeout)),
+        )
+
+    def _first_batch(
+        self, layout: TensorLayout, convert: Callable[[TensorLayout], _Batch]
+    ) -> _Batch:
+        try:
+            return convert(layout)
+        except NewKeys as error:  # in a later row of a list
+            if not self.drops(layout, error):
+                raise
+        return convert(layout)
 
     @torch.compiler.disable
     def read(
@@ -146,29 +148,39 @@ class Rows:
         columns: Sequence[int] | None = None,
         by_lane: bool = False,
         allocator: Allocator = FRESH,
+        streams: int = 0,
     ) -> tuple[list[Tensor], Tensor]:
         """The columns and generations of rows, or with `by_lane` of single transitions.
 
-        `indices` may have any shape.
+        `indices` may have any shape. Raises `Outgrown` if one of `columns` has been widened.
         """
         _check_integers(indices)
-        layout = self._layout or self.layout
-        tensors = layout.allocate((*indices.shape,), columns, by_lane, allocator)
-        targets, generations = self._addresses(tensors, columns), torch.empty_like(indices)
-        parts, blobs = layout.lane_count if by_lane else 1, Blobs()
-        self.store.read(
-            indices.data_ptr(), indices.numel(), targets, generations.data_ptr(), parts, blobs
-        )
-        return layout.decode(tensors, blobs, columns), generations
+        generations = torch.empty_like(indices)
+        while True:
+            layout = self._layout or self.layout
+            tensors = layout.allocate((*indices.shape,), columns, by_lane, allocator)
+            targets = _addresses(layout, tensors, columns)
+            parts, blobs = layout.lane_count if by_lane else 1, Blobs()
+            try:
+                self.store.read(
+                    indices.data_ptr(),
+                    indices.numel(),
+                    targets,
+                    generations.data_ptr(),
+                    parts,
+                    blobs,
+                    streams,
+                )
+            except Outgrown:
+                self.refresh()
+            else:
+                return layout.decode(tensors, blobs, columns), generations
 
     @torch.compiler.disable
     def streams(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The stream ids and generations of rows."""
-        _check_integers(slots)
-        streams, generations = torch.empty_like(slots), torch.empty_like(slots)
-        targets = [*self._addresses([], []), streams.data_ptr()]
-        self.store.read(slots.data_ptr(), slots.numel(), targets, generations.data_ptr())
-        return streams, generations
+        streams = torch.empty_like(slots)
+        return streams, self.read(slots, [], streams=streams.data_ptr())[1]
 
     @torch.compiler.disable
     def update_priorities(self, cells: Tensor, generations: Tensor | None, values: Tensor) -> None:
@@ -191,30 +203,15 @@ class Rows:
     def edit(self, tickets: Tensor, tensors: dict[int, Tensor], since: Any = None) -> int:
         """`Store.edit`, for ascending `tickets` and tensors that conform to their columns."""
         _check_integers(tickets)
-        count, blobs = tickets.numel(), Blobs()
-        values = self.layout.encode(list(tensors.values()), count, blobs, tensors)
-        addresses = self._addresses(values, list(tensors))
+        count, blobs, layout = tickets.numel(), Blobs(), self.layout
+        values = layout.encode(list(tensors.values()), count, blobs, tensors)
+        addresses = _addresses(layout, values, list(tensors))
         return self.store.edit(addresses, count, tickets.data_ptr(), since, None, blobs)
-
-    @torch.compiler.disable
-    def restore(self, ring: Ring, tensors: list[Any], streams: Any, priorities: Any) -> int:
-        """`Ring.restore`. Returns how many bytes went to the heap."""
-        tensors = self.layout.encode(tensors, len(streams), blobs := Blobs())
-        addresses = [*map(Tensor.data_ptr, tensors), streams.ctypes.data]
-        ring.restore(addresses, len(streams), priorities.ctypes.data, blobs)
-        return sum(map(len, blobs.values()))
-
-    def _addresses(self, tensors: list[Tensor], columns: Sequence[int] | None) -> list[int]:
-        if columns is None:
-            return list(map(Tensor.data_ptr, tensors))
-        addresses = [0] * len(self.layout.leaves)
-        for column, tensor in zip(columns, tensors, strict=True):
-            addresses[column] = tensor.data_ptr()
-        return addresses
 
     def build(self, tensors: list[Tensor], slots: Tensor, by_lane: bool = False) -> Any:
         """The rows that `read` returned, in their container, with "index" if it carries one."""
-        layout = self._layout or self.layout
+        if not (layout := self._layout) or len(tensors) != len(layout.leaves):
+            layout = self.layout_of(tensors)
         has_lanes = layout.lanes and not by_lane
         data = build(layout.root, tensors, slots.shape + layout.lanes if has_lanes else slots.shape)
         if self.labelled and layout.is_tensordict:
@@ -225,12 +222,13 @@ class Rows:
     @torch.compiler.disable
     def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
         """The fast path of `draw`. It also labels and counts the batch. None if it cannot."""
+        templates = self._templates  # before the layout, which `refresh` replaces first
         try:
-            template = self._templates[count]
+            template = templates[count]
         except KeyError:
             if not (self.store.is_local and (layout := self.known_layout)):
                 return None
-            remember(self._templates, count, template := layout.batch_template(count, self.pool))
+            remember(templates, count, template := layout.batch_template(count, self.pool))
         ring: Any = self.store  # a local one, if there is a template
         if template is None or not ring.is_unlimited:
             return None
@@ -281,18 +279,31 @@ class Rows:
         return tuple(torch.from_numpy(part.copy()) for part in parts)
 
     def retry_if_emptied(self, attempt: Callable[[], _T]) -> _T:
-        """Repeats `attempt` if it fails while another process empties or evicts under it."""
+        """Repeats `attempt` if it fails while another process empties, evicts or widens."""
         evictions = 0
         while True:
             before = self.store.counts(cached=True)
             try:
-                return on_one_thread(attempt)
+                return on_one_thread(partial(self.retry_if_outgrown, attempt))
             except (IndexError, RuntimeError, ValueError):
                 if (now := self.store.counts()).restarts == before.restarts:
                     evictions += 1
                     may_evict = now.dropped != before.dropped and self.layout.schema.coded
                     if not may_evict or evictions > _MOST_EVICTIONS:
                         raise
+
+
+def _addresses(
+    layout: TensorLayout, tensors: list[Tensor], columns: Sequence[int] | None
+) -> list[int]:
+    if columns is None:
+        return list(map(Tensor.data_ptr, tensors))
+    if layout.schema.widened.keys() & columns:
+        raise Outgrown()
+    addresses = [0] * len(layout.leaves)
+    for column, tensor in zip(columns, tensors, strict=True):
+        addresses[column] = tensor.data_ptr()
+    return addresses
 
 
 def spread(values: Tensor, shape: torch.Size) -> Tensor:
@@ -313,7 +324,7 @@ def _check_integers(tensor: Tensor) -> None:
 
 def _has_no_rows(data: Any, time_dim: int) -> bool:
     """Such a batch may have no keys either."""
-    if isinstance(data, list):
+    if isinstance(data, list | deque):
         return not data
     shape = getattr(data, "batch_size", ())
     return len(shape) > time_dim and not shape[time_dim]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key
+from trl_shared.layout.patch import Patch
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import as_bits, as_tensor
 from trl_shared.rows.edits import modify
@@ -30,25 +31,33 @@ def update_if_present(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns which records were applied, and which were rejected for their version."""
     rows.store.flush()
-    layout = rows.layout
-    coordinates, generations = _records(layout, index, generation)
-    count = len(generations)
-    values = layout.split_edit(patch, False)
-    version_column = None
-    if version_key is not None or version is not None:
-        version_column = _version_column(layout, version_key, version, values, coordinates.shape[1])
-        version = as_tensor(version, layout.leaves[version_column].key)
-        values[version_column] = (
-            version.reshape(1).expand(count) if version.numel() == 1 else version
-        )
-    values = {c: _per_record(layout, c, value, coordinates) for c, value in values.items()}
+    coordinates, generations = _records(rows.layout, index, generation)
+    count, dimensions = coordinates.shape
+    if (version_key is None) != (version is None):
+        raise ValueError("version_key and version must be provided together.")
 
-    most = layout.schema.piece_rows(values)
-    if version_column is not None and most < min(count, layout.schema.capacity):
-        # In pieces, an attempt that starts again would meet the versions that it wrote itself.
-        raise ValueError(f"an update with versions can hold {most:,} such records; split it")
+    def picked(_: TensorLayout, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return count, *shape[dimensions - 1 :]
+
+    def convert(layout: TensorLayout) -> tuple[dict[int, Any], int | None]:
+        values = source.columns(picked, layout)[1]
+        if version is None:
+            return values, None
+        column = _version_column(layout, version_key, values, dimensions)
+        versions = as_tensor(version, layout.leaves[column].key)
+        versions = versions.reshape(1).expand(count) if versions.numel() == 1 else versions
+        values[column] = layout.conform(column, versions, picked(layout, layout.shapes[column]))
+        if (most := layout.schema.piece_rows(values)) < min(count, layout.schema.capacity):
+            # In pieces, an attempt that starts again would meet the versions that it wrote itself.
+            raise ValueError(f"an update with versions can hold {most:,} such records; split it")
+        return values, column
+
+    layout = rows.layout if version is None else rows.refresh()
+    row = *layout.lanes, *layout.batch_shape
+    source = Patch(patch, rows.labelled, partial(picked, layout, row), layout.batch_shape)
 
     def attempt(shard: int) -> tuple[Tensor, Tensor]:
+        values, version_column = rows.fitting(convert, lambda: source)
         present = indexing.are_live(coordinates[:, 0], rows.store.live_by_ring()[shard])
         records = present.nonzero()[:, 0]
         slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)
@@ -76,7 +85,7 @@ def update_if_present(
         rows.retry_if_emptied(partial(attempt, shard)) for shard in range(len(rows.store.rings))
     ]
     accepted, rejected = (torch.stack(flags).any(0) for flags in zip(*results, strict=True))
-    return accepted, None if version_column is None else rejected
+    return accepted, None if version is None else rejected
 
 
 def _records(layout: TensorLayout, index: Any, generation: Any) -> tuple[Tensor, Tensor]:
@@ -106,26 +115,14 @@ def _records(layout: TensorLayout, index: Any, generation: Any) -> tuple[Tensor,
 
 
 def _version_column(
-    layout: TensorLayout, version_key: Any, version: Any, values: dict[int, Any], dimensions: int
+    layout: TensorLayout, version_key: Any, values: dict[int, Any], dimensions: int
 ) -> int:
-    if version_key is None or version is None:
-        raise ValueError("version_key and version must be provided together.")
     node = tree.find(layout.root, as_key(version_key) or (version_key,))
     if type(node) is not tree.Leaf or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1:
         raise ValueError(f"version_key {version_key!r} must reference a per-record scalar field.")
     if node.column in values:
         raise ValueError(f"version_key {version_key!r} may not appear in patch.")
     return node.column
-
-
-def _per_record(layout: TensorLayout, column: int, value: Any, coordinates: Tensor) -> Any:
-    count, dimensions = coordinates.shape
-    shape = (count, *layout.shapes[column][dimensions - 1 :])
-    tensor = layout.leaves[column].convert(value, len(shape))
-    # As in TorchRL, dimensions of size one may be left out or added.
-    if [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]:
-        tensor = tensor.reshape(shape)
-    return layout.conform(column, tensor, shape)
 
 
 def _newest_per_cell(targets: Tensor, versions: Tensor, candidates: Tensor) -> Tensor:

@@ -132,4 +132,4 @@ def _buffer_on(store: Store, kwargs: dict[str, Any]) -> Any:
     if not store.defaults["is_plain"]:
         return buffer_on(store, **kwargs)
     options = {"dim_extend": store.defaults["dim_extend"], **kwargs}
-    return ReplayBuffer(storage=SharedStorage._on(store), **options)
+    return ReplayBuffer(storage=SharedStorage._on(store, options.pop("device", None)), **options)

@@ -37,6 +37,7 @@ def serve(
     """
     ring = _ring_of(rb)
     ring.state()  # refuses a closed handle
+    ring.restore_folder()
     defaults = parts.defaults(rb) if isinstance(rb, Handle) else {}
     if address is not None:
         return on_address(ring, defaults, address, token, encrypt)

@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from trl_shared._native import core
@@ -116,10 +116,10 @@ class _Hold:
                 self.when_last(self.path)
 
 
-def sweep(parent: Path, pattern: re.Pattern[str]) -> None:
+def sweep(parent: Path, pattern: re.Pattern[str], kept: Container[Path] = ()) -> None:
     """Removes the matching folders that nobody needs, such as those of killed processes."""
     for entry in os.listdir(parent):
-        if pattern.fullmatch(entry):
+        if pattern.fullmatch(entry) and parent / entry not in kept:
             remove_if_unneeded(parent / entry)
 
 

@@ -208,9 +208,9 @@ def remove_persistent(path: Path) -> None:
         path.parent.parent.rmdir()
 
 
-def all_segments() -> list[Path]:
+def all_segments(parent: Path | None = None) -> list[Path]:
     """This user's, but for those that are kept on a disk."""
-    entries = sorted(os.listdir(root)) if (root := _root()).is_dir() else []
+    entries = sorted(os.listdir(root)) if (root := parent or _root()).is_dir() else []
     return [root / entry for entry in entries if _folders().fullmatch(entry)]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from itertools import starmap
 from typing import Any
 
@@ -37,6 +38,18 @@ def new_tensor(shape: Shape, dtype: torch.dtype = torch.int64) -> Tensor:
 
 def new_integers(count: int) -> Tensor:
     return empty_strided((count,), (1,), torch.int64)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False if its storage was freed or cut short, or if it only wraps another tensor."""
+    if not tensor.numel():
+        return True
+    last = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    try:
+        return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= needed
+    except RuntimeError:  # inside one of torch.func's transforms
+        return False
 
 
 class Allocator:

@@ -65,6 +65,7 @@ def test_one_handle_in_threads_forks_spawns_and_loader_workers(command, processe
 def test_killed_and_paused_clients_harm_nobody_and_leave_nothing(command, processes):
     served = command("run", "--max-size=1000")
     rb, descriptors = connect(served.address, timeout=5), f"/proc/{served.process.pid}/fd"
+    rb.extend(batch(range(40)))  # the server takes its token
     before = len(os.listdir(descriptors))
     for _ in range(10):
         written, victim = rb.write_count, processes.start(write_for_ever, served.address)
@@ -78,7 +79,7 @@ def test_killed_and_paused_clients_harm_nobody_and_leave_nothing(command, proces
 
 
 def test_waiting_writers_hold_a_bounded_number_of_bytes(serve, monkeypatch):
-    monkeypatch.setattr(pending, "MAX_PARKED_BYTES", 2500)
+    monkeypatch.setattr(pending, "MAX_PENDING_BYTES", 2500)
     server = serve(queue := SharedReplayBuffer(1, consume_after_n_samples=1, batch_size=1))
     rb, rows = connect(server.address), [{"x": np.full(1000, n, np.uint8)} for n in range(6)]
     with ThreadPoolExecutor(6) as threads:

@@ -55,7 +55,17 @@ static bool has_layout(Match *match, const TensorView *view, PyObject *shape) {
         if (view->shape[dim] != size || (size > 1 && view->strides[dim] != stride)) return false;
         stride *= size;
     }
-    return view->data && stride;
+    return stride;
+}
+
+/* A view of freed storage has only its offset for an address, so few tensors need the call. */
+static bool has_memory(PyObject *tensor, const TensorView *view) {
+    uint64_t address = (uint64_t)view->data + view->byte_offset, bits = view->dtype >> 8 & 255;
+    if (address >> 40) return true;
+    PyObject *offset = PyObject_CallMethod(tensor, "storage_offset", NULL);
+    bool has_some = offset && address != PyLong_AsUnsignedLongLong(offset) * bits / 8;
+    Py_XDECREF(offset);
+    return has_some;
 }
 
 static bool match_tensor(Match *match, PyObject *leaf, PyObject *value) {
@@ -76,7 +86,7 @@ static bool match_tensor(Match *match, PyObject *leaf, PyObject *value) {
 
     TensorView view;
     if (match->exchange->view(tensor, &view) != 0 ||
-        !has_layout(match, &view, PyTuple_GetItem(leaf, 2)))
+        !has_layout(match, &view, PyTuple_GetItem(leaf, 2)) || !has_memory(tensor, &view))
         return false;
     PyObject *address = PyLong_FromVoidPtr(view.data + view.byte_offset);
     return address && PyList_SetItem(match->addresses, column, address) == 0;
@@ -104,6 +114,16 @@ static bool match_node(Match *match, PyObject *node, PyObject *data, PyObject *i
     return matches;
 }
 
+/* A widened column's integers are in no plan. */
+static bool fill_gaps(Match *match, Py_ssize_t columns) {
+    for (Py_ssize_t c = 0; c < columns; c++)
+        if (!PyList_GetItem(match->tensors, c) &&
+            (PyList_SetItem(match->tensors, c, Py_BuildValue("")) < 0 ||
+             PyList_SetItem(match->addresses, c, PyLong_FromLong(0)) < 0))
+            return false;
+    return true;
+}
+
 PyObject *match_batch(PyObject *Py_UNUSED(module), PyObject *args) {
     Match match = {.rows = -1};
     PyObject *capsule, *root, *data, *ignored;
@@ -117,7 +137,7 @@ PyObject *match_batch(PyObject *Py_UNUSED(module), PyObject *args) {
     match.tensors = PyList_New(columns);
     match.addresses = PyList_New(columns);
     if (match.exchange && match.exchange->major == 1 && match.exchange->view && match.tensors &&
-        match.addresses && match_node(&match, root, data, ignored))
+        match.addresses && match_node(&match, root, data, ignored) && fill_gaps(&match, columns))
         return Py_BuildValue("NNl", match.tensors, match.addresses, match.rows);
 
     Py_XDECREF(match.tensors);

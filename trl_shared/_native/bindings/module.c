@@ -12,22 +12,22 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
     return PyLong_FromLong(outcome);
 }
 
-/* Copies a list of `count` integers to memory that the caller frees. The result has one more entry,
- * for the optional stream column, which is 0 unless the list includes it. */
-uint64_t *words_from(PyObject *list, size_t count) {
-    Py_ssize_t size = PyList_Size(list);
-    if (size < 0) return NULL;
-    if ((size_t)size != count && (size_t)size != count + 1)
-        return (void *)PyErr_Format(PyExc_ValueError, "expected %zu columns", count);
+/* Returns false with a Python error set. */
+static bool word_at(PyObject *list, size_t position, uint64_t *word) {
+    PyObject *item = PyList_GetItem(list, (Py_ssize_t)position);
+    return item && ((*word = PyLong_AsUnsignedLongLong(item)) != UINT64_MAX || !PyErr_Occurred());
+}
 
+/* Copies a list of `count` integers to memory that the caller frees. */
+uint64_t *words_from(PyObject *list, size_t count) {
+    if (PyList_Size(list) != (Py_ssize_t)count)
+        return (void *)PyErr_Format(PyExc_ValueError, "expected a list of %zu integers", count);
     uint64_t *words = PyMem_Calloc(count + 1, sizeof(uint64_t));
     if (!words) return (void *)PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < size; i++) {
-        words[i] = PyLong_AsUnsignedLongLong(PyList_GetItem(list, i));
-        if (words[i] == UINT64_MAX && PyErr_Occurred()) {
-            PyMem_Free(words);
-            return NULL;
-        }
+    for (size_t i = 0; i < count; i++) {
+        if (word_at(list, i, &words[i])) continue;
+        PyMem_Free(words);
+        return NULL;
     }
     return words;
 }
@@ -38,13 +38,25 @@ const Table *mapped_table(Ring *ring) {
     return table;
 }
 
-/* Like words_from, for one address per column. Adds the given columns' widths to `*width`. */
-char **addresses_from(Ring *ring, PyObject *list, size_t *width) {
-    const Table *table = mapped_table(ring);
-    if (!table) return NULL;
-    char **addresses = (char **)words_from(list, table->count - 1);
-    for (size_t c = 0; addresses && c < table->count; c++)
-        if (addresses[c]) *width += table->columns[c].width;
+/* Returns an address for each mapped column, in memory that the caller frees. The list may be for
+ * an earlier schema: `*late` is set to the number of late columns that it covers. */
+char **addresses_from(const Table *table, PyObject *list, size_t *late) {
+    size_t given = (size_t)PyList_Size(list), mapped = atomic_load(&table->late);
+    if ((*late = given - (table->count - 1)) > mapped)
+        return (void *)PyErr_Format(PyExc_ValueError, "expected %zu columns", table->count - 1);
+    char **addresses = PyMem_Calloc(table->count + mapped, sizeof(char *));
+    if (!addresses) return (void *)PyErr_NoMemory();
+    for (size_t c = 0; c < given; c++) {
+        uint64_t address;
+        if (!word_at(list, c, &address)) {
+            PyMem_Free(addresses);
+            return NULL;
+        }
+        addresses[place_of(table, c)] = (char *)address;
+        /* Once a column is widened, its integers have no width for Python. */
+        size_t integers = table->columns[place_of(table, c)].integers;
+        if (integers) addresses[integers - 1] = NULL;
+    }
     return addresses;
 }
 
@@ -78,29 +90,31 @@ static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply
     return Py_BuildValue("ikI", outcome, reply->value, reply->detail);
 }
 
-static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t start) {
-    size_t width = 0;
-    char **addresses = addresses_from(ring, sources, &width);
+static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t streams,
+                            uint64_t start) {
+    size_t late;
+    const Table *table = mapped_table(ring);
+    char **addresses = table ? addresses_from(table, sources, &late) : NULL;
     if (!addresses) return NULL;
-    const Table *table = atomic_load(&ring->table);
-    bool valid = request->rows > 0 && request->rows <= table->capacity;
-    for (size_t c = 0; c < table->count; c++) {
-        if (addresses[c])
-            addresses[c] += start * table->columns[c].width;
-        else if (request->kind == APPEND && table->columns[c].width && c + 1 < table->count)
-            valid = false;
-    }
-    request->sources = addresses;
+    addresses[table->count - 1] = (char *)streams;
+    for (size_t c = 0; c < table->count + late; c++)
+        if (addresses[c]) addresses[c] += start * table->columns[c].width;
     if (request->priorities) request->priorities += start * table->lanes;
-    if (!valid || journal_bytes(table, request) > table->max_journal) {
+    complete_sources(table, request, addresses);
+
+    bool valid = request->rows > 0 && request->rows <= table->capacity;
+    for (size_t c = 0; request->kind == APPEND && c + 1 < table->count; c++)
+        valid &= addresses[c] || !table->columns[c].width;
+    size_t bytes = valid ? journal_bytes(table, request) : 0;
+    if (!valid || (bytes > table->max_journal && !request->late)) {
         PyMem_Free(addresses);
         return PyErr_Format(PyExc_ValueError, "a column has no memory, or %lu rows are too many",
                             request->rows);
     }
 
-    Reply reply;
-    PyThreadState *thread = unlock_for(width * request->rows);
-    Outcome outcome = ring_write(ring, request, &reply);
+    Reply reply = {0};
+    PyThreadState *thread = unlock_for(bytes);
+    Outcome outcome = bytes > table->max_journal ? OUTGROWN : ring_write(ring, request, &reply);
     relock(thread);
     PyObject *result = reply_to_python(ring, outcome, &reply);
     PyMem_Free(addresses);
@@ -115,16 +129,16 @@ static PyObject *write_state(Ring *ring, const Request *request) {
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
-    uint64_t lease, priorities, start, writer = 0, sequence = 0;
-    if (!PyArg_ParseTuple(args, "Okkkkkklkk|kk", &sources, &lease, &priorities, &start,
-                          &request.rows, &request.dropped, &request.stream, &request.slot,
+    uint64_t lease, priorities, start, streams, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "Okkkkkkklkk|kk", &sources, &lease, &priorities, &start,
+                          &request.rows, &request.dropped, &request.stream, &streams, &request.slot,
                           &request.bound, &request.restarts, &writer, &sequence))
         return NULL;
     request.lease = (const Lease *)lease;
     request.receipt = writer ? writer % RECEIPTS + 1 : 0;
     request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
     request.priorities = (const float *)priorities;
-    return write_rows(ring_of(self), &request, sources, start);
+    return write_rows(ring_of(self), &request, sources, streams, start);
 }
 
 static PyObject *core_edit(PyObject *self, PyObject *args) {
@@ -136,7 +150,7 @@ static PyObject *core_edit(PyObject *self, PyObject *args) {
         return NULL;
     request.lease = (const Lease *)lease;
     request.tickets = (const uint64_t *)tickets + start;
-    return write_rows(ring_of(self), &request, sources, start);
+    return write_rows(ring_of(self), &request, sources, 0, start);
 }
 
 static PyObject *core_restart(PyObject *self, PyObject *args) {
@@ -191,19 +205,20 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     Gather gather;
     PyObject *targets;
-    uint64_t indices, generations, done;
-    if (!PyArg_ParseTuple(args, "kkkOkk", &indices, &gather.count, &gather.parts, &targets,
-                          &generations, &done))
+    uint64_t indices, streams, generations, done;
+    if (!PyArg_ParseTuple(args, "kkkOkkk", &indices, &gather.count, &gather.parts, &targets,
+                          &streams, &generations, &done))
         return NULL;
     if (!gather.parts) return PyErr_Format(PyExc_ValueError, "a row has at least one part");
 
-    size_t width = 0;
-    char **addresses = addresses_from(ring, targets, &width);
+    const Table *table = mapped_table(ring);
+    char **addresses = table ? addresses_from(table, targets, &gather.late) : NULL;
     if (!addresses) return NULL;
+    addresses[table->count - 1] = (char *)streams;
     gather.indices = (const int64_t *)indices;
     gather.generations = (int64_t *)generations;
     gather.targets = addresses;
-    size_t bytes = width / gather.parts * gather.count;
+    size_t bytes = bytes_per_part(table, &gather) * gather.count;
     if (!(gather.threads = threads_for(bytes))) {
         PyMem_Free(addresses);
         return NULL;
@@ -212,6 +227,7 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
     PyThreadState *thread = unlock_for(bytes);
     Outcome outcome = ring_read_parallel(ring, &gather, &done);
     relock(thread);
+    if (outcome == DONE && is_outgrown(ring->control, gather.late)) outcome = OUTGROWN;
     PyObject *result = outcome == FAILED ? outcome_or_errno(outcome, ring->folder)
                                          : Py_BuildValue("ik", outcome, done);
     PyMem_Free(addresses);
@@ -300,6 +316,35 @@ static PyObject *core_bind(PyObject *self, PyObject *args) {
     return result;
 }
 
+static PyObject *core_bind_late(PyObject *self, PyObject *args) {
+    const char *folder;
+    size_t first;
+    PyObject *list;
+    const Table *table = mapped_table(ring_of(self));
+    if (!table || !PyArg_ParseTuple(args, "ykO!", &folder, &first, &PyList_Type, &list))
+        return NULL;
+    size_t count = (size_t)PyList_Size(list);
+    Column *sizes = PyMem_Calloc(count + 1, sizeof(Column));
+    if (!sizes) return PyErr_NoMemory();
+    bool valid = true;
+    for (size_t c = 0; valid && c < count; c++) {
+        long integers = -1;
+        valid =
+            PyArg_ParseTuple(PyList_GetItem(list, (Py_ssize_t)c), "kl", &sizes[c].width, &integers);
+        sizes[c].integers = integers < 0 ? 0 : place_of(table, (size_t)integers) + 1;
+    }
+    PyObject *result = NULL;
+    if (valid)
+        result =
+            outcome_or_errno(ring_bind_late(ring_of(self), folder, first, sizes, count), folder);
+    PyMem_Free(sizes);
+    return result;
+}
+
+static PyObject *core_late(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromUnsignedLong(atomic_load(&ring_of(self)->control->late));
+}
+
 static void core_dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     ring_close(ring_of(self));
@@ -384,6 +429,8 @@ static PyObject *raise_word(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef core_methods[] = {
     {"open", core_open, METH_VARARGS, NULL},
     {"bind", core_bind, METH_VARARGS, NULL},
+    {"bind_late", core_bind_late, METH_VARARGS, NULL},
+    {"late", core_late, METH_NOARGS, NULL},
     {"append", core_append, METH_VARARGS, NULL},
     {"edit", core_edit, METH_VARARGS, NULL},
     {"restart", core_restart, METH_VARARGS, NULL},
@@ -453,6 +500,7 @@ static const struct {
     {"CONTENDED", CONTENDED},
     {"NEEDS_ROOM", NEEDS_ROOM},
     {"UNBOUND", UNBOUND},
+    {"OUTGROWN", OUTGROWN},
     {"CONFLICT", CONFLICT},
     {"LIMITED", LIMITED},
     {"NOTHING", NOTHING},
@@ -476,6 +524,7 @@ static const struct {
     {"RECEIPTS", RECEIPTS},
     {"RECEIPT_BYTES", sizeof(Receipt)},
     {"SEQUENCE_BITS", SEQUENCE_BITS},
+    {"MAX_LATE", MAX_LATE},
     {"MAX_ENDS", MAX_ENDS},
     {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},
     {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},

@@ -13,6 +13,11 @@ typedef struct {
 
 static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
 
+/* Python's numbers for the columns leave out that of the stream ids. */
+static inline size_t place_of(const Table *table, size_t column) {
+    return column + (column + 1 >= table->count);
+}
+
 /* module.c. Each function sets a Python error when it returns NULL. */
 PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
@@ -20,7 +25,7 @@ uint64_t *words_from(PyObject *list, size_t count);
 PyThreadState *unlock_for(size_t bytes);
 unsigned threads_for(size_t bytes); /* returns 0 with a Python error set */
 void relock(PyThreadState *thread);
-char **addresses_from(Ring *ring, PyObject *list, size_t *width);
+char **addresses_from(const Table *table, PyObject *list, size_t *late);
 
 /* samplers.c */
 PyObject *core_new_index(PyObject *self, PyObject *args);

@@ -7,11 +7,21 @@ static const char INDEX[] = "trl_shared.index";
 
 static void free_capsule(PyObject *capsule) { index_free(PyCapsule_GetPointer(capsule, INDEX)); }
 
-static bool is_episode_column(const Table *table, int64_t column) {
-    if (column == NO_COLUMN) return true;
-    if (column < 0 || (size_t)column + 1 >= table->count) return false;
-    size_t width = table->columns[column].width;
+/* Also turns Python's number for the column into the table's. */
+static bool check_episode_column(const Table *table, int64_t *column) {
+    if (*column == NO_COLUMN) return true;
+    if (*column < 0 || (size_t)*column + 1 >= table->count + atomic_load(&table->late))
+        return false;
+    *column = (int64_t)place_of(table, (size_t)*column);
+    size_t width = table->columns[*column].width;
     return width && width % table->lanes == 0 && width / table->lanes <= sizeof(uint64_t);
+}
+
+/* An index that was made for another schema may follow columns that this draw does not read. */
+static bool reads_episode_columns(const Table *table, const Index *index, const Draw *draw) {
+    for (size_t c = 0; c < index->columns; c++)
+        if (index->scratch[c] && c + 1 != table->count && !draw->targets[c]) return false;
+    return true;
 }
 
 static bool parse_episode_columns(const Table *table, PyObject *tuple, EpisodeColumns *fields) {
@@ -21,12 +31,13 @@ static bool parse_episode_columns(const Table *table, PyObject *tuple, EpisodeCo
         return false;
     fields->end_count = (size_t)PyTuple_Size(ends);
     bool valid = cells_of(table) <= MAX_EPISODE_CELLS && fields->end_count <= MAX_ENDS &&
-                 is_episode_column(table, fields->id) && is_episode_column(table, fields->step) &&
-                 is_episode_column(table, fields->next_step) &&
-                 is_episode_column(table, fields->start);
+                 check_episode_column(table, &fields->id) &&
+                 check_episode_column(table, &fields->step) &&
+                 check_episode_column(table, &fields->next_step) &&
+                 check_episode_column(table, &fields->start);
     for (size_t e = 0; valid && e < fields->end_count; e++) {
         fields->ends[e] = PyLong_AsLong(PyTuple_GetItem(ends, (Py_ssize_t)e));
-        valid = fields->ends[e] != NO_COLUMN && is_episode_column(table, fields->ends[e]);
+        valid = fields->ends[e] != NO_COLUMN && check_episode_column(table, &fields->ends[e]);
     }
     if (!valid) PyErr_SetString(PyExc_ValueError, "these columns cannot mark episodes");
     return valid;
@@ -51,7 +62,7 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     PyObject *capsule, *list;
     SamplerParams params;
-    Draw draw;
+    Draw draw = {0};
     uint64_t cells, generations, weights, lengths;
     if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &params.length, &params.left,
                           &params.right, &params.strict, &params.alpha, &draw.beta, &params.eps,
@@ -65,11 +76,13 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
         (draw.count && index->prioritized != (weights != 0)))
         return PyErr_Format(PyExc_ValueError, "this draw does not suit its index");
 
-    size_t width = 0;
-    char **targets = draw.count ? addresses_from(ring, list, &width) : NULL;
+    const Table *table = mapped_table(ring);
+    char **targets = draw.count ? addresses_from(table, list, &draw.late) : NULL;
     if (draw.count && !targets) return NULL;
     draw.targets = targets;
-    draw.threads = threads_for(width / mapped_table(ring)->lanes * draw.count * params.length);
+    Gather step = {.parts = table->lanes, .targets = targets, .late = draw.late};
+    size_t width = targets ? bytes_per_part(table, &step) : 0;
+    draw.threads = threads_for(width * draw.count * params.length);
     if (!draw.threads) {
         PyMem_Free(targets);
         return NULL;
@@ -80,9 +93,11 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     draw.lengths = (int64_t *)lengths;
 
     PyThreadState *thread = PyEval_SaveThread();
-    Outcome outcome = ring_sample(ring, index, &params, &draw);
+    bool suits = !targets || reads_episode_columns(table, index, &draw);
+    Outcome outcome = suits ? ring_sample(ring, index, &params, &draw) : OUTGROWN;
     PyEval_RestoreThread(thread);
-    double mass = outcome == DONE ? mass_of(atomic_load(&ring->table), index) : 0;
+    if (targets && outcome == DONE && is_outgrown(ring->control, draw.late)) outcome = OUTGROWN;
+    double mass = outcome == DONE ? mass_of(table, index) : 0;
     PyObject *result = outcome == FAILED
                            ? outcome_or_errno(outcome, ring->folder)
                            : Py_BuildValue("idd", outcome, mass, min_weight_of(index));

@@ -5,7 +5,8 @@
 
 typedef struct {
     PyObject *address_of, *randomize, *new_object, *wrapped;
-    size_t columns; /* of the ring; the slots and the generations follow them */
+    const Table *table;
+    size_t columns; /* of the template's schema; the slots and the generations follow them */
     char **addresses;
     PyObject *slots; /* borrowed from the batch */
 } Maker;
@@ -20,7 +21,7 @@ static PyObject *make_tensor(Maker *maker, PyObject *leaf) {
     PyObject *tensor = PyObject_CallNoArgs(PyTuple_GetItem(leaf, 1));
     PyObject *address =
         tensor ? PyObject_CallFunctionObjArgs(maker->address_of, tensor, NULL) : NULL;
-    if (address) maker->addresses[column] = PyLong_AsVoidPtr(address);
+    if (address) maker->addresses[place_of(maker->table, column)] = PyLong_AsVoidPtr(address);
     if (!address) Py_CLEAR(tensor);
     Py_XDECREF(address);
     if (column == maker->columns) maker->slots = tensor;
@@ -73,28 +74,32 @@ static bool randomize(const Maker *maker, uint64_t size, PyObject *generator) {
 
 static bool read_all(Ring *ring, const Table *table, const Maker *maker, uint64_t count) {
     Gather gather = {.count = count,
-                     .indices = (const int64_t *)maker->addresses[maker->columns],
+                     .indices = (const int64_t *)maker->addresses[maker->columns + 1],
                      .parts = 1,
                      .targets = maker->addresses,
-                     .generations = (int64_t *)maker->addresses[maker->columns + 1]};
+                     .generations = (int64_t *)maker->addresses[maker->columns + 2],
+                     .late = maker->columns + 1 - table->count};
     size_t bytes = count * bytes_per_part(table, &gather);
     uint64_t done = 0;
     if (!(gather.threads = threads_for(bytes))) return false;
     PyThreadState *thread = unlock_for(bytes);
     Outcome outcome = ring_read_parallel(ring, &gather, &done);
     relock(thread);
-    return outcome == DONE && done == count;
+    return outcome == DONE && done == count && !is_outgrown(ring->control, gather.late);
 }
 
 PyObject *core_draw(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     const Table *table = mapped_table(ring);
-    Maker maker = {0};
+    Maker maker = {.table = table};
     PyObject *model, *generator;
     uint64_t count;
-    if (!table || !PyArg_ParseTuple(args, "(OOOO)OkO", &maker.address_of, &maker.randomize,
-                                    &maker.new_object, &maker.wrapped, &model, &count, &generator))
+    if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kO", &maker.address_of, &maker.randomize,
+                                    &maker.new_object, &maker.wrapped, &model, &maker.columns,
+                                    &count, &generator))
         return NULL;
+    if (maker.columns + 1 - table->count > atomic_load(&table->late))
+        return PyErr_Format(PyExc_ValueError, "the template has other columns");
     if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
 
     State state;
@@ -103,8 +108,7 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     bool starts_at_0 = size == table->capacity || state.floor % table->capacity == 0;
     if (!size || size > table->capacity || !starts_at_0) return Py_BuildValue("");
 
-    maker.columns = table->count;
-    if (!(maker.addresses = PyMem_Calloc(maker.columns + 2, sizeof(char *))))
+    if (!(maker.addresses = PyMem_Calloc(maker.columns + 3, sizeof(char *))))
         return PyErr_NoMemory();
     PyObject *batch = make_like(&maker, model);
     if (batch && !randomize(&maker, size, generator)) Py_CLEAR(batch);

@@ -1,5 +1,5 @@
 /* A journal's layout: each column's offset (0 if absent), an edit's tickets or an append's mark,
- * the columns, then an append's priorities.
+ * the columns, then an append's priorities. Its change says how many late columns it lists.
  *
  * A reader may read a journal while it is being reused, and detects that only afterwards. So every
  * value read from a journal is bounds-checked.
@@ -17,7 +17,22 @@ static uint64_t header_word(const char *journal, size_t position) {
 
 static size_t header_bytes(const Table *table, const Request *request) {
     size_t more = request->kind == EDIT ? request->rows : request->receipt != 0;
-    return aligned((table->count + more) * sizeof(uint64_t));
+    return aligned((table->count + request->late + more) * sizeof(uint64_t));
+}
+
+/* Extends `sources`, which has NULL for every late column that its caller does not know, to all
+ * that are mapped. G2: an append zeroes those, so no row shows the value of an earlier one. A
+ * widened value lies in one of two columns, so a write to either zeroes the other. */
+void complete_sources(const Table *table, Request *request, char **sources) {
+    request->late = atomic_load(&table->late); /* Acquire [mapped]. */
+    request->sources = sources;
+    for (size_t c = table->count; c < table->count + request->late; c++) {
+        size_t integers = table->columns[c].integers;
+        if (integers && sources[c])
+            sources[integers - 1] = ZEROS;
+        else if (!sources[c] && (request->kind == APPEND || (integers && sources[integers - 1])))
+            sources[c] = ZEROS;
+    }
 }
 
 static bool is_staged(const Request *request, size_t column) {
@@ -26,7 +41,7 @@ static bool is_staged(const Request *request, size_t column) {
 
 size_t journal_bytes(const Table *table, const Request *request) {
     size_t bytes = header_bytes(table, request);
-    for (size_t c = 0; c < table->count; c++)
+    for (size_t c = 0; c < table->count + request->late; c++)
         if (is_staged(request, c)) bytes += aligned(request->rows * table->columns[c].width);
     return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
@@ -35,17 +50,20 @@ size_t journal_bytes(const Table *table, const Request *request) {
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     uint64_t *header = (uint64_t *)journal;
+    size_t columns = table->count + request->late;
     if (request->kind == EDIT)
-        memcpy(header + table->count, request->tickets, request->rows * sizeof(uint64_t));
-    if (request->receipt) header[table->count] = request->mark;
+        memcpy(header + columns, request->tickets, request->rows * sizeof(uint64_t));
+    if (request->receipt) header[columns] = request->mark;
 
     size_t offset = header_bytes(table, request);
-    for (size_t c = 0; c < table->count; c++) {
+    for (size_t c = 0; c < columns; c++) {
         header[c] = is_staged(request, c) ? offset : 0;
         if (!header[c]) continue;
 
         size_t bytes = request->rows * table->columns[c].width;
-        if (request->sources[c])
+        if (request->sources[c] == ZEROS)
+            memset(journal + offset, 0, bytes);
+        else if (request->sources[c])
             memcpy(journal + offset, request->sources[c], bytes);
         else if (c + 1 == table->count)
             for (uint64_t row = 0; row < request->rows; row++)
@@ -56,9 +74,14 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
     if (request->priorities) stage_priorities(table, request, journal, offset, change);
 }
 
+/* The number of columns in a journal's header, after which its tickets or its mark lie. */
+static size_t listed(const Table *table, const Change *change) {
+    return table->count + change->late;
+}
+
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column) {
-    uint64_t offset = header_word(journal, column);
+    uint64_t offset = column < listed(table, change) ? header_word(journal, column) : 0;
     size_t bytes = change->rows * table->columns[column].width;
     bool present = offset && offset <= change->bytes && bytes <= change->bytes - offset;
     return present ? journal + offset : NULL;
@@ -72,7 +95,7 @@ int64_t staged_row(const Table *table, const Change *change, const char *journal
 
     for (uint64_t low = change->skip, high = change->rows; low < high;) {
         uint64_t middle = low + (high - low) / 2;
-        uint64_t found = header_word(journal, table->count + middle);
+        uint64_t found = header_word(journal, listed(table, change) + middle);
         if (found == ticket) return (int64_t)middle;
         if (found < ticket)
             low = middle + 1;
@@ -82,12 +105,12 @@ int64_t staged_row(const Table *table, const Change *change, const char *journal
     return -1;
 }
 
-uint64_t staged_mark(const Table *table, const char *journal) {
-    return header_word(journal, table->count);
+uint64_t staged_mark(const Table *table, const Change *change, const char *journal) {
+    return header_word(journal, listed(table, change));
 }
 
-uint64_t edited_slot(const Table *table, const char *journal, uint64_t row) {
-    return header_word(journal, table->count + row) % table->capacity;
+uint64_t edited_slot(const Table *table, const Change *change, const char *journal, uint64_t row) {
+    return header_word(journal, listed(table, change) + row) % table->capacity;
 }
 
 static void append_column(const Table *table, const Column *column, const Change *change,
@@ -102,7 +125,7 @@ static void append_column(const Table *table, const Column *column, const Change
 static void edit_column(const Table *table, const Column *column, const Change *change,
                         const char *journal, const char *rows) {
     for (uint64_t row = change->skip; row < change->rows; row++)
-        memcpy(column->data + edited_slot(table, journal, row) * column->width,
+        memcpy(column->data + edited_slot(table, change, journal, row) * column->width,
                rows + row * column->width, column->width);
 }
 
@@ -110,8 +133,8 @@ static void edit_column(const Table *table, const Column *column, const Change *
 static void stamp_slots(const Table *table, uint64_t word, const Change *change,
                         const char *journal) {
     for (uint64_t row = change->skip; row < change->rows; row++)
-        atomic_store_explicit(&table->stamps[edited_slot(table, journal, row)], number_of(word),
-                              memory_order_relaxed);
+        atomic_store_explicit(&table->stamps[edited_slot(table, change, journal, row)],
+                              number_of(word), memory_order_relaxed);
     fence_copies();
 }
 
@@ -121,7 +144,7 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
     if (change->kind == EDIT) stamp_slots(table, word, change, journal);
     atomic_thread_fence(memory_order_release); /* Release [overwrite]. */
 
-    for (size_t c = 0; c < table->count; c++) {
+    for (size_t c = 0; c < listed(table, change); c++) {
         const char *rows = staged_column(table, change, journal, c);
         if (!rows) {
             if (change->kind == APPEND) return DAMAGED;

@@ -11,6 +11,7 @@
 #define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
 #define FORMAT_VERSION 3
 #define MAX_JOURNALS 256
+#define MAX_LATE 1024 /* columns added after the first write */
 #define CACHE_LINE 64
 
 typedef _Atomic uint64_t Word;
@@ -39,7 +40,8 @@ typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM, EVICT } Kind;
 /* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets lie
  * in the `span` tickets from `first`; an append covers the span, an edit lists its tickets. */
 typedef struct {
-    uint32_t kind;
+    uint16_t kind;
+    uint16_t late;    /* how many late columns the journal's header lists */
     uint32_t receipt; /* the number of the receipt that an append updates, plus 1; or 0 */
     uint64_t first, span, skip, rows, bytes;
     uint64_t priority;   /* the rows' maximum, tagged with `restarts`; 0 if all have the default */
@@ -89,6 +91,7 @@ typedef struct {
     Word tokens; /* how many tokens have been issued */
     alignas(CACHE_LINE) Word commit;
     Word journals_used;
+    Word late; /* how many late columns there are; raised before any operation writes to one */
     alignas(CACHE_LINE) _Atomic uint32_t event; /* a futex; bit 0 is set while there is a waiter */
     _Atomic uint32_t alarm;                     /* a futex for threads waiting for a target count */
     Word goals[GOALS];                          /* lowest awaited counts, inverted; 0 for none */

@@ -76,10 +76,14 @@ static size_t priority_bytes(const Table *table) {
     return sizeof(Priorities) + (cells_of(table) + table->log_length) * sizeof(Word);
 }
 
+static void unmap_columns(const Table *table, size_t first, size_t end) {
+    for (size_t c = first; c < end; c++)
+        os_unmap(table->columns[c].data, table->capacity * table->columns[c].width);
+}
+
 static void free_table(Table *table) {
     if (!table) return;
-    for (size_t c = 0; c < table->count; c++)
-        os_unmap(table->columns[c].data, table->capacity * table->columns[c].width);
+    unmap_columns(table, 0, table->count + table->late);
     os_unmap(table->stamps, table->capacity * sizeof(Word));
     os_unmap(table->edited, table->count * sizeof(Word));
     os_unmap(table->priorities, priority_bytes(table));
@@ -105,7 +109,7 @@ static bool map_table(Table *table, const char *folder) {
 /* `sizes` has no mappings, and does not count the column of stream ids. */
 Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths) {
     size_t count = sizes->count;
-    Table *table = calloc(1, sizeof(Table) + (count + 1) * sizeof(Column));
+    Table *table = calloc(1, sizeof(Table) + (count + 1 + MAX_LATE) * sizeof(Column));
     if (!table) return FAILED;
     *table = *sizes;
     table->count = count + 1;
@@ -121,6 +125,39 @@ Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uin
         errno = error;
     }
     return outcome;
+}
+
+static bool can_widen(const Table *table, const Column *floats, size_t column) {
+    size_t integers = floats->integers - 1;
+    return integers < column && table->columns[integers].width == 2 * floats->width &&
+           floats->width % (table->lanes * sizeof(float)) == 0;
+}
+
+/* Maps the `count` late columns that follow the first `first`, unless they are mapped. Only one
+ * thread of a process may call this at a time. */
+Outcome ring_bind_late(Ring *ring, const char *folder, size_t first, const Column *sizes,
+                       size_t count) {
+    Table *table = atomic_load(&ring->table);
+    if (atomic_load(&table->late) != first) return DONE;
+    if (count > MAX_LATE - first) return DAMAGED;
+
+    size_t start = table->count + first;
+    for (size_t c = start; c < start + count; c++) {
+        Column *column = &table->columns[c];
+        *column = sizes[c - start];
+        errno = EBADMSG;
+        if (!column->integers || can_widen(table, column, c))
+            column->data = map_whole(folder, "%zu", c - 1, table->capacity * column->width);
+        if (!column->data) {
+            int error = errno;
+            unmap_columns(table, start, c);
+            errno = error;
+            return failure();
+        }
+    }
+    raise_to(&ring->control->late, first + count);
+    atomic_store(&table->late, first + count); /* Release [mapped]. */
+    return DONE;
 }
 
 /* A journal is mapped once, at the largest size that its file can reach, so a mapping is never

@@ -58,7 +58,7 @@ static void copy_from_ring(const Table *table, const Gather *gather, const Row *
     Move moves[CHUNK_ROWS];
     for (size_t r = 0; r < count; r++)
         moves[r] = (Move){rows[r].position, (uint64_t)gather->indices[rows[r].position]};
-    for (size_t c = 0; c < table->count; c++) {
+    for (size_t c = 0; c < table->count + gather->late; c++) {
         if (!gather->targets[c]) continue;
         const Column *column = &table->columns[c];
         copy_scattered(gather->targets[c], column->data, column->width / gather->parts, moves,
@@ -67,17 +67,43 @@ static void copy_from_ring(const Table *table, const Gather *gather, const Row *
     }
 }
 
+static const char *journal_with(Ring *ring, const Row *row) {
+    return atomic_load(&ring->journals[journal_of(row->pending->word)].data);
+}
+
 /* Columns that an edit does not change keep the values copied from the ring. */
 static void copy_from_journal(Ring *ring, const Table *table, const Gather *gather,
                               const Row *row) {
-    const char *journal = atomic_load(&ring->journals[journal_of(row->pending->word)].data);
+    const char *journal = journal_with(ring, row);
     uint64_t part = (uint64_t)gather->indices[row->position] % gather->parts;
-    for (size_t c = 0; c < table->count; c++) {
+    for (size_t c = 0; c < table->count + gather->late; c++) {
         size_t width = table->columns[c].width / gather->parts;
         const char *from = staged_column(table, &row->pending->change, journal, c);
         if (from && gather->targets[c])
             memcpy(gather->targets[c] + row->position * width,
                    from + (row->staged * gather->parts + part) * width, width);
+    }
+}
+
+/* A widened value is its integer, or where that is 0, its float. */
+static void widen_integers(Ring *ring, const Table *table, const Gather *gather, const Row *row,
+                           size_t column) {
+    size_t integers = table->columns[column].integers - 1;
+    size_t count = table->columns[column].width / gather->parts / sizeof(float);
+    uint64_t place = (uint64_t)gather->indices[row->position];
+    const char *from = NULL;
+    if (row->pending)
+        from = staged_column(table, &row->pending->change, journal_with(ring, row), integers);
+    if (from)
+        place = row->staged * gather->parts + place % gather->parts;
+    else
+        from = table->columns[integers].data;
+
+    float *to = (float *)gather->targets[column] + row->position * count;
+    for (size_t i = 0; i < count; i++) {
+        int64_t value;
+        memcpy(&value, from + (place * count + i) * sizeof value, sizeof value);
+        if (value) to[i] = (float)value;
     }
 }
 
@@ -111,13 +137,19 @@ static Outcome read_once(Ring *ring, const Gather *gather, Row *rows, size_t *co
     copy_from_ring(view.table, gather, rows, *count);
     for (size_t r = 0; view.count && r < *count; r++)
         if (rows[r].pending) copy_from_journal(ring, view.table, gather, &rows[r]);
+    for (size_t c = view.table->count; c < view.table->count + gather->late; c++)
+        for (size_t r = 0; view.table->columns[c].integers && gather->targets[c] && r < *count; r++)
+            widen_integers(ring, view.table, gather, &rows[r], c);
     *count = select_rows_to_retry(ring->control, &view, rows, *count);
     return DONE;
 }
 
+/* If this is false after a copy, the rows that were read hold nothing in any later column. */
+bool is_outgrown(const Control *control, size_t late) { return atomic_load(&control->late) > late; }
+
 size_t bytes_per_part(const Table *table, const Gather *gather) {
     size_t bytes = 0;
-    for (size_t c = 0; c < table->count; c++)
+    for (size_t c = 0; c < table->count + gather->late; c++)
         if (gather->targets[c]) bytes += table->columns[c].width / gather->parts;
     return bytes;
 }

@@ -29,7 +29,8 @@ typedef enum {
     BLOCKED,         /* another process is copying to these slots, or holds every journal */
     CONTENDED,       /* other writers keep committing first */
     NEEDS_ROOM,      /* the journal's file is too small */
-    UNBOUND,         /* there are rows, but this handle has not mapped the columns */
+    UNBOUND,         /* this handle has not mapped all the columns that it needs */
+    OUTGROWN,        /* the call was made for fewer columns than there are now */
     CONFLICT,        /* the operation's condition no longer holds */
     LIMITED,         /* the operation would exceed its bound */
     NOTHING,         /* a sampler has nothing to draw */
@@ -45,7 +46,8 @@ typedef enum {
 
 typedef struct {
     char *data;
-    size_t width; /* bytes per row */
+    size_t width;    /* bytes per row */
+    size_t integers; /* 1 + the int64 column that this float32 one widens; or 0 */
 } Column;
 
 typedef struct {
@@ -53,10 +55,11 @@ typedef struct {
     uint64_t log_length; /* a power of two */
     size_t max_journal;  /* the maximum bytes that one operation stages */
     Word *stamps;        /* per slot, the number of the last operation that edited it */
-    Word *edited;        /* per column, at least the number of its last edit operation */
+    Word *edited;        /* per column, at least the number of its last edit; see edited_word */
     Priorities *priorities;
-    size_t count;
-    Column columns[]; /* the last holds stream ids */
+    size_t count;     /* the first write's columns, and then one for stream ids */
+    Word late;        /* how many late columns are mapped; they follow those */
+    Column columns[]; /* with room for MAX_LATE more than `count` */
 } Table;
 
 typedef struct {
@@ -99,7 +102,8 @@ typedef struct {
     Kind kind;
     const Lease *lease; /* or NULL */
     uint64_t rows;
-    char *const *sources;    /* per column, `rows` rows; NULL for a column that an edit skips */
+    size_t late;             /* how many late columns `sources` covers */
+    char *const *sources;    /* per column, `rows` rows or ZEROS; NULL if an edit skips it */
     uint64_t stream;         /* APPEND: the stream id of all rows, if that column has no source */
     uint64_t dropped;        /* APPEND: leading rows omitted because the batch overwrites them */
     int64_t slot;            /* APPEND: where the cursor must be, or -1 */
@@ -120,6 +124,7 @@ typedef struct {
 } Request;
 
 #define NO_BOUND UINT64_MAX
+#define ZEROS ((char *)-1)
 
 /* DONE: `value` is an append's first ticket, an edit's count of rows already overwritten, or an
  * eviction's count of rows.
@@ -137,7 +142,13 @@ typedef struct {
     char *const *targets;   /* per column, space for `count` parts; NULL to skip the column */
     int64_t *generations;   /* optional */
     unsigned threads;       /* the maximum that ring_read_parallel may use */
+    size_t late;            /* how many late columns `targets` covers */
 } Gather;
+
+/* The late columns share the word of the stream ids, which are never edited. */
+static inline Word *edited_word(const Table *table, size_t column) {
+    return &table->edited[column < table->count ? column : table->count - 1];
+}
 
 static inline uint64_t cells_of(const Table *table) { return table->capacity * table->lanes; }
 
@@ -161,6 +172,8 @@ static inline void count_sample(Control *control, uint64_t transitions, uint64_t
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
 Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
+Outcome ring_bind_late(Ring *ring, const char *folder, size_t first, const Column *sizes,
+                       size_t count);
 Outcome ring_acquire_token(Ring *ring);
 void ring_recover_from_reboot(Ring *ring);
 void ring_close(Ring *ring);
@@ -175,12 +188,13 @@ bool is_pending(const Control *control, uint64_t word);
 void load_words(void *to, const Word *from, size_t count);
 
 /* journal.c */
+void complete_sources(const Table *table, Request *request, char **sources);
 size_t journal_bytes(const Table *table, const Request *request);
 void stage(const Table *table, const Request *request, char *journal, Change *change);
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
-uint64_t staged_mark(const Table *table, const char *journal);
-uint64_t edited_slot(const Table *table, const char *journal, uint64_t row);
+uint64_t staged_mark(const Table *table, const Change *change, const char *journal);
+uint64_t edited_slot(const Table *table, const Change *change, const char *journal, uint64_t row);
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);
 
@@ -191,6 +205,7 @@ void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
 
 /* read.c: `*done` counts the indices read so far. The caller retries until all are read. */
 Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
+bool is_outgrown(const Control *control, size_t late);
 size_t bytes_per_part(const Table *table, const Gather *gather);
 
 /* read_parallel.c: the same contract as ring_read. */

@@ -39,7 +39,7 @@ Outcome check_change(const Table *table, const Change *change) {
     if (!table) return UNBOUND;
     bool valid = change->kind <= EDIT && change->skip < change->rows &&
                  change->rows <= table->capacity && change->bytes <= table->max_journal &&
-                 change->bytes >= (table->count + change->rows) * sizeof(uint64_t);
+                 change->bytes >= (table->count + change->late + change->rows) * sizeof(uint64_t);
     return valid ? DONE : DAMAGED;
 }
 

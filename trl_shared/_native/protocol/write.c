@@ -46,11 +46,13 @@ static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
     const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
     Outcome outcome = break_seal(ring->control, word) ? check_change(table, change) : FAILED;
     if (outcome == DONE && change->skip != change->rows) {
+        if (change->late > atomic_load(&table->late)) /* Acquire [mapped]. */
+            return change->late > atomic_load(&ring->control->late) ? DAMAGED : UNBOUND;
         char *journal;
         outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
         if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
         if (outcome == DONE && change->receipt)
-            outcome = leave_receipt(ring, change, staged_mark(table, journal));
+            outcome = leave_receipt(ring, change, staged_mark(table, change, journal));
     }
     if (outcome != DONE) return outcome;
     STEP("copied");
@@ -206,7 +208,7 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
             shared = staged_row(table, &other->change, journal, request->tickets[row]) >= 0;
     } else {
         for (uint64_t row = other->change.skip; !shared && row < other->change.rows; row++) {
-            Change edited = {.first = edited_slot(table, journal, row), .span = 1};
+            Change edited = {.first = edited_slot(table, &other->change, journal, row), .span = 1};
             shared = spans_share_a_slot(change, &edited, table->capacity);
         }
     }
@@ -265,8 +267,8 @@ static Outcome check_unedited(const Table *table, const Request *request, const 
 
 /* Runs before the commit, so that a sampler that sees the edit also sees which columns changed. */
 static void note_edited(const Table *table, const Request *request, uint64_t word) {
-    for (size_t c = 0; request->kind == EDIT && c < table->count; c++)
-        if (request->sources[c]) raise_to(&table->edited[c], number_of(word));
+    for (size_t c = 0; request->kind == EDIT && c < table->count + request->late; c++)
+        if (request->sources[c]) raise_to(edited_word(table, c), number_of(word));
 }
 
 /* G2: a writer raises the chunks' ends and then reads the barrier; freeing a chunk does the
@@ -315,6 +317,9 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
     unsigned rechecks = 0;
     for (;;) {
         Outcome outcome = take_view(ring, &view);
+        /* G2: once any operation has written a late column, every later one must keep it right. */
+        if (outcome == DONE && request->rows && is_outgrown(ring->control, request->late))
+            outcome = UNBOUND;
         if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
         /* Only another edit can newly conflict with an edit. Checking on every retry would let fast
@@ -353,7 +358,10 @@ static Outcome precheck(Ring *ring, const Request *request, Change change, Reply
 }
 
 static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
-    Change change = {.kind = request->kind, .receipt = request->receipt, .rows = request->rows};
+    Change change = {.kind = request->kind,
+                     .late = (uint16_t)request->late,
+                     .receipt = request->receipt,
+                     .rows = request->rows};
     if (request->lease && !request->lease->heap) return precheck(ring, request, change, reply);
     if (request->rows) {
         const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */

@@ -21,8 +21,9 @@ static bool make_scratch(Index *index, const Table *table, int64_t column) {
 static bool init_episodes(Index *index, const Table *table, const EpisodeColumns *fields) {
     index->episodic = true;
     index->fields = *fields;
-    if (!(index->scratch = calloc(table->count, sizeof(char *)))) return false;
-    index->columns = table->count;
+    size_t columns = table->count + atomic_load(&table->late); /* Acquire [mapped]. */
+    if (!(index->scratch = calloc(columns, sizeof(char *)))) return false;
+    index->columns = columns;
     bool ready =
         make_scratch(index, table, (int64_t)table->count - 1) &&
         make_scratch(index, table, fields->id) && make_scratch(index, table, fields->step) &&
@@ -232,7 +233,8 @@ static Outcome add_episode_rows(Ring *ring, const View *view, Index *index) {
         for (uint64_t row = 0; row < rows; row++)
             slots[row] = (int64_t)(slot + row);
 
-        Gather gather = {rows, slots, 1, index->scratch, generations, 1};
+        Gather gather = {
+            rows, slots, 1, index->scratch, generations, 1, index->columns - table->count};
         Outcome outcome = ring_read(ring, &gather, &done);
         if (outcome == DEAD_SLOT || (outcome == DONE && !done)) return CONTENDED;
         for (uint64_t row = 0; outcome == DONE && row < done; row++)
@@ -254,7 +256,8 @@ static Outcome add_new_rows(Ring *ring, const View *view, Index *index) {
 
 static bool episodes_were_edited(const View *view, const Index *index) {
     for (size_t c = 0; view->state.edits != index->edits && c < index->columns; c++)
-        if (index->scratch[c] && atomic_load(&view->table->edited[c]) > index->operation)
+        if (index->scratch[c] && c + 1 != view->table->count &&
+            atomic_load(edited_word(view->table, c)) > index->operation)
             return true;
     return false;
 }

@@ -56,6 +56,7 @@ typedef struct {
     int doubles;
     int64_t *lengths; /* per slice; NULL if none can be short */
     unsigned threads; /* as in Gather */
+    size_t late;      /* as in Gather */
 } Draw;
 
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */

@@ -96,7 +96,8 @@ static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uin
                          table->lanes,
                          draw->targets,
                          draw->generations,
-                         draw->threads};
+                         draw->threads,
+                         draw->late};
         Outcome outcome = ring_read_parallel(ring, &gather, &done);
         if (outcome != DONE && outcome != DEAD_SLOT) return outcome;
         while (done < gather.count)

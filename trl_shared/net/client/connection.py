@@ -28,6 +28,7 @@ class ConnectedRing(Ring):
         self.is_persistent = server_info["kept"]
         self.name, self.defaults = server_info["name"], server_info["defaults"]
         self._schema: Schema | None = None
+        self._column_count = 0
         self._limit: Limit | None = None
         self._streams = Streams()
         self._lost = 0  # stream ids up to this one may lack rows
@@ -62,13 +63,22 @@ class ConnectedRing(Ring):
         self._learn("define", schema.to_record(), first_rows)
         return self.require_schema()
 
+    def refresh(self) -> None:
+        self._learn("describe")
+
+    def grow(self, schema: Schema) -> None:
+        self.check_writable()
+        self._learn("grow", schema.to_record())
+
     def _learn(self, request: str, *arguments: Any) -> None:
         schema, limit = self.session.call(request, *arguments)[0]
         if limit:
             self._limit = Limit.checked(self.settings, **limit)
             self.is_unlimited = self._limit == NO_LIMIT
-        if schema and self._schema is None:
-            self._schema = Schema.from_record(schema, self.settings)
+        if schema and (count := len(schema["columns"])) > self._column_count:
+            found = Schema.from_record(schema, self.settings)
+            if count > self._column_count:  # another thread may have learnt of a later version
+                self._schema, self._column_count = found, count
 
     # Counts
 

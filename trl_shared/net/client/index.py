@@ -64,15 +64,14 @@ class RemoteIndex(SamplerIndex):
             return admission.take(ring, count * params.length, draw, calls=options.calls)
         if is_queue := options.takes and ring.is_queue:
             ring.check_writable()
-        order = _order(
-            self._kind, params, options, count, (output.weight_bytes, output.has_lengths)
-        )
+        form = len(output.schema.columns), output.weight_bytes, output.has_lengths
+        order = _order(self._kind, params, options, count, form)
         answer = ring.session.ask("draw", (ring.session.who, order, seed), None, once=is_queue)
         # Whatever the server says, the output holds no more than `count`.
         drawn, data = min(answer.result, count), packed.given(answer.payload)
         if drawn and not output.adopt(data, drawn):
-            schema, addresses = ring.require_schema(), output.allocate()
-            sizes = [drawn * width for width in output.widths(schema, params.length)]
+            schema, addresses = output.schema, output.allocate()
+            sizes = [drawn * width for width in output.widths(params.length)]
             extents = extents_in(schema, addresses, drawn * params.length, schema.lane_count)
             payloads.unpack(data, addresses, sizes, output.blobs, extents)
         return drawn

@@ -63,30 +63,35 @@ class RemoteRing(ConnectedRing):
         deadline = Deadline(timeout)
 
         def send() -> int:
-            schema, stream = self.require_schema(), self._stream_of(streams or self._streams)
+            schema, stream = (
+                self.schema_for(len(sources)),
+                self._stream_of(streams or self._streams),
+            )
             limit, lanes = self._limit or NO_LIMIT, schema.lane_count
             if not limit.fits_write(rows * lanes):  # G5: refused before its first piece
                 self.flush(timeout)
                 admission.bound_for_write(limit, self.state(), rows, lanes)
-            whole = Batch(rows, stream, at, bool(priorities))
+            whole = Batch(len(sources), rows, stream, at, bool(priorities))
             return self._send_all(whole, [*sources, 0, priorities], blobs, slots, deadline)
 
         return deadline.run(send)
 
-    def restore(self, sources: list[int], rows: int, priorities: int, blobs: Blobs) -> None:
+    def restore(
+        self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
+    ) -> None:
         self.check_writable()
-        whole = Batch(rows, payloads.RESTORED, ANY_SLOT, True)
-        self._send_all(whole, [*sources, priorities], blobs, 0, Deadline(DEFAULT_TIMEOUT))
+        whole = Batch(len(sources), rows, payloads.RESTORED, ANY_SLOT, True)
+        self._send_all(whole, [*sources, streams, priorities], blobs, 0, Deadline(DEFAULT_TIMEOUT))
 
     def _send_all(
         self, whole: Batch, addresses: list[int], blobs: Blobs, slots: int, deadline: Deadline
     ) -> int:
-        schema, firsts = self.require_schema(), []
+        schema, firsts = self.schema_for(whole.columns), []
         for start in range(0, whole.rows, step := payloads.most_rows(schema)):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
             tail = blobs.join(extents_in(schema, addresses, count)) if schema.coded else None
             address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)
-            batch = Batch(count, whole.stream, at, whole.has_priorities, size)
+            batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities, size)
             parts = payloads.of_append(schema, batch)
             firsts.append(self._send(batch, [*addresses, address], parts, deadline))
             if slots and firsts[-1] < 0:
@@ -144,7 +149,7 @@ class RemoteRing(ConnectedRing):
     ) -> int:
         self.check_writable()
         self.flush(timeout)
-        schema, gone = self.require_schema(), 0
+        schema, gone = self.schema_for(len(sources)), 0
         columns = [column for column, address in enumerate(sources) if address]
         step = schema.piece_rows(columns)
         step = min(step, payloads.most_rows(schema)) if schema.coded else step
@@ -155,7 +160,8 @@ class RemoteRing(ConnectedRing):
             payload = payloads.attach(
                 payload, blobs, extents_in(schema, sources, count, start=start)
             )
-            if skipped := writes.edit(self, (columns, count, since), payload, Deadline(timeout)):
+            arguments = len(sources), columns, count, since
+            if skipped := writes.edit(self, arguments, payload, Deadline(timeout)):
                 gone = start + skipped
         return gone
 
@@ -182,9 +188,10 @@ class RemoteRing(ConnectedRing):
         generations: int = 0,
         parts: int = 1,
         blobs: Blobs = NO_BLOBS,
+        streams: int = 0,
     ) -> None:
-        schema = self.require_schema()
-        columns = [column for column, address in enumerate(targets) if address]
+        schema, wanted = self.schema_for(len(targets)), [*targets, streams]
+        columns = [column for column, address in enumerate(wanted) if address]
         step = max(1, schemas.PIECE_BYTES // sum(payloads.of_rows(schema, columns, 1, parts)))
         step = min(step, payloads.most_rows(schema)) if schema.coded else step
         for start in range(0, count, step):
@@ -193,8 +200,8 @@ class RemoteRing(ConnectedRing):
                 payloads.of_rows(schema, columns, start, parts),
             )
             payload = packed.pack([indices + WORD * start], [WORD * rows])
-            data = self.session.call("read", columns, rows, parts, payload=payload)[1]
-            addresses = _shifted([*filter(None, targets), generations], offsets)
+            data = self.session.call("read", len(targets), columns, rows, parts, payload=payload)[1]
+            addresses = _shifted([*filter(None, wanted), generations], offsets)
             cells = extents_in(schema, targets, rows, parts, start)
             payloads.unpack(
                 packed.given(data),

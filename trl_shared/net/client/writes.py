@@ -38,7 +38,9 @@ def append(
                 if len(done) == len(batches):
                     return tickets
                 schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
-                parts = (payloads.of_append(schema, batch) for batch in batches[: len(done)])
+                parts = (
+                    payloads.of_append(schema.as_of(b.columns), b) for b in batches[: len(done)]
+                )
                 payload = payload[sum(map(packed.packed_size, parts)) :]
                 batches = batches[len(done) :]
                 receipt = receipt and [receipt[0], receipt[1] + len(done)]

@@ -79,6 +79,7 @@ class Service:
     # The limit, the schema and counts
 
     def _on_describe(self, _: Bytes) -> _Reply:
+        self.ring.refresh()
         schema, limit = self.ring.schema, self.ring.limit
         return [schema and schema.to_record(), limit and asdict(limit)], None
 
@@ -88,6 +89,10 @@ class Service:
 
     def _on_define(self, payload: Bytes, record: dict[str, Any], first_rows: int) -> _Reply:
         self.ring.define(Schema.from_record(record, self.ring.settings), _count(first_rows))
+        return self._on_describe(payload)
+
+    def _on_grow(self, payload: Bytes, record: dict[str, Any]) -> _Reply:
+        self.ring.grow(Schema.from_record(record, self.ring.settings))
         return self._on_describe(payload)
 
     def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:
@@ -114,10 +119,10 @@ class Service:
 
         A `receipt` is the writer, and the first batch's sequence number.
         """
-        ring, schema, start = self.ring, self.ring.require_schema(), 0
-        most, blobs = payloads.most_rows(schema), Blobs()
+        ring, start, blobs = self.ring, 0, Blobs()
         for number, batch in enumerate(map(payloads.Batch._make, batches)):
-            rows, is_restored = _count(batch.rows, 1, most), batch.stream == payloads.RESTORED
+            schema = ring.schema_for(batch.columns)
+            rows = _count(batch.rows, 1, payloads.most_rows(schema))
             parts = payloads.of_append(schema, batch)
             data = payload[start : (start := start + packed.packed_size(parts))]
             if number < len(tickets):
@@ -128,14 +133,12 @@ class Service:
             if schema.coded:
                 values = packed.rows_at(tail, 1, batch.blob_bytes)[0]
                 blobs.split(values, extents_in(schema, sources, rows))
-            sources.append(streams * is_restored)
+            restored = streams * (batch.stream == payloads.RESTORED)
             writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
             own = receipt and self._receipt(receipt[0], receipt[1] + number)
             try:
                 tickets.append(
-                    ring.append(
-                        sources, rows, 0, 0, batch.at, writer, given, blobs, is_restored, own
-                    )
+                    ring.append(sources, rows, 0, 0, batch.at, writer, given, blobs, restored, own)
                 )
             except TimeoutError as error:
                 raise self._deferred(tickets, error, ("append", rows)) from None
@@ -150,12 +153,14 @@ class Service:
             self._writers = self.ring.count(core.REMOTE_WRITERS)
         return _count(writer, 1, self._writers), _count(sequence, 1, _LAST_SEQUENCE)
 
-    def _on_edit(self, payload: Bytes, columns: list[int], rows: int, since: int | None) -> _Reply:
-        schema = self.ring.require_schema()
+    def _on_edit(
+        self, payload: Bytes, version: int, columns: list[int], rows: int, since: int | None
+    ) -> _Reply:
+        schema = self.ring.schema_for(version)
         rows = _count(rows, 1, schema.piece_rows(_columns(schema, columns)))
         size = packed.packed_size(parts := payloads.of_rows(schema, columns, rows))
         *addresses, tickets = packed.pieces(payload[:size], parts)
-        sources, blobs = _placed(schema, columns, addresses), Blobs()
+        sources, blobs = _placed(schema, columns, addresses)[:-1], Blobs()
         blobs.split(payload[size:], extents_in(schema, sources, rows))
         if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
             raise ValueError("an edit's tickets must ascend")
@@ -185,39 +190,43 @@ class Service:
 
     # Reads
 
-    def _on_read(self, payload: Bytes, columns: list[int], count: int, parts: int) -> _Reply:
-        schema = self.ring.require_schema()
+    def _on_read(
+        self, payload: Bytes, version: int, columns: list[int], count: int, parts: int
+    ) -> _Reply:
+        schema = self.ring.schema_for(version)
         if parts not in (1, schema.lane_count):
             raise ValueError("a row is read whole or by lane")
         _columns(schema, columns, with_streams=parts == 1)
         (indices,) = packed.pieces(payload, [WORD * _count(count)])
         data, (*targets, generations) = _blank(payloads.of_rows(schema, columns, count, parts))
-        targets, blobs = _placed(schema, columns, targets), Blobs()
-        self.ring.read(indices, count, targets, generations, parts, blobs)
+        (*targets, streams), blobs = _placed(schema, columns, targets), Blobs()
+        self.ring.read(indices, count, targets, generations, parts, blobs, streams)
         return None, payloads.attach(data, blobs, extents_in(schema, targets, count, parts))
 
     def _on_survey(self, _: Bytes, who: str, kind: Any, params: list[Any], count: int) -> _Reply:
+        self.ring.refresh()  # late columns may mark its episodes
         checked = self._params(params)
         return self._indexes.get(who, *_kind(kind), checked).stats(checked, _count(count)), None
 
     def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
         kind, params, options, count, form, widths, sizes = self._orders(order)
-        output = PackedOutput(form[0], form[1], Blobs())
+        output = PackedOutput(form[0], form[1], form[2], Blobs())
         output.reserve(sizes)
         index = self._indexes.get(who, kind[0], kind[1], params)
         drawn, data = index.draw(params, count, seed, output, options), output.data
         if drawn < count:  # the rest was never written
             data = packed.pack(output.allocate(), [width * drawn for width in widths])
-        if heap := self.ring.heap:
-            steps, lanes = drawn * params.length, heap.schema.lane_count
-            extents = extents_in(heap.schema, output.allocate(), steps, lanes)
+        if self.ring.heap:
+            steps, lanes = drawn * params.length, output.schema.lane_count
+            extents = extents_in(output.schema, output.allocate(), steps, lanes)
             data = payloads.attach(data, output.blobs, extents)
         return drawn, data
 
     def _parse_order(self, order: str) -> tuple[Any, ...]:
-        kind, settings, options, count, (weight_bytes, has_lengths) = json.loads(order)
-        params, form = self._params(settings), ({0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths))
-        widths = PackedOutput(*form, NO_BLOBS).widths(self.ring.require_schema(), params.length)
+        kind, settings, options, count, (version, weight_bytes, has_lengths) = json.loads(order)
+        params, schema = self._params(settings), self.ring.schema_for(version)
+        form = schema, {0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths)
+        widths = PackedOutput(*form, NO_BLOBS).widths(params.length)
         check_size(sum(sizes := [width * _count(count, 1) for width in widths]))
         return _kind(kind), params, DrawOptions(*options), count, form, widths, sizes
 

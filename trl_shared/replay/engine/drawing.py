@@ -11,7 +11,7 @@ from trl_shared.replay.engine import transforming
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
 from trl_shared.ring import admission
-from trl_shared.ring.errors import NoRows, no_rows_to_sample
+from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.sampler_index import SamplerParams
 from trl_shared.rows import indexing
@@ -23,7 +23,14 @@ from trl_shared.tensors.allocators import Allocator
 @pin_memory_output
 def sample(buffer: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
     """TorchRL's hook `_sample`."""
-    data, info, breaks = _draw(buffer, batch_size)
+    storage = buffer._storage
+    try:
+        data, info, breaks = _draw(buffer, batch_size)
+    except Outgrown:
+        data, info, breaks = storage._rows.retry_if_outgrown(lambda: _draw(buffer, batch_size))
+    # `batches()` makes its own, quicker copy of what it has gathered into its block.
+    if storage._read_device is not None and buffer._trl_shared.thread.allocator is None:
+        data = storage._on_device(data)
     try:
         data = buffer._sampler._set_sample_names(buffer._collate_fn(data))
         if has_steps(buffer._transform):

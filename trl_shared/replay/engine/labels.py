@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
 from trl_shared.rows.rows import spread
@@ -20,8 +20,9 @@ def try_label(data: Any, index: Tensor) -> bool:
 
 
 def label(buffer: Any, data: Any, index: Tensor, batched: bool) -> None:
-    """Tells written rows where they went. They are committed, so a locked batch goes without."""
-    if type(data) is dict or not isinstance(data, TensorDictBase):
+    """Tells written rows where they went. They are committed, so a batch that cannot take the
+    label goes without (G5)."""
+    if type(data) is dict or not _is_in_memory(data):
         return
     shape, time_dim = data.batch_size, buffer._dim_extend * batched
     if buffer._storage.ndim > 1 and index.numel():
@@ -32,6 +33,13 @@ def label(buffer: Any, data: Any, index: Tensor, batched: bool) -> None:
     with contextlib.suppress(RuntimeError):  # locked, in whole or in part
         if _fits(index, shape):
             data.set("index", spread(index, shape)).pop("index_generation", None)
+
+
+def _is_in_memory(data: Any) -> bool:
+    """Other kinds of TensorDict write through to a file or a server."""
+    if isinstance(data, LazyStackedTensorDict):
+        return all(map(_is_in_memory, data.tensordicts))
+    return isinstance(data, TensorDict) and not data.is_memmap()
 
 
 def add_info(data: Any, info: dict[Any, Any], is_as_built: bool) -> None:

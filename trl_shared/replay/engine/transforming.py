@@ -40,6 +40,7 @@ def get(buffer: Any, index: Any) -> Any:
         data, places = indexing.get_with_places(rows, index, time_dim)
     else:
         data, places = indexing.get(rows, index, time_dim), None
+    data = buffer._storage._on_device(data)
     if not is_partial and not isinstance(indexing.as_index(index)[0], int):
         data = buffer._collate_fn(data)
     return _forward(buffer, data, _breaks(buffer, places)) if is_transformed else data

@@ -77,7 +77,9 @@ def transform_and_write(
         as_step = not batched and bool(multi_steps(buffer._transform))
         if not is_tensor_collection(data):
             ndim = max(buffer._storage.ndim, buffer._dim_extend * batched + 1)
-            data = clean(data, ndim, batched, buffer._storage._rows.known_layout)
+            rows = buffer._storage._rows
+            data, integers = clean(data, ndim, batched, rows.store.settings, rows.known_layout)
+            rows.integer_keys |= integers
 
     state, given = buffer._trl_shared.multi_step, data.unsqueeze(-1) if as_step else data
     data, held = state.run(buffer._transform, partial(transforming.inverse, buffer), given)

@@ -13,6 +13,7 @@ from trl_shared.replay.loading.prefetch import Cancellation, Handover, prefetch_
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.loading.to_device import Upload
 from trl_shared.runtime.arguments import whole_number
+from trl_shared.tensors.torch_private import CPU
 
 MAX_PREFETCH = 1024
 
@@ -22,6 +23,7 @@ def batches(stream: BatchStream, device: Any, prefetch: int | None) -> Iterator[
     if prefetch is None:
         prefetch = 0 if buffer._storage._rows.store.is_queue else 2
     steps = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
+    device = (buffer._storage._read_device or CPU) if device is None else device
     upload, thread = Upload(torch.device(device)), buffer._trl_shared.thread
 
     def handovers(cancellation: Cancellation) -> Iterator[Handover]:

@@ -6,38 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trl_shared.checkpoint import files
 from trl_shared.checkpoint.access import read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
 from trl_shared.checkpoint.restore import fill_new_ring
-from trl_shared.layout.keys import as_key
+from trl_shared.layout.settings import Wanted
 from trl_shared.ring.limits import Limit
+from trl_shared.ring.local import scratch
 from trl_shared.ring.local.ring import LocalRing
-from trl_shared.ring.schema import Settings
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.file_lock import run_locked
 from trl_shared.shm.segment import lock_for, lock_on_disk
 
 _Path = str | os.PathLike[str]
-
-
-def settings_of(
-    max_size: int, ndim: int, compress: Any, heap_size: int | None, device: Any
-) -> Settings:
-    if device not in (None, "auto") and torch.device(device).type != "cpu":
-        raise ValueError(
-            f"Memory map device other than CPU isn't supported, and device is {device!r}; move "
-            "samples with rb.append_transform(lambda batch: batch.to(device))"
-        )
-    given = [compress] if isinstance(compress, str) else compress or []
-    keys = list(map(as_key, given)) if isinstance(given, list | tuple | set) else [None]
-    if not all(keys):
-        raise TypeError(
-            f"compress must list keys, as in ['pixels', ('next', 'pixels')], not {compress!r}"
-        )
-    return Settings.checked(max_size, ndim, keys, heap_size)
 
 
 @dataclass
@@ -70,14 +51,15 @@ class Opener:
         self.resumed: dict[str, Any] = {}  # the saver's handle state, if `open` has resumed
 
     def open(
-        self, settings: Settings, defaults: dict[str, Any] | None = None, limit: Limit | None = None
+        self, wanted: Wanted, defaults: dict[str, Any] | None = None, limit: Limit | None = None
     ) -> LocalRing:
         def find_or_create() -> LocalRing:
             return LocalRing.open(
-                *(settings, self.name, self.scratch_dir, defaults, limit, self.path),
+                *(wanted.settings, self.name, self.scratch_dir, defaults, limit, self.path),
                 force=self.force,
                 exclusive=self.exclusive,
                 fill=self._fill,
+                left_out=wanted.left_out,
             )
 
         if lock := self._lock():
@@ -91,6 +73,8 @@ class Opener:
             if self.resume_from is not None:
                 ring.reopen()
             on_error.pop_all()
+        if self.scratch_dir is not None:
+            scratch.adopt(ring)
         if not ring.is_creator:  # another process published its ring first
             self.resumed = {}
         return ring

@@ -19,7 +19,7 @@ _CLASSES: dict[str, Any] = {
 _SLICE_KEYWORDS = (
     *("slice_len", "num_slices", "traj_key", "end_keys", "step_key", "fragmented"),
     *("truncated_key", "init_key", "slice_end_key", "time_dim_name"),
-    *("strict_length", "pad_output", "output_layout"),
+    *("strict_length", "pad_output", "output_layout", "cross_resets"),
 )
 
 

@@ -8,6 +8,7 @@ from torchrl.data.replay_buffers import Sampler
 from trl_shared.replay.compat.unsupported import refuse_checkpoints
 from trl_shared.ring.errors import no_rows_to_sample
 from trl_shared.ring.sampler_index import EpisodeColumns, SamplerIndex, SamplerParams
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 
@@ -29,6 +30,7 @@ class IndexedSampler(Sampler):
     _is_prioritized = False
     _rows: Rows | None = None
     _index: SamplerIndex | None = None
+    _episodes_layout: object = None  # the layout in which the index found its episodes, if any
 
     def _bind(self, rows: Rows) -> None:
         if rows is not self._rows:
@@ -46,13 +48,15 @@ class IndexedSampler(Sampler):
 
     def _index_of(self, rows: Rows) -> SamplerIndex:
         index = self._index
-        if index is None or index.store is not rows.store:
-            index = self._index = rows.store.new_index(
-                self._is_prioritized, self._episode_columns(rows)
-            )
+        is_outdated = self._episodes_layout not in (None, rows._layout)
+        if index is None or index.store is not rows.store or is_outdated:
+            layout = rows.refresh()  # late columns may mark episodes
+            episodes = self._episode_columns(layout)
+            index = self._index = rows.store.new_index(self._is_prioritized, episodes)
+            self._episodes_layout = episodes and layout
         return index
 
-    def _episode_columns(self, rows: Rows) -> EpisodeColumns | None:
+    def _episode_columns(self, layout: TensorLayout) -> EpisodeColumns | None:
         return None
 
     def _params(self, rows: Rows, batch_size: int) -> SamplerParams:
@@ -66,13 +70,16 @@ class IndexedSampler(Sampler):
         """Indices, and info that holds while the rows have its "index_generation"."""
         if (rows := self._rows_of(storage)).known_layout is None:
             raise no_rows_to_sample()
-        info = self._read(rows, batch_size, (self._rng, rows.pool, False))[1]
+        context = self._rng, rows.pool, False
+        info = rows.retry_if_outgrown(lambda: self._read(rows, batch_size, context))[1]
         return info.pop("index"), info
 
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         rows = self._rows_of(storage)
         params = self._params(rows, batch_size)
-        return rows.known_layout is not None and self._index_of(rows).can_draw(params)
+        if rows.known_layout is None:
+            return False
+        return rows.retry_if_outgrown(lambda: self._index_of(rows).can_draw(params))
 
     def add(self, index: Any) -> None:
         """The index learns of every process's rows by itself."""
@@ -84,6 +91,12 @@ class IndexedSampler(Sampler):
         """The index notices that by itself too."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_rng": None, "_rows": None, "_index": None}
+        return {
+            **self.__dict__,
+            "_rng": None,
+            "_rows": None,
+            "_index": None,
+            "_episodes_layout": None,
+        }
 
     dumps = loads = state_dict = load_state_dict = refuse_checkpoints

@@ -23,6 +23,10 @@ def find_episode_columns(layout: TensorLayout, sampler: Any) -> EpisodeColumns:
     id_keys = USUAL_IDS if sampler.traj_key is None else [sampler.traj_key]
     id_key = next((key for key in id_keys if _has(layout, key)), None)
 
+    if sampler.cross_resets:
+        episodes = EpisodeColumns(id=_column(layout, id_key or id_keys[0]))
+        step = _step_column(layout, sampler.step_key) if sampler.fragmented else NO_COLUMN
+        return episodes._replace(step=step)
     by_flags = end_keys and not sampler._fetch_traj  # even then, ids keep environments apart
     if id_key is not None and not (by_flags and not _is_one_number(layout, id_key)):
         sampler.traj_key = id_key
@@ -47,6 +51,16 @@ def find_episode_columns(layout: TensorLayout, sampler: Any) -> EpisodeColumns:
             stacklevel=2,
         )
     return _signs_of_a_break(layout)._replace(ends=tuple(_column(layout, key) for key in end_keys))
+
+
+def flag_columns(layout: TensorLayout, sampler: Any) -> tuple[int, list[int], list[int]] | None:
+    """The column of the ids, and those that start and that end episodes. None without ids."""
+    id_keys = USUAL_IDS if sampler.traj_key is None else [sampler.traj_key]
+    ids, starts, ends = (
+        [_column(layout, key) for key in keys if _is_one_number(layout, key)]
+        for keys in (id_keys, ["is_init"], sampler.end_keys or [sampler.end_key])
+    )
+    return (ids[0], starts, ends) if ids else None
 
 
 def _signs_of_a_break(layout: TensorLayout) -> EpisodeColumns:

@@ -9,10 +9,12 @@ from trl_shared.replay.samplers.base import IndexedSampler, Sample
 from trl_shared.replay.samplers.episode_keys import find_episode_columns
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slice_flags import Edges, markers
+from trl_shared.replay.samplers.split_check import SplitCheck
 from trl_shared.ring.errors import NoRows
 from trl_shared.ring.sampler_index import EpisodeColumns, SamplerParams
 from trl_shared.ring.schema import MAX_SIZE
 from trl_shared.rows.backend import as_bits
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.arguments import whole_number
@@ -27,7 +29,8 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
 
     Episodes are told apart by trajectory id, if the rows have one, and end at a done flag. With
     flags alone, a flat batch counts as consecutive steps; write many environments as
-    `[envs, time]` to a storage with `ndim=2`.
+    `[envs, time]` to a storage with `ndim=2`. With `cross_resets=True`, slices go by `traj_key`
+    alone, across done flags and "is_init", but still never join two writers or environments.
 
     `cache_values`, `compile` and `use_gpu` have no effect. `ends` and `trajectories` are refused.
 
@@ -40,6 +43,9 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         tensor([0, 1, 2, 0, 1, 2])
     """
 
+    cross_resets = False
+    _split_check: SplitCheck | None = None  # for one that was TorchRL's
+
     def __init__(
         self,
         slice_len: int | None = None,
@@ -47,6 +53,8 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         traj_key: Any = None,
         end_key: Any = None,
         strict_length: bool = True,
+        *,
+        cross_resets: bool = False,
         **options: Any,
     ) -> None:
         options.update(traj_key=traj_key, end_key=end_key, strict_length=strict_length)
@@ -55,6 +63,7 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         self.__dict__.update(
             vars(SliceSampler(slice_len=slice_len, num_slices=num_slices, **options))
         )
+        self.cross_resets = bool(cross_resets)
         self._check_slice_settings()
 
     def _check_slice_settings(self) -> None:
@@ -68,14 +77,16 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
                 setattr(self, name, whole_number(name, value, 1, MAX_SIZE))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("traj_key", "end_key", "end_keys", "step_key", "fragmented"):
+        if name in ("traj_key", "end_key", "end_keys", "step_key", "fragmented", "cross_resets"):
             self._index = None  # which was made by the old ones
         super().__setattr__(name, value)
 
-    def _episode_columns(self, rows: Rows) -> EpisodeColumns:
-        return find_episode_columns(rows.layout, self)
+    def _episode_columns(self, layout: TensorLayout) -> EpisodeColumns:
+        return find_episode_columns(layout, self)
 
     def _params(self, rows: Rows, batch_size: int) -> SamplerParams:
+        if self._split_check and rows.known_layout:
+            self._split_check.run(rows, self)
         size = batch_size * (self._batch_size_multiplier or 1)
         length = self._adjusted_batch_size(size)[0] or 1
         if self.strict_length and (layout := rows.known_layout) and length > layout.schema.capacity:
@@ -114,7 +125,7 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
             cells, generations, edges = cells[real], generations[real], edges.only(real)
             weights = None if weights is None else weights[real]
 
-        info = markers(self, rows.layout, tensors, edges)
+        info = markers(self, rows.layout_of(tensors), tensors, edges)
         if lengths is not None and is_padded:
             info["collector", "mask"] = edges.real
         if weights is not None:

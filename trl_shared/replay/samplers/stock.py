@@ -6,6 +6,7 @@ from torchrl.data.replay_buffers import PrioritizedSampler, PrioritizedSliceSamp
 
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
+from trl_shared.replay.samplers.split_check import SplitCheck
 
 SHARED: dict[type, Any] = {
     PrioritizedSampler: SharedPrioritizedSampler,
@@ -24,6 +25,7 @@ def make_shared(sampler: Any) -> None:
     vars(shared).update((k, v) for k, v in vars(sampler).items() if k not in _PRIVATE_STATE)
     if isinstance(shared, SharedSliceSampler):
         shared._check_slice_settings()
+        shared._split_check = SplitCheck() if sampler._fetch_traj else None
     if isinstance(shared, SharedPrioritizedSampler):
         settings = sampler.alpha, sampler.beta, sampler._eps, sampler.dtype, sampler.reduction
         SharedPrioritizedSampler.__init__(shared, *settings, sampler._max_priority_within_buffer)

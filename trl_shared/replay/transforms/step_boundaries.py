@@ -60,6 +60,7 @@ def forward(transform: Any, data: Any, breaks: Tensor) -> Any:
             data = forward(step, data, breaks)
         return data
 
+    breaks = breaks.to(data.device or breaks.device)
     if (changes := id_changes(data)) is not None:  # one writer may run several environments
         breaks = breaks | torch.cat([changes, breaks[..., -1:]], -1)
     key = ("next", _BREAK)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trl_shared._native import core
-from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.errors import DeadSlot, Outgrown
 from trl_shared.ring.interface import Ring, State
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.scan import scan
@@ -26,6 +26,7 @@ def clone(ring: Ring) -> LocalRing:
     Beside busy writers each row is intact, but the rows are not a snapshot of one moment.
     """
     while True:
+        ring.refresh()
         schema, parent = ring.schema, ring.folder and ring.folder.parent
         parent = parent.parent if parent and parent.name == PERSISTENT else parent
         copy = LocalRing.open(ring.settings, None, parent, ring.defaults, ring.limit)
@@ -36,7 +37,7 @@ def clone(ring: Ring) -> LocalRing:
             if schema:
                 copy.define(schema)
                 _copy_rows(ring, copy, state)
-        except DeadSlot:  # emptied or evicted meanwhile
+        except (DeadSlot, Outgrown):  # emptied, evicted or given new keys meanwhile
             continue
         return copy
 
@@ -47,13 +48,13 @@ def _copy_rows(ring: Ring, copy: LocalRing, state: State) -> None:
     copy.restart(ticket=state.floor, written=written, inserted=inserted, taken=state.taken)
 
     newer = 0
-    for chunk in scan(ring, range(state.floor, state.cursor)):
+    for chunk in scan(ring, copy.require_schema(), range(state.floor, state.cursor)):
         # Lapped rows are out of order, so each is an episode of its own, and in a queue is taken.
         if count := chunk.lapped:
-            streams = chunk.columns[-1].view(np.int64)
-            streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
+            chunk.streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
             newer = chunk.tickets.start + count
-        copy.restore(chunk.addresses, len(chunk.tickets), chunk.priorities.ctypes.data, chunk.blobs)
+        streams, priorities = chunk.streams.ctypes.data, chunk.priorities.ctypes.data
+        copy.restore(chunk.addresses, len(chunk.tickets), streams, priorities, chunk.blobs)
     head = state.cursor - (state.inserted - state.taken)
     if copy.limit and copy.limit.queue_size and newer > head:
         copy.claim(newer - head, state.inserted, copy.state().restarts)

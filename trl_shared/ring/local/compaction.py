@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.errors import Conflict, DeadSlot, ShutDown
+from trl_shared.ring.errors import Conflict, DeadSlot, Outgrown, ShutDown
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.schema import EXTENT_BYTES
 
@@ -61,11 +61,12 @@ def vacate(ring: HeapRing, offset: int, room: int) -> bool:
             extents = np.concatenate(_extents(ring, tickets, ring.gather)[1], 1)
             sizes = np.cumsum(extents[..., 1].sum(1))
             count = max(int(np.searchsorted(sizes, room, "right")), end == state.cursor)
-            _move(ring, tickets[:count][(extents[:count, :, 0] < offset).any(1)][::-1].copy())
+            is_below = (extents[:count, :, 0] < offset) & (extents[:count, :, 1] > 0)
+            _move(ring, tickets[:count][is_below.any(1)][::-1].copy())
             if count < tickets.size:
                 return ring.evict(end - count)
             room -= int(sizes[-1])
-    except (Conflict, DeadSlot, OSError, ShutDown):  # the caller's own write has been made (G5)
+    except (Conflict, DeadSlot, OSError, Outgrown, ShutDown):  # the caller's write is made (G5)
         return False
     return True
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,13 @@ from trl_shared._native import core
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.local import heap
 from trl_shared.ring.schema import WORD, Schema, Settings
-from trl_shared.shm.folder import RECORD, Folder, sweep
+from trl_shared.shm.durable import sync_tree
+from trl_shared.shm.folder import RECORD, Folder, is_persistent, sweep
 from trl_shared.shm.records import check_version, damaged, encode, read_record, write_record
 from trl_shared.shm.reserve import reserve
 from trl_shared.shm.segment import Segment
 
 _PAGE = 4096
-_SCHEMA = "schema.json"
 _LIMIT = "limit.json"
 _COLUMN_FOLDERS = re.compile("columns-[0-9a-f]{32}")
 
@@ -68,39 +69,70 @@ def read_limit(segment: Path, settings: Settings) -> Limit | None:
 
 
 def publish_schema(segment: Path, settings: Settings, schema: Schema, first_rows: int) -> None:
-    """Reserves the columns and makes `schema` the ring's, unless another process is first.
+    """Reserves the columns and makes `schema` the ring's, unless another process is first."""
+    # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
+    first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
+    _publish(
+        segment, settings, schema, 0, schema.files() | heap.files(settings, schema), first_journal
+    )
 
-    Nobody waits for anybody. Rivals with the same schema reserve the same files, so that a
-    race takes no more memory than its winner needs.
-    """
-    record = schema.to_record()
+
+def publish_growth(segment: Path, settings: Settings, schema: Schema, before: Schema) -> None:
+    """The same for the version that follows `before`."""
+    had = before.files() | heap.files(settings, before)
+    needed = schema.files() | heap.files(settings, schema)
+    new = {name: size for name, size in needed.items() if name not in had}
+    _publish(segment, settings, schema, len(before.columns), new, 0)
+
+
+def _publish(
+    segment: Path, settings: Settings, schema: Schema, known: int, files: dict[str, int], spare: int
+) -> None:
+    """Nobody waits for anybody. Rivals with the same schema reserve the same files, so that a
+    race takes no more memory than its winner needs."""
+    record, link = schema.to_record(), _schema_after(segment, known)
     folder = Folder.make(_column_folder(segment, record))
     try:
-        sweep(segment, _COLUMN_FOLDERS)  # what killed first writers reserved
-        # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
-        first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
-        reserve(folder.path, schema.files() | heap.files(settings, schema), spare=first_journal)
+        _sweep(segment, settings)  # what killed rivals reserved
+        reserve(folder.path, files, spare=spare)
         write_record(folder.path / RECORD, record)
         publish_limit(segment, NO_LIMIT)
-        folder.publish(segment / _SCHEMA)
+        if known and is_persistent(segment):  # a power cut must not spoil the flushed rows
+            sync_tree(folder.path)
+        folder.publish(link)
     except OSError:
-        if not (segment / _SCHEMA).exists():
+        if not link.exists():
             raise
     finally:
         folder.release()
-    sweep(segment, _COLUMN_FOLDERS)
+    _sweep(segment, settings)
 
 
-def read_schema(segment: Path, settings: Settings) -> tuple[Schema, Path] | None:
-    """The schema and the folder of its columns, or None before the first write."""
-    try:
-        record = read_record(segment / _SCHEMA)
-    except FileNotFoundError:
-        return None
-    try:
-        return Schema.from_record(record, settings), _column_folder(segment, record)
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(segment / _SCHEMA, repr(error)) from None
+def _sweep(segment: Path, settings: Settings) -> None:
+    # A copy of a ring's files may have lost the hard links that keep these.
+    sweep(segment, _COLUMN_FOLDERS, {folder for _, folder in read_schemas(segment, settings)})
+
+
+def _schema_after(segment: Path, columns: int) -> Path:
+    return segment / (f"schema-{columns}.json" if columns else "schema.json")
+
+
+def read_schemas(
+    segment: Path, settings: Settings, known: int = 0
+) -> Iterator[tuple[Schema, Path]]:
+    """Each version with more than `known` columns, and the folder of the columns that it adds."""
+    while True:
+        try:
+            record = read_record(link := _schema_after(segment, known))
+            schema = Schema.from_record(record, settings)
+            if len(schema.columns) <= known or bool(schema.late) != bool(known):
+                raise ValueError("it does not follow the schema before it")
+        except FileNotFoundError:
+            return
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(link, repr(error)) from None
+        known = len(schema.columns)
+        yield schema, _column_folder(segment, record)
 
 
 def reserve_receipts(segment: Path) -> None:

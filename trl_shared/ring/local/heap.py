@@ -49,7 +49,7 @@ def files(settings: Settings, schema: Schema) -> dict[str, int]:
 
 class Heap:
     def __init__(self, folder: Path, settings: Settings, schema: Schema) -> None:
-        self.schema, self.budget = schema, budget_of(settings, schema)
+        self.budget = budget_of(settings, schema)
         self._folder, self._prefix = folder, f"{folder}/chunk-"
         self._chunk, self._ends = _geometry(self.budget)
         try:
@@ -65,6 +65,10 @@ class Heap:
         freed, head = self._word(_FREED) * self._chunk, self._word(_HEAD)
         if not (0 <= freed <= head and barrier <= head and self.used <= most):
             raise damaged(folder, "its heap's bounds")
+
+    def allow_for(self, settings: Settings, schema: Schema) -> None:
+        """Late columns raise the default budget. Chunks may then share an end, which is safe."""
+        self.budget = max(self.budget, budget_of(settings, schema))
 
     def _word(self, number: int) -> int:
         return core.add_to(self._address + WORD * number, 0)
@@ -100,6 +104,8 @@ class Heap:
     def store(self, blobs: Blobs, columns: list[Extents], cursor: int) -> Extents | None:
         """Writes the values, and points their extents to them. Returns the rows' lease."""
         if not (data := blobs.join(columns)).size:
+            for extents in columns:
+                extents[:] = 0
             return None
         start = offset = core.add_to(self._address, data.size) - data.size
         pieces = list(self._pieces(start, data.size))

@@ -93,8 +93,8 @@ class LocalIndex(SamplerIndex):
                 )
                 if outcome != core.DAMAGED:
                     self._native = index
-            if outcome == core.DONE and output and (heap := ring.heap):
-                steps, lanes = count * params.length, heap.schema.lane_count
+            if outcome == core.DONE and output and ring.heap:
+                steps, lanes = count * params.length, output.schema.lane_count
                 outcome = (
                     outcome if ring.fetch(output.blobs, columns, steps, lanes) else core.CONTENDED
                 )

@@ -31,7 +31,7 @@ class Leasing:
         self._stored: tuple[list[int], Extents | None, Any] | None = None
 
     def _extents(self, sources: list[int]) -> list[Extents]:
-        return extents_in(self._heap.schema, sources, self._count, start=self._start)
+        return extents_in(self._ring.require_schema(), sources, self._count, start=self._start)
 
     def __call__(self, sources: list[int], _: int, *rest: int) -> Any:
         # A write that must wait would otherwise use up the heap, each time that it is sent again.
@@ -47,9 +47,9 @@ class Leasing:
 
     def _store(self, sources: list[int]) -> tuple[list[int], Extents | None, Any]:
         """The caller's extents stay as they are, for another attempt."""
-        ring, schema, addresses, memory = self._ring, self._heap.schema, list(sources), []
+        ring, schema, addresses, memory = self._ring, self._ring.require_schema(), list(sources), []
         for column in schema.coded:
-            if sources[column]:
+            if column < len(sources) and sources[column]:
                 memory.append(
                     np.empty((self._start + self._count, schema.widths[column]), np.uint8)
                 )

@@ -4,18 +4,19 @@ import contextlib
 import errno
 import os
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from trl_shared._native import core
-from trl_shared.ring import admission
+from trl_shared.ring import admission, growth
 from trl_shared.ring.blobs import Blobs, extents_in
 from trl_shared.ring.errors import (
     Conflict,
     DeadSlot,
     Limited,
+    Outgrown,
     ReceiptExpired,
     ShutDown,
     closed_handle,
@@ -27,6 +28,7 @@ from trl_shared.ring.local.compaction import HeapRing
 from trl_shared.ring.local.heap import Heap
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
+from trl_shared.shm.durable import sync
 from trl_shared.shm.folder import RECORD
 from trl_shared.shm.records import damaged, removed
 from trl_shared.shm.segment import CreateFiles, Segment
@@ -45,6 +47,7 @@ class MappedRing(HeapRing):
 
     transport = "shm"
     is_local = True
+    is_scratch = False  # see scratch.py
     # For each server of this process on an address: its ring's id, and how a handle is pickled.
     routes: ClassVar[list[tuple[str, Callable[[Any], tuple[Any, ...]]]]] = []
 
@@ -58,7 +61,7 @@ class MappedRing(HeapRing):
         self.id, self.is_persistent = segment.id, segment.is_persistent
         self.name, self.defaults = segment.name, segment.record["defaults"]
         self._schema: Schema | None = None
-        self._capacity = self._piece_rows = self._lanes = 0
+        self._capacity = self._piece_rows = self._lanes = self._late = 0
         self._limit: Limit | None = None
         self._streams = Streams()
         self._has_receipts = False
@@ -92,11 +95,13 @@ class MappedRing(HeapRing):
         force: bool = False,
         exclusive: bool = False,
         fill: Callable[[_Self], object] = bool,
+        left_out: Collection[str] = (),
     ) -> _Self:
         """Opens the ring of that name or path, or makes one. `defaults` are for whoever attaches.
 
         With no `limit`, one that exists keeps its own, and a new one can still be given one.
-        `fill` gets a new ring before any other process can find it.
+        `fill` gets a new ring before any other process can find it. The settings named in
+        `left_out` are only for a new ring.
         """
         create_files = partial(files.create_files, BUFFER, settings, limit, defaults or {})
 
@@ -113,7 +118,7 @@ class MappedRing(HeapRing):
         else:
             segment = Segment.create(create_files, parent, fill_new)
         try:
-            _check_wanted(segment, settings, exclusive, name or str(path))
+            _check_wanted(segment, settings, left_out, exclusive, name or str(path))
         except BaseException:
             segment.close()
             raise
@@ -137,8 +142,25 @@ class MappedRing(HeapRing):
     def closed(self) -> bool:
         return isinstance(self.native, _Closed)
 
+    def restore_folder(self) -> None:
+        """Makes an unwritten ring in a `scratch_dir` again, if that folder was removed."""
+        if not (self.is_scratch and self.is_creator and self._schema is None) or self.closed:
+            return
+        if self.state().operation or (self.segment.path / RECORD).exists():
+            return
+        # Under a new path, so that any handle which others have on the old ring fails loudly.
+        create_files = partial(
+            files.create_files, BUFFER, self.settings, self._limit, self.defaults
+        )
+        segment, native = Segment.create(create_files, self.segment.path.parent), core.Core()
+        native.open(os.fsencode(segment.path))
+        for counter in (core.STREAMS, core.SEEDS, core.PRIORITIZED):
+            native.count(counter, self.count(counter))
+        self.segment, self.folder, self.id, self.native = segment, segment.path, segment.id, native
+
     def __reduce__(self) -> tuple[Any, ...]:
         self.state()  # refuses a closed handle
+        self.restore_folder()
         if route := dict(self.routes).get(self.id):
             return route(self)
         return type(self), (self.segment, self.readonly, self.kind)
@@ -153,6 +175,7 @@ class MappedRing(HeapRing):
 
     def offer_limit(self, limit: Limit) -> None:
         self.check_writable()
+        self.restore_folder()
         self.use_files(files.publish_limit, self.segment.path, limit)
 
     # The schema
@@ -160,23 +183,47 @@ class MappedRing(HeapRing):
     @property
     def schema(self) -> Schema | None:
         if self._schema is None:
-            has_rows = self.state().cursor > 0  # first, as rows come only after a schema
-            if found := files.read_schema(self.segment.path, self.settings):
-                schema, columns = found
-                if self.limit is None:
-                    raise self.damaged("its limit is missing")
-                sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
-                if self.native.bind(os.fsencode(columns), *sizes, schema.widths) != core.DONE:
-                    raise self.damaged("a column is missing or cut short")
-                self._capacity, self._piece_rows = schema.capacity, schema.piece_rows()
-                self._lanes, self.columns = schema.lane_count, columns
-                self.heap = (
-                    self.use_files(Heap, columns, self.settings, schema) if schema.coded else None
-                )
-                self._schema = schema  # last, as other threads go by it
-            elif has_rows:
-                raise self.damaged("it has rows but no schema")
+            self.refresh()
         return self._schema
+
+    def refresh(self) -> None:
+        # These come first, as a schema is published before either changes.
+        has_rows, late = self.state().cursor > 0, self.native.late()
+        if self._schema is None or late > self._late:
+            self._map_schemas()
+        if self._schema is None and has_rows:
+            raise self.damaged("it has rows but no schema")
+        if late > self._late:
+            raise self.damaged("the schema of its late columns is missing")
+
+    def _map_schemas(self) -> None:
+        paths = self.column_files
+        for schema, folder in files.read_schemas(self.segment.path, self.settings, len(paths)):
+            if self.limit is None:
+                raise self.damaged("its limit is missing")
+            if self._map_columns(schema, folder, len(paths)) != core.DONE:
+                raise self.damaged("a column is missing or cut short")
+            if schema.coded:
+                self.heap = self.heap or self.use_files(Heap, folder, self.settings, schema)
+                self.heap.allow_for(self.settings, schema)
+            paths = [*paths, *(folder / str(c) for c in range(len(paths), len(schema.columns)))]
+            late, piece_rows = len(paths) - schema.first_count, schema.piece_rows()
+            self._capacity, self._lanes = schema.capacity, schema.lane_count
+            self.columns = self.columns or folder
+            # With no call in between, so that no thread puts an earlier version back.
+            if late > self._late or self._schema is None:
+                self._late, self._piece_rows, self.column_files = late, piece_rows, paths
+                self._schema = schema
+
+    def _map_columns(self, schema: Schema, folder: Path, known: int) -> int:
+        if not known:
+            sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
+            return self.native.bind(os.fsencode(folder), *sizes, schema.widths)
+        if self.is_persistent:  # before the control file counts these columns
+            self.use_files(sync, self.segment.path)
+        integers = {new: old for old, new in schema.widened.items()}
+        late = [(width, integers.get(c, -1)) for c, width in enumerate(schema.file_widths)][known:]
+        return self.native.bind_late(os.fsencode(folder), known - schema.first_count, late)
 
     def damaged(self, what: str) -> Exception:
         return self.explain(damaged(self.segment.path, what))
@@ -192,6 +239,8 @@ class MappedRing(HeapRing):
             return ShutDown()
         if outcome == core.CONFLICT:
             return Conflict("another write came first")
+        if outcome == core.OUTGROWN:
+            return Outgrown()
         if outcome == core.RECEIPT_EXPIRED:
             return ReceiptExpired()
         if outcome == core.LIMITED:
@@ -208,20 +257,33 @@ class MappedRing(HeapRing):
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         self.check_writable()
+        self.restore_folder()
         if (state := self.state()).shut_down:
             raise ShutDown()
         if self.schema is None:
             admission.bound_for_write(self.limit or NO_LIMIT, state, first_rows, schema.lane_count)
+            first = schema.as_of(schema.first_count)
             self.use_files(
-                files.publish_schema, self.segment.path, self.settings, schema, first_rows
+                files.publish_schema, self.segment.path, self.settings, first, first_rows
             )
+            if schema.late and self.require_schema() == first:
+                self.grow(schema)
         return self.require_schema()
+
+    def grow(self, schema: Schema) -> None:
+        self.check_writable()
+        while not self.state().shut_down:
+            self._map_schemas()  # even those whose publishers died before they counted them
+            before = self.require_schema()
+            if (grown := growth.merged(before, schema)) is before:
+                return
+            self.use_files(files.publish_growth, self.segment.path, self.settings, grown, before)
+        raise ShutDown()
 
     def fetch(self, blobs: Blobs, targets: list[int], count: int, parts: int) -> bool:
         """Reads the heap's values for rows that were just copied. False if any row has gone."""
-        heap = self.heap
-        return not heap or self.use_files(
-            heap.fetch, blobs, extents_in(heap.schema, targets, count, parts)
+        return not self.heap or self.use_files(
+            self.heap.fetch, blobs, extents_in(self.require_schema(), targets, count, parts)
         )
 
     # Counts
@@ -247,7 +309,9 @@ class MappedRing(HeapRing):
         self.native.count_sample(transitions, calls)
 
 
-def _check_wanted(segment: Segment, settings: Settings, exclusive: bool, target: str) -> None:
+def _check_wanted(
+    segment: Segment, settings: Settings, left_out: Collection[str], exclusive: bool, target: str
+) -> None:
     if exclusive and not segment.is_new:
         raise FileExistsError(
             errno.EEXIST,
@@ -255,10 +319,13 @@ def _check_wanted(segment: Segment, settings: Settings, exclusive: bool, target:
             "it with trl-shared rm",
             target,
         )
-    if (stored := files.read_settings(segment.of_kind(BUFFER))) != settings:
+    stored = vars(files.read_settings(segment.of_kind(BUFFER)))
+    wanted = {name: value for name, value in vars(settings).items() if name not in left_out}
+    if name := next((name for name, value in wanted.items() if stored[name] != value), None):
         raise ValueError(
-            f"the buffer {target!r} has {stored}, not {settings}; pass the same settings, use "
-            "trl_shared.attach, or to start anew, trl_shared.unlink(name) or another path"
+            f"the buffer {target!r} has {name}={stored[name]!r}, not {wanted[name]!r}; pass the "
+            "same settings, use trl_shared.attach, or to start anew, trl_shared.unlink(name) or "
+            "another path"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.ring import admission
 from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in, size_of
-from trl_shared.ring.errors import Limited, NoRoom, ShutDown, edit_timeout
+from trl_shared.ring.errors import Limited, NoRoom, Outgrown, ShutDown, edit_timeout
 from trl_shared.ring.interface import ANY_SLOT, Counts
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.local import durability, files
@@ -41,10 +41,11 @@ class LocalRing(MappedRing):
         streams: Streams | None = None,
         priorities: int = 0,
         blobs: Blobs = NO_BLOBS,
-        restored: bool = False,
+        restored: int = 0,
         receipt: tuple[int, ...] = (),
     ) -> int:
-        """`restored` rows were in a ring before, so only a queue's size holds them back.
+        """`restored` is the address of the stream ids of rows that were in a ring before. Only a
+        queue's size holds those back.
 
         A `receipt` is a writer and a sequence number, for rows that are one operation. If that
         writer has sent it before, nothing is written, and the ticket is that of its latest batch.
@@ -52,35 +53,44 @@ class LocalRing(MappedRing):
         stream = (streams or self._streams).current(self.new_stream)
         capacity, heap = self._capacity, self.heap
         if self.is_unlimited and not heap and 0 < rows <= self._piece_rows:  # the fast path
-            whole = sources, 0, priorities, 0, rows, 0, stream, at, _NO_BOUND, 0, *receipt
-            first = self._commit(self.native.append, whole, timeout)
-            if slots:
-                core.fill_slots(slots, first, rows, capacity)
-            return first
+            whole = sources, 0, priorities, 0, rows, 0, stream, restored, at, _NO_BOUND, 0, *receipt
+            try:
+                first = self._commit(self.native.append, whole, timeout)
+            except Outgrown:  # late columns make it too large for one operation
+                pass
+            else:
+                if slots:
+                    core.fill_slots(slots, first, rows, capacity)
+                return first
         limit = None if self.is_unlimited else self.limit
         limit = None if restored and limit and not limit.queue_size else limit
         if limit and rows > self._piece_rows:  # G5: refused before its first piece
             admission.bound_for_write(limit, self.state(), rows, self._lanes)
-        # Of a batch longer than the ring only the last rows need copying, if they go in at once.
-        start = rows - capacity if rows > capacity == self._piece_rows else 0
         done = first = size = 0
         if heap and not restored:
-            size = size_of(extents_in(heap.schema, sources, rows - start, start=start))
+            kept = min(rows, capacity) if capacity == self._piece_rows else rows
+            size = size_of(extents_in(self.require_schema(), sources, kept, start=rows - kept))
             heap.check_fits(size)
         while done < rows:
+            # A batch longer than the ring needs only its last rows copied, if they go in at once.
+            start = rows - capacity if rows - done > capacity == self._piece_rows else done
             count = min(rows - start, self._piece_rows)
-            arguments = sources, 0, priorities, start, count, start - done, stream, at
+            if receipt and start + count < rows:
+                raise ValueError("new keys have made this batch too large to send; write it again")
+            arguments = sources, 0, priorities, start, count, start - done, stream, restored, at
             write: Callable[..., _Reply] = self.native.append
             if heap:
                 write = Leasing(self, heap, blobs, write, start, count)
-            if limit:
-                passed = start - done + count
-                ticket = self._append_within(
-                    limit, write, arguments, receipt, passed, size, timeout
-                )
-            else:
-                unbounded = *arguments, _NO_BOUND, 0, *receipt
-                ticket = self._commit(write, unbounded, timeout)
+            try:
+                if limit:
+                    passed = start - done + count
+                    ticket = self._append_within(
+                        limit, write, arguments, receipt, passed, size, timeout
+                    )
+                else:
+                    ticket = self._commit(write, (*arguments, _NO_BOUND, 0, *receipt), timeout)
+            except Outgrown:
+                continue
             ticket -= start - done
             first = first if done else ticket
             start += count
@@ -91,9 +101,11 @@ class LocalRing(MappedRing):
                 heap.trim(self)
         return first
 
-    def restore(self, sources: list[int], rows: int, priorities: int, blobs: Blobs) -> None:
+    def restore(
+        self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
+    ) -> None:
         timeout = clock.DEFAULT_TIMEOUT
-        self.append(sources, rows, 0, timeout, priorities=priorities, blobs=blobs, restored=True)
+        self.append(sources, rows, 0, timeout, priorities=priorities, blobs=blobs, restored=streams)
 
     def _append_within(
         self,
@@ -263,8 +275,10 @@ class LocalRing(MappedRing):
             elif outcome == core.NEEDS_ROOM:
                 size = self.use_files(files.grow_journal, self.segment.path, detail, value)
                 self.native.journal_grew(detail, size)
-            elif outcome == core.UNBOUND:
-                self.require_schema()
+            elif outcome in (core.UNBOUND, core.OUTGROWN):
+                self.refresh()
+                if outcome == core.OUTGROWN:
+                    raise Outgrown()
             else:
                 raise self.error(outcome)
 
@@ -289,8 +303,9 @@ class LocalRing(MappedRing):
         generations: int = 0,
         parts: int = 1,
         blobs: Blobs = NO_BLOBS,
+        streams: int = 0,
     ) -> None:
-        self.gather(indices, count, targets, generations, parts, blobs)
+        self.gather(indices, count, targets, generations, parts, blobs, streams)
 
     def gather(
         self,
@@ -300,11 +315,14 @@ class LocalRing(MappedRing):
         generations: int = 0,
         parts: int = 1,
         blobs: Blobs | None = None,
+        streams: int = 0,
     ) -> None:
         done, deadline = 0, None
         while True:
             before = done
-            outcome, done = self.native.read(indices, count, parts, targets, generations, done)
+            outcome, done = self.native.read(
+                indices, count, parts, targets, streams, generations, done
+            )
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:

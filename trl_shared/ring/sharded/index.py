@@ -4,6 +4,7 @@ import numpy as np
 
 from trl_shared.ring import admission, packed
 from trl_shared.ring.sampler_index import (
+    NO_COLUMN,
     UNCOUNTED,
     DrawOptions,
     EpisodeColumns,
@@ -23,7 +24,25 @@ class ShardedIndex(SamplerIndex):
 
     def __init__(self, store: Shards, prioritized: bool, episodes: EpisodeColumns | None) -> None:
         self.store = store
-        self._indexes = [shard.new_index(prioritized, episodes) for shard in store.rings]
+        self._prioritized, self._episodes = prioritized, episodes
+        self._indexes: dict[int, tuple[EpisodeColumns | None, SamplerIndex]] = {}
+
+    def _index(self, number: int) -> SamplerIndex:
+        """A shard numbers its columns in its own way, and may gain those that mark episodes."""
+        store, episodes = self.store, self._episodes
+        if episodes:
+            places = store.conversion(number, len(store.require_schema().columns)).places
+
+            def own(column: int) -> int:
+                place = None if column == NO_COLUMN else places[column]
+                return NO_COLUMN if place is None else place
+
+            ends = tuple(end for end in map(own, episodes.ends) if end != NO_COLUMN)
+            episodes = EpisodeColumns._make([*map(own, episodes[:4]), ends])
+        if number not in self._indexes or self._indexes[number][0] != episodes:
+            index = store.rings[number].new_index(self._prioritized, episodes)
+            self._indexes[number] = episodes, index
+        return self._indexes[number][1]
 
     def _stats(self, params: SamplerParams, count: int) -> list[IndexStats]:
         store, self.last_params = self.store, params
@@ -31,8 +50,7 @@ class ShardedIndex(SamplerIndex):
         def ask(number: int) -> IndexStats:
             if store.rings[number].schema is None:
                 return _EMPTY
-            store.checked(number)
-            return self._indexes[number].stats(params, count)
+            return self._index(number).stats(params, count)
 
         found = store.each(ask)
         # So that a new row gets the largest priority of all, wherever it is written.
@@ -67,28 +85,33 @@ class ShardedIndex(SamplerIndex):
         seeds = random.integers(1 << 62, size=len(masses)).tolist()
         options = options._replace(min_weight=min(stats.min_weight for stats in found))
 
-        schema = store.require_schema()
-        widths = output.widths(schema, params.length)
+        schema, widths = output.schema, output.widths(params.length)
         shares = {n: np.flatnonzero(chosen == n) for n in np.unique(chosen).tolist()}
 
-        def fetch(number: int) -> tuple[int, PackedOutput]:
+        def fetch(number: int) -> tuple[int, list[packed.Bytes], PackedOutput]:
             size, own = shares[number].size, options._replace(calls=int(number == chosen[0]))
-            part = PackedOutput(output.weight_bytes, output.has_lengths, output.blobs)
-            part.reserve([size * width for width in widths])
-            drawn = self._indexes[number].draw(params, size, seeds[number], part, own)
-            cells = packed.integers_at(part.allocate()[len(schema.columns)], drawn * params.length)
-            cells += store.offsets[number] * schema.lane_count
-            return drawn, part
+            convert = store.conversion(number, len(schema.columns))
+            part = PackedOutput(
+                convert.source, output.weight_bytes, output.has_lengths, output.blobs
+            )
+            part.reserve([size * width for width in part.widths(params.length)])
+            drawn = self._index(number).draw(params, size, seeds[number], part, own)
+            places = zip(part.allocate(), part.widths(params.length), strict=True)
+            *columns, cells, generations, weights, lengths = (
+                packed.rows_at(address, drawn, width) for address, width in places
+            )
+            cells.view(np.int64)[:] += store.offsets[number] * schema.lane_count
+            columns = convert(columns, drawn * params.length, schema.lane_count)
+            return drawn, [*columns, cells, generations, weights, lengths], part
 
         total, fetched = 0, store.each(fetch, shares)
-        for positions, (drawn, part) in zip(shares.values(), fetched, strict=True):
+        for positions, (drawn, pieces, _) in zip(shares.values(), fetched, strict=True):
             if not drawn:  # emptied since it gave its mass
                 return 0
             total += drawn
-            for target, source, width in zip(
-                output.allocate(), part.allocate(), widths, strict=True
-            ):
+            for target, rows, width in zip(output.allocate(), pieces, widths, strict=True):
                 if width:
-                    rows = packed.rows_at(source, drawn, width)
-                    packed.rows_at(target, count, width)[positions[:drawn]] = rows
+                    packed.rows_at(target, count, width)[positions[:drawn]] = rows.reshape(
+                        -1, width
+                    )
         return total

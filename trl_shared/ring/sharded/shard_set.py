@@ -57,10 +57,16 @@ class ShardSet(Shards):
         if not rows:
             return 0
         deadline = Deadline(timeout)
-        shard = deadline.run(self.checked, home := deadline.run(self._own_shard))
+        home = deadline.run(self._own_shard)
+        convert = deadline.run(self.conversion, home, len(sources), True)
         if at != ANY_SLOT:
             raise Conflict("shards have no common cursor")
-        first = shard.append(sources, rows, slots, timeout, at, streams, priorities, blobs)
+        if not convert.is_identity:
+            columns = convert(_gathered(sources, convert.source.widths, rows, slice(None)), rows)
+            sources = _addresses(columns)
+        first = self._rings[home].append(
+            sources, rows, slots, timeout, at, streams, priorities, blobs
+        )
         if slots and first >= 0:
             packed.integers_at(slots, rows)[:] += self.offsets[home]
         return first
@@ -77,14 +83,14 @@ class ShardSet(Shards):
         timeout: float | None = None,
         blobs: Blobs = NO_BLOBS,
     ) -> int:
-        schema, gone = self.require_schema(), 0
+        schema, gone = self.schema_for(len(sources)), 0
         generations, slots = np.divmod(packed.integers_at(tickets, rows), schema.capacity)
         for number, positions, local in self._split(slots, 1):
-            shard = self.checked(number)
-            local += generations[positions] * shard.require_schema().capacity
-            parts = _gathered(sources, schema.widths, rows, positions)
-            version = since and since[number]
-            gone += shard.edit(
+            convert = self.conversion(number, len(sources), True)
+            local += generations[positions] * convert.target.capacity
+            given = _gathered(sources, schema.widths, rows, positions)
+            parts, version = convert(given, local.size, fills=False), since and since[number]
+            gone += self._rings[number].edit(
                 _addresses(parts), local.size, local.ctypes.data, version, timeout, blobs
             )
         return gone
@@ -121,28 +127,38 @@ class ShardSet(Shards):
         generations: int = 0,
         parts: int = 1,
         blobs: Blobs = NO_BLOBS,
+        streams: int = 0,
     ) -> None:
-        widths = [
-            *[width // parts for width in (*self.require_schema().widths, WORD)][: len(targets)],
-            WORD,
-        ]
-        places = list(zip([*targets, generations], widths, strict=True))
+        widths = [*(width // parts for width in self.schema_for(len(targets)).widths), WORD, WORD]
+        places = list(zip([*targets, generations, streams], widths, strict=True))
         split = {n: rest for n, *rest in self._split(packed.integers_at(indices, count), parts)}
 
         def fetch(number: int) -> list[packed.Bytes | None]:
-            local = split[number][1]
-            found = [
-                np.empty((local.size, width), np.uint8) if at else None for at, width in places
+            local, convert = split[number][1], self.conversion(number, len(targets))
+            wanted = {place for place, at in zip(convert.places, targets, strict=True) if at}
+            columns = [
+                np.empty((local.size, width // parts), np.uint8) if column in wanted else None
+                for column, width in enumerate(convert.source.widths)
             ]
-            *into, own_generations = _addresses(found)
-            self.checked(number).read(
-                local.ctypes.data, local.size, into, own_generations, parts, blobs
+            words = [
+                np.empty((local.size, WORD), np.uint8) if at else None
+                for at in (generations, streams)
+            ]
+            own_generations, own_streams = _addresses(words)
+            self._rings[number].read(
+                local.ctypes.data,
+                local.size,
+                _addresses(columns),
+                own_generations,
+                parts,
+                blobs,
+                own_streams,
             )
-            return found
+            return [*convert(columns, local.size, parts), *words]
 
         for (positions, _), found in zip(split.values(), self.each(fetch, split), strict=True):
             for (target, width), rows in zip(places, found, strict=True):
-                if rows is not None:
+                if target and rows is not None:
                     packed.rows_at(target, count, width)[positions] = rows
 
     def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> ShardedIndex:
@@ -170,7 +186,7 @@ class ShardSet(Shards):
 
         def update(number: int) -> None:
             local, (known, values) = split[number][1], _addresses(parts[number])
-            self.checked(number).update_priorities(local.ctypes.data, known, values, local.size)
+            self._rings[number].update_priorities(local.ctypes.data, known, values, local.size)
 
         self.each(update, split)
         if packed.rows_at(priorities, count, PRIORITY_BYTES).view(np.float32).max() > self._maximum:
@@ -186,11 +202,11 @@ def join(rings: Sequence[Ring]) -> Store:
 
 
 def _gathered(
-    addresses: list[int], widths: list[int], count: int, positions: _Integers
+    addresses: list[int], widths: list[int], count: int, positions: _Integers | slice
 ) -> list[packed.Bytes | None]:
     pairs = zip(addresses, widths, strict=True)
     return [packed.rows_at(at, count, width)[positions] if at else None for at, width in pairs]
 
 
-def _addresses(arrays: list[packed.Bytes | None]) -> list[int]:
+def _addresses(arrays: Sequence[packed.Bytes | None]) -> list[int]:
     return [0 if array is None else array.ctypes.data for array in arrays]

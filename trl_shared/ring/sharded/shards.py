@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from trl_shared._native import core
-from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.errors import DeadSlot, Outgrown
+from trl_shared.ring.growth import Conversion, keys_of, merged
 from trl_shared.ring.interface import Counts, Ring, Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
-from trl_shared.ring.schema import Schema
+from trl_shared.ring.schema import ADD, Schema
 from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.runtime.threads import run_concurrently
 
@@ -23,7 +24,7 @@ class Shards(Store):
 
     def __init__(self, shards: Sequence[Ring]) -> None:
         first = shards[0]
-        for name in ("ndim", "compress"):
+        for name in ("ndim", "compress", "new_keys", "optional", "dtypes"):
             if len(found := {getattr(shard.settings, name) for shard in shards}) > 1:
                 raise ValueError(f"the shards have {name} {sorted(found)}; give them all the same")
         self._rings = shards
@@ -40,7 +41,7 @@ class Shards(Store):
         self.offsets: list[int] = [0] * (len(shards) + 1)  # known with the schema
         self._schema: Schema | None = None
         self._limit: Limit | None = None
-        self._checked: set[int] = set()
+        self._conversions: dict[tuple[int, int, int, bool], Conversion] = {}
         self._maximum = 0.0
         self._after_fork()
         renew_after_fork(self)
@@ -98,13 +99,38 @@ class Shards(Store):
 
     @property
     def schema(self) -> Schema | None:
-        if self._schema is None and (
-            found := next(filter(None, self._all(lambda s: s.schema)), None)
-        ):
-            capacities = [found.refitted(shard.settings).capacity for shard in self._rings]
-            self.offsets = [0, *itertools.accumulate(capacities)]
-            self._schema = replace(found, capacity=self.offsets[-1])
+        """Shards may gain their late columns in any order, so this is a union by key."""
+        if self._schema is None:
+            self._merge(self._all(lambda shard: shard.schema))
         return self._schema
+
+    def refresh(self) -> None:
+        def latest(shard: Ring) -> Schema | None:
+            shard.refresh()
+            return shard.schema
+
+        self._merge(self._all(latest))
+
+    def _merge(self, schemas: list[Schema | None]) -> None:
+        with self._choosing:
+            for schema in filter(None, schemas):
+                if self._schema is None:
+                    capacities = [schema.refitted(s.settings).capacity for s in self._rings]
+                    self.offsets = [0, *itertools.accumulate(capacities)]
+                    self._schema = replace(schema, capacity=self.offsets[-1])
+                with contextlib.suppress(ValueError):  # raised when that shard is used
+                    self._schema = self._union(self._schema, schema)
+
+    def _union(self, schema: Schema, other: Schema) -> Schema:
+        ours, theirs = keys_of(schema), keys_of(other)
+        fits = {*ours[: schema.first_count]} <= {*theirs}, {*theirs[: other.first_count]} <= {*ours}
+        if schema.lanes == other.lanes and (any if self.settings.new_keys == ADD else all)(fits):
+            with contextlib.suppress(ValueError):
+                return merged(schema, other)
+        raise ValueError(
+            "a shard's rows have other keys, shapes or dtypes than another shard's; write the same "
+            "rows to all"
+        )
 
     def define(self, schema: Schema, first_rows: int = 0) -> Schema:
         self.check_writable()
@@ -113,19 +139,29 @@ class Shards(Store):
             first.define(schema.refitted(first.settings), first_rows)
         return self.require_schema()
 
-    def checked(self, number: int) -> Ring:
-        """A shard that is about to give or take rows, whose bytes must mean what the others' do."""
+    def grow(self, schema: Schema) -> None:
+        """In order, so that the first shard with rows settles a race."""
+        self.check_writable()
+        for shard in self._rings:
+            if shard.schema:
+                shard.grow(schema.refitted(shard.settings))
+        self.refresh()
+
+    def conversion(self, number: int, columns: int, writes: bool = False) -> Conversion:
+        """From a shard's rows to those of the version with so many columns; or back."""
         shard = self._rings[number]
-        if number not in self._checked:
-            if shard.schema is None:
-                raise DeadSlot(f"an index names no row, as shard {number} is empty")
-            if shard.schema != self.require_schema().refitted(shard.settings):
-                raise ValueError(
-                    f"shard {number}'s first write had other keys, shapes or dtypes than another "
-                    "shard's, or had them in another order; write the same rows to all"
-                )
-            self._checked.add(number)
-        return shard
+        if (own := shard.schema) is None:
+            raise DeadSlot(f"an index names no row, as shard {number} is empty")
+        if found := self._conversions.get(key := (number, len(own.columns), columns, writes)):
+            return found
+        schema = self.schema_for(columns)
+        if self._union(schema, own) is not schema and not writes:
+            raise Outgrown()
+        if writes and merged(own, schema) is not own:
+            shard.grow(schema.refitted(shard.settings))
+            own = shard.require_schema()
+        self._conversions[key] = Conversion(schema, own) if writes else Conversion(own, schema)
+        return self._conversions[key]
 
     # Counts
 

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_shared.layout import casts, text
+from trl_shared.layout.values import casts, sequences
+from trl_shared.layout.values.fields import entries_of, named_fields, tuple_fields
 from trl_shared.layout.keys import Key, describe
-from trl_shared.layout.text import Texts
+from trl_shared.layout.values.text import Texts
+from trl_shared.layout.values.non_tensor import ValueCodec
+from trl_shared.ring import packed
+
+_MAX_DEPTH = 64
 
 
 class Stack(NamedTuple):
@@ -21,6 +26,8 @@ class Stack(NamedTuple):
 
 class Backend:
     """This one knows NumPy and Python's containers. rows/backend.py adds torch and tensordict."""
+
+    values = ValueCodec()
 
     # Arrays
 
@@ -38,6 +45,11 @@ class Backend:
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return np.empty(shape, dtype)
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        array = self.empty(shape, dtype)
+        packed.rows_at(self.address(array), 1, array.nbytes).fill(0)
+        return array
+
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
@@ -46,12 +58,14 @@ class Backend:
 
     def stack(self, values: Sequence[Any], key: Key, dim: int = 0) -> Any:
         """One array from the values of many rows."""
-        return self.as_array(list(values), key)
+        return self.from_numpy(np.moveaxis(casts.as_array(list(values), key), 0, dim))
 
     def conform(self, array: Any, dtype: Any, shape: tuple[int, ...], key: Key, lead: int) -> Any:
         """What `as_array` gave, as its column stores it. The first `lead` dimensions are rows."""
         if array.shape != shape:
-            raise casts.wrong_shape(array.shape, shape, key, lead)
+            if casts.squeezed(array.shape) != casts.squeezed(shape):
+                raise casts.wrong_shape(array.shape, shape, key, lead)
+            array = array.reshape(shape)
         return self._contiguous(array if array.dtype == dtype else self._cast(array, dtype, key))
 
     def _cast(self, array: Any, dtype: Any, key: Key) -> Any:
@@ -65,11 +79,19 @@ class Backend:
             return result
         raise ValueError(
             f"{describe(key)} holds a value that does not fit {dtype}, which this buffer stores; "
-            "clamp it, or start the buffer with a wider dtype"
+            "clamp it, or make the buffer with a wider one in dtypes="
         )
 
+    def narrowed(self, array: Any, dtype: Any) -> Any:
+        """`array` in a dtype of a lower kind, if that changes no value; or else as it is."""
+        source, target = casts.kind_of(array.dtype), casts.kind_of(dtype)
+        if source not in (casts.INTEGER, casts.REAL) or target is None or source <= target:
+            return array
+        result = self._as_dtype(array, dtype)
+        return result if np.array_equal(self._widened(result), self._widened(array)) else array
+
     def _as_dtype(self, array: Any, dtype: Any) -> Any:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             return array.astype(dtype)
 
     def _contiguous(self, array: Any) -> Any:
@@ -84,25 +106,41 @@ class Backend:
     # Containers
 
     def is_keyed(self, data: Any) -> bool:
-        return isinstance(data, Mapping)
+        return isinstance(data, Mapping) or named_fields(data) is not None
 
     def entries(self, data: Any, key: Key) -> Mapping[Any, Any] | Stack:
-        """What a keyed container holds. Anything else is refused."""
-        if type(data) is not dict and not self.is_keyed(data):
-            raise TypeError(
-                f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
-                "several rows go in a list, and tuples need SharedReplayBuffer(..., fields=...)"
-            )
-        return entries_of(data, key)
+        """What a container holds under names. Anything else is refused."""
+        return entries_of(data if type(data) is dict else self._named(data, key), key)
+
+    def _named(self, data: Any, key: Key) -> Any:
+        if isinstance(data, tuple) and (key or hasattr(data, "_fields")):
+            return tuple_fields(data)
+        if fields := not isinstance(data, Mapping) and named_fields(data):
+            return fields
+        if hasattr(data, "items"):  # a row of a DataFrame is no Mapping
+            return data
+        raise TypeError(
+            f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
+            "several rows go in a list, and tuples need SharedReplayBuffer(..., fields=...)"
+        )
 
     def outline(self, data: Any, key: Key) -> tuple[dict[str, Any], Mapping[Any, Any]]:
         """For a first write: any "class", "shape" and "names" of a keyed container, and entries
         that have the right containers but perhaps only one row's arrays."""
-        return {}, entries_of(data, key)
+        return {}, entries_of(self._named(data, key), key)
+
+    def is_empty(self, data: Any, depth: int = _MAX_DEPTH) -> bool:
+        """Whether it is nothing but keyed containers."""
+        if not (depth and self.is_keyed(data)):
+            return False
+        return all(self.is_empty(value, depth - 1) for value in self.outline(data, ())[1].values())
 
     def items(self, data: Any) -> tuple[Sequence[Any], Any] | None:
         """The items of an ordered container, and what else its class needs to rebuild it."""
         return (data, None) if isinstance(data, tuple | list) else None
+
+    def is_tensor(self, value: Any) -> bool:
+        return False
 
     def is_number(self, value: Any) -> bool:
         """A list of numbers is one array; a list of anything else is a container."""
@@ -117,10 +155,26 @@ class Backend:
     def texts(self, values: list[bytes], shape: Sequence[int]) -> Texts:
         return Texts(values, self.from_numpy(np.arange(len(values)).reshape(shape)))
 
-    def is_text(self, value: Any) -> bool:
-        """For a first write. A list of strings is one value, or a batch of them."""
-        first = text.first_value(value)
+    def blank_texts(self, shape: Sequence[int]) -> Texts:
+        """They read as None."""
+        return Texts([b""], self.from_numpy(np.zeros(shape, np.int64)))
+
+    def starts_with_text(self, value: Any) -> bool:
+        """A list of strings is one value, or a batch of them."""
+        first = casts.first_item(value)
         return isinstance(first, str | bytes) or self.text_shape(first) is not None
+
+    def is_text(self, value: Any, depth: int = _MAX_DEPTH) -> bool:
+        """For a first write: whether it holds something that no array of numbers can."""
+        if value is None or self.starts_with_text(value) or self.is_keyed(value):
+            return True
+        if kind := getattr(getattr(value, "dtype", None), "kind", None):
+            if kind != "O":
+                return kind in "SUT"
+            value = list(np.asarray(value).flat)
+        if not isinstance(value, list | tuple) or set(map(type, value)) <= {bool, int, float}:
+            return False
+        return not depth or any(self.is_text(item, depth - 1) for item in value)
 
     def as_texts(self, value: Any, ndim: int, key: Key) -> Texts:
         """The outer `ndim` levels of a list are dimensions. A wrapper has its own shape."""
@@ -130,13 +184,14 @@ class Backend:
             if 0 in shape:
                 return self.texts([], shape)
             value, ndim = value.tolist(), len(shape)
-        is_nested = isinstance(value, list | tuple) or (
-            isinstance(value, np.ndarray) and value.ndim
-        )
-        if not (ndim and is_nested):
-            return self.texts([text.encode(value, key)], ())
+        elif ndim and type(value) is not list:
+            length = sequences.batch_length([*sequences.values_in(value)])
+            if length is not None and sequences.is_batch(value, length):
+                value = sequences.rows_of(value, length)
+        if not (ndim and isinstance(value, list)):
+            return self.texts([self.values.encode(value, key)], ())
         if ndim == 1 and set(map(type, value)) <= {str, bytes, dict, list}:
-            return self.texts([text.encode(item, key) for item in value], [len(value)])
+            return self.texts([self.values.encode(item, key) for item in value], [len(value)])
         return self.stack_texts([self.as_texts(item, ndim - 1, key) for item in value], key)
 
     def stack_texts(self, parts: list[Texts], key: Key, dim: int = 0) -> Texts:
@@ -145,18 +200,3 @@ class Backend:
         values = [value for part in parts for value in part.flat()]
         places = np.arange(len(values)).reshape(len(parts), *next(iter(shapes), ()))
         return Texts(values, self.from_numpy(np.moveaxis(places, 0, dim)))
-
-
-def entries_of(data: Any, key: Key) -> Mapping[Any, Any]:
-    """As in a TensorDict, a tuple among a dict's keys is a path."""
-    given = data if type(data) is dict else dict(data.items())
-    if tuple not in map(type, given):
-        return given
-    groups: dict[Any, dict[Key, Any]] = {}
-    for name, value in given.items():
-        head, *rest = name if isinstance(name, tuple) and name else (name,)
-        group = groups.setdefault(head, {})
-        if group and (not rest or () in group):
-            raise KeyError(f"{describe((*key, head))} is given twice; use one form of its key")
-        group[tuple(rest)] = value
-    return {name: group.get((), group) for name, group in groups.items()}

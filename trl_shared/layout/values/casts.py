@@ -3,7 +3,7 @@ same for every backend."""
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,19 +35,41 @@ def as_array(value: Any, key: Key) -> NDArray[Any]:
     """A writable, aligned array that has lost nothing of `value`: Python floats become float64."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{describe(key)} is a masked array; store its data and mask as two keys")
-    if not isinstance(value, np.ndarray | np.generic | int | float | complex | list | tuple):
-        raise not_numbers(type(value).__name__, key)
-    try:
-        array = np.asarray(value)
-    except (ValueError, RuntimeError) as error:
-        raise ragged(key, error) from None
-    if array.dtype.kind == "O" and isinstance(first_item(value), int):
-        raise ValueError(f"{describe(key)} holds a value that is no 64-bit number")
+    if (
+        isinstance(value, list | tuple)
+        and isinstance(first := first_item(value), list | tuple)
+        and first
+    ):
+        raise ValueError(f"{describe(key)} holds itself, or is nested too deeply; pass an array")
+    if (array := _read(value, key)).dtype.kind == "O" and array.ndim:
+        items = [_read(item, key) if is_array_like(item) else item for item in array.flat]
+        array = (joined := _read(items, key)).reshape(*array.shape, *joined.shape[1:])
+    if array.dtype.kind == "O":
+        if isinstance(first := first_item(array.flat[0]), int):
+            raise ValueError(f"{describe(key)} holds a value that is no 64-bit number")
+        raise not_numbers(type(first).__name__, key)
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         raise not_numbers(f"NumPy dtype {array.dtype}", key)
     if not (array.flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return array
+
+
+def _read(value: Any, key: Key) -> NDArray[Any]:
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    try:
+        return np.asarray(value)
+    except (ValueError, RuntimeError) as error:
+        raise ragged(key, error) from None
+
+
+def is_array_like(value: Any) -> bool:
+    return any(hasattr(value, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
+
+
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def first_item(value: Any) -> Any:
@@ -62,7 +84,8 @@ def first_item(value: Any) -> Any:
 def wrong_shape(found: tuple[int, ...], shape: tuple[int, ...], key: Key, lead: int) -> ValueError:
     return ValueError(
         f"{describe(key)} has shape {tuple(found)}, but {tuple(shape)} is needed, as this buffer "
-        f"stores {tuple(shape[lead:])} per row; reshape or expand it, since nothing is broadcast"
+        f"stores {tuple(shape[lead:])} per row; reshape or expand it, since nothing is broadcast. "
+        "Values of any shape need dtypes={key: object}"
     )
 
 
@@ -72,9 +95,8 @@ def ragged(key: Key, detail: object) -> ValueError:
 
 def not_numbers(found: str, key: Key) -> TypeError:
     return TypeError(
-        f"{describe(key)} holds {found}, but needs tensors, NumPy arrays or numbers; convert it, "
-        "or leave it out. A column holds text only if its first write had strings, bytes or "
-        "NonTensorData"
+        f"{describe(key)} holds {found}, but needs tensors, arrays or numbers; convert it, or "
+        "leave it out. For a column of other values, make the buffer with dtypes={key: object}"
     )
 
 
@@ -84,8 +106,7 @@ def check_kinds(have: object, want: object, key: Key) -> None:
     if source is None or target is None or source > target:
         raise TypeError(
             f"{describe(key)} has dtype {have}, but this buffer stores {want}, which cannot hold "
-            "such values; convert it yourself, or give the first write a wider dtype (0.0 rather "
-            "than 0)"
+            "such values; convert it yourself, or make the buffer with a wider one in dtypes="
         )
 
 
