@@ -222,7 +222,7 @@ def test_damaged_memmap_folder_is_an_error_and_its_pickles_never_run(damage, tmp
     data = ROWS.clone().update({"object": NonTensorData(Trap())} if damage == "pickled" else {})
     file = data.memmap(tmp_path / "saved").saved_path / "next" / "observation.memmap"
     {"missing": file.unlink, "short": lambda: os.truncate(file, 8), "pickled": int}[damage]()
-    with pytest.raises(OSError, match="cannot be opened"):
+    with pytest.raises(OSError, match="runs no pickles" if damage == "pickled" else "damaged"):
         SharedDataset.open(path=tmp_path / "saved")
     assert not (tmp_path / "ran").exists()
 

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trl_shared.checkpoint import files, read_torchrl
+from trl_shared.checkpoint import files
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
 from trl_shared.checkpoint.read import open_own
 from trl_shared.checkpoint.save import save
+from trl_shared.checkpoint.stock import state_dict
+from trl_shared.checkpoint.stock.folder import open_folder
+from trl_shared.checkpoint.stock.hints import NO_HINTS, Hints
 from trl_shared.ring.interface import Store
 from trl_shared.rows.rows import Rows
 from trl_shared.runtime.deadline import Deadline
@@ -43,23 +46,24 @@ def to_state_dict(rows: Rows, extras: Extras) -> dict[str, Any]:
     return {_KEY: target.tensors()}
 
 
-def open_state_dict(state: dict[str, Any], labelled: bool) -> Checkpoint:
+def open_state_dict(state: dict[str, Any], labelled: bool, hints: Hints = NO_HINTS) -> Checkpoint:
     if _KEY in state:
         return open_own(files.MemoryFiles(state[_KEY]))
-    problem = "this is not what a buffer's state_dict() returned; pass all of that"
-    if "_writer" not in state:
-        raise KeyError(problem)
     try:
-        return read_torchrl.open_state_dict(state, labelled)
+        return state_dict.open_state_dict(state, labelled, hints)
     except KeyError as error:
+        problem = "this is not what a buffer's state_dict() returned; pass all of that"
         raise KeyError(f"{problem} ({error})") from None
 
 
 def read_checkpoint(
-    path: PathLike, labelled: bool, deadline: Deadline, use: Callable[[Checkpoint], _T]
+    path: PathLike,
+    labelled: bool,
+    deadline: Deadline,
+    use: Callable[[Checkpoint], _T],
+    hints: Hints = NO_HINTS,
 ) -> _T:
     def open_and_use(found: files.FolderFiles) -> _T:
-        is_own = (found.folder / files.MANIFEST).exists()
-        return use(open_own(found) if is_own else read_torchrl.open_folder(found, labelled))
+        return use(open_own(found) if found.is_own else open_folder(found, labelled, hints))
 
     return files.read(Path(path).absolute(), deadline, open_and_use)

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from trl_shared.checkpoint import stock_marks
 from trl_shared.ring.packed import Bytes
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.durable import discard, rename_if_free, sync, write_folder
 from trl_shared.shm.file_lock import run_locked
 
 MANIFEST = "trl_shared.json"
-STOCK_MANIFEST = "storage_metadata.json"
+CURRENT = "storage"
 
-_CURRENT, _NEXT, _PREVIOUS = "storage", ".storage.trl_shared-new", ".storage.trl_shared-old"
+_NEXT, _PREVIOUS = ".storage.trl_shared-new", ".storage.trl_shared-old"
 _WRITE_BACK = 8 << 20
 _LOCK = ".trl_shared-lock"
-_STOCK_RECORD = "buffer_metadata.json"
 
 _T = TypeVar("_T")
 
@@ -57,7 +57,11 @@ class FolderFiles(Files):
     def __str__(self) -> str:
         return str(self.folder)
 
-    def _path(self, name: str) -> Path:
+    @property
+    def is_own(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def path(self, name: str) -> Path:
         if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
             raise self.damaged(f"it names the file {name[:200]!r}, outside its folder")
         return self.folder / name
@@ -79,10 +83,10 @@ class FolderFiles(Files):
         os.truncate(self.folder / name, size)
 
     def size(self, name: str) -> int:
-        return path.stat().st_size if (path := self._path(name)).is_file() else 0
+        return path.stat().st_size if (path := self.path(name)).is_file() else 0
 
     def read(self, name: str, offset: int, into: Bytes) -> int:
-        with open(self._path(name), "rb") as file:
+        with open(self.path(name), "rb") as file:
             file.seek(offset)
             count = file.readinto(into.data)
         self.check_unchanged()
@@ -126,7 +130,7 @@ class MemoryFiles(Files):
 
 def replace(path: Path, deadline: Deadline, write: Callable[[FolderFiles], None]) -> None:
     """`write` fills a folder, which replaces `path`'s checkpoint once it is all on the disk."""
-    current, drafts, previous = path / _CURRENT, path / _NEXT, path / _PREVIOUS
+    current, drafts, previous = path / CURRENT, path / _NEXT, path / _PREVIOUS
 
     def publish(draft: Path) -> None:
         while not rename_if_free(draft, current):
@@ -147,11 +151,15 @@ def replace(path: Path, deadline: Deadline, write: Callable[[FolderFiles], None]
 
 
 def read(path: Path, deadline: Deadline, use: Callable[[FolderFiles], _T]) -> _T:
-    """Calls `use` with the latest complete checkpoint in `path`."""
+    """Calls `use` with the latest complete checkpoint in `path`.
+
+    `path` may be the storage's own folder or file too, as a stock storage saves straight to it.
+    """
+    if path.name == CURRENT and _latest(path) == path:
+        path = path.parent
 
     def load() -> _T:
-        folder = path / (_CURRENT if (path / _CURRENT).exists() else _PREVIOUS)
-        if not _is_checkpoint(folder):
+        if (folder := _latest(path)) is None:
             message = "there is no whole checkpoint here; pass the path that dumps() was given"
             raise FileNotFoundError(errno.ENOENT, message, str(path))
         files = FolderFiles(folder)
@@ -170,11 +178,27 @@ def was_ever_saved(path: Path) -> bool:
         names = os.listdir(path)
     except FileNotFoundError:
         return path.is_symlink()
-    return bool({_CURRENT, _PREVIOUS, MANIFEST, STOCK_MANIFEST, _STOCK_RECORD} & set(names))
+    except NotADirectoryError:
+        return True
+    traces = {CURRENT, _PREVIOUS, stock_marks.BUFFER_RECORD}
+    return bool(traces & set(names)) or _is_checkpoint(path)
 
 
-def _is_checkpoint(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (MANIFEST, STOCK_MANIFEST))
+def holds_checkpoint(path: Path) -> bool:
+    return _latest(path) is not None
+
+
+def _latest(path: Path) -> Path | None:
+    inner = path / (CURRENT if (path / CURRENT).exists() else _PREVIOUS)
+    return next(filter(_is_checkpoint, (inner, path)), None)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        is_own = (path / MANIFEST).exists()
+        return is_own or bool(stock_marks.marks_in(path)) or stock_marks.is_ensemble(path)
+    except FileNotFoundError:  # a saver has just moved it
+        return False
 
 
 def _holds_other_files(folder: Path) -> bool:
@@ -182,7 +206,10 @@ def _holds_other_files(folder: Path) -> bool:
         names = os.listdir(folder)
     except FileNotFoundError:
         return False
-    return bool(names) and not {MANIFEST, STOCK_MANIFEST} & set(names)
+    # The other checkpointers' files could be another program's, unless a buffer saved them.
+    if folder.with_name(stock_marks.BUFFER_RECORD).exists() and stock_marks.marks_in(folder):
+        return False
+    return bool(names) and not {MANIFEST, stock_marks.TENSORS} & set(names)
 
 
 def _identity(folder: Path) -> tuple[int, int] | None:

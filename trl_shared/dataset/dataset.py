@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import is_tensor_collection
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trl_shared.checkpoint.memmap_folder import load_memmap
+from trl_shared.checkpoint.as_data import data_in
 from trl_shared.dataset import files
 from trl_shared.dataset.files import DatasetColumns
+from trl_shared.dataset.loader import is_collated_by_default
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key, describe
 from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm
@@ -81,10 +83,11 @@ class SharedDataset(Dataset[Any]):
         """Makes a dataset, or opens the one that has this name or path.
 
         Args:
-            data: a TensorDict, a dict of arrays, or the path of a TensorDict memmap folder. Or a
-                function that returns one: it runs only if the dataset is not there, and in one
-                process at a time. If that process dies or fails, the next one runs its own. It
-                warns if other code made the dataset that is there.
+            data: a TensorDict; an array, or a dict or tuple of them; or the path of a TensorDict
+                memmap folder or of a buffer's checkpoint. Or a function that returns one: it runs
+                only if the dataset is not there, and in one process at a time. If that process
+                dies or fails, the next one runs its own. It warns if other code made the dataset
+                that is there.
             name: it then lasts until `unlink()` or a reboot. With neither name nor path, it lasts
                 until its last user ends.
             path: a folder for it, perhaps on a disk.
@@ -126,7 +129,10 @@ class SharedDataset(Dataset[Any]):
     def open(
         cls, name: str | None = None, *, path: _Path | None = None, timeout: float | None = None
     ) -> "SharedDataset":
-        """Opens a dataset. `path` may be a TensorDict memmap folder too, which is used in place.
+        """Opens a dataset.
+
+        `path` may be a TensorDict memmap folder or a buffer's checkpoint too. It is used in place,
+        unless it is compressed or compact: each process then unpacks a copy, so prefer `create`.
 
         Raises:
             FileNotFoundError: there is none, and none appeared within `timeout` seconds.
@@ -158,8 +164,14 @@ class SharedDataset(Dataset[Any]):
         return self._read(indexing.slots_of(first, len(self)))
 
     def __getitems__(self, indices: list[int]) -> Any:
-        """A DataLoader's batch, in one read."""
-        return self[indices]
+        """A DataLoader's batch, in one read. Any `collate_fn` but the default gets it whole."""
+        root = self._layout.root
+        if getattr(root, "kind", None) == "tensordict" or not is_collated_by_default():
+            return self[indices]
+        # The default passes a TensorDict through, and needs anything else as a list of rows.
+        tensors = self._take(indexing.slots_of(indexing.as_index(indices)[0], len(self)), root)
+        rows = zip(*map(Tensor.unbind, tensors), strict=True)
+        return [build(root, row, torch.Size()) for row in rows]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -177,13 +189,17 @@ class SharedDataset(Dataset[Any]):
         return self._read(torch.randint(len(self), (count,), generator=generator, device=CPU))
 
     def _read(self, slots: Tensor, key: tuple[str, ...] = ()) -> Any:
-        node, columns = tree.find(self._layout.root, key), self._rows.columns
+        tensors = self._take(slots, node := tree.find(self._layout.root, key))
+        return build(node, dict(zip(node.columns, tensors, strict=True)), slots.shape)
+
+    def _take(self, slots: Tensor, node: tree.Node) -> list[Tensor]:
+        columns = self._rows.columns
         tensors = self._layout.allocate((*slots.shape,), node.columns)
         flat = slots.numpy().reshape(-1)
         for column, tensor in zip(node.columns, tensors, strict=True):
             target = packed.rows_at(tensor.data_ptr(), flat.size, columns[column].shape[1])
             columns[column].take(flat, 0, target, "clip")  # "raise" would copy twice
-        return build(node, dict(zip(node.columns, tensors, strict=True)), slots.shape)
+        return tensors
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a SharedDataset is read-only; create another from the changed rows")
@@ -238,9 +254,10 @@ def _own_record(folder: Path) -> dict[str, Any] | None:
 
 def _as_columns(data: Any) -> DatasetColumns:
     """On the data's own memory, where that is laid out as needed."""
-    if isinstance(data, str | os.PathLike):
-        data = load_memmap(Path(data))
     form = BatchForm(tensordicts=True)
+    if isinstance(data, str | os.PathLike):
+        data = data_in(Path(data))
+        form = BatchForm(tensordicts=_fits_a_tensordict(data))
     if isinstance(data, list) and not data:
         raise _no_rows()
     layout = TensorLayout.infer(data, Settings(1), form)
@@ -253,6 +270,13 @@ def _as_columns(data: Any) -> DatasetColumns:
     return DatasetColumns(
         replace(layout.schema, capacity=count), [_bytes_of(t, count) for t in tensors]
     )
+
+
+def _fits_a_tensordict(data: Any) -> bool:
+    """A buffer's dicts may hold tuples too, and have numbers as keys."""
+    if isinstance(data, dict):
+        return all(type(key) is str and _fits_a_tensordict(value) for key, value in data.items())
+    return isinstance(data, Tensor) or is_tensor_collection(data)
 
 
 def _no_rows() -> ValueError:

@@ -1,8 +1,12 @@
 """`dumps`, `loads` and their twins for state dicts, for a buffer and for a bare storage."""
 
 import threading
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+from torchrl.data import Storage, TensorStorageCheckpointer
 
 from trl_shared.checkpoint.access import (
     Extras,
@@ -15,6 +19,8 @@ from trl_shared.checkpoint.access import (
 )
 from trl_shared.checkpoint.checkpoint import Checkpoint
 from trl_shared.checkpoint.restore import restore
+from trl_shared.checkpoint.stock.hints import Hints
+from trl_shared.layout.keys import as_key
 from trl_shared.replay.compat.unsupported import unsupported
 from trl_shared.rows.rows import Rows
 from trl_shared.runtime.deadline import Deadline
@@ -22,6 +28,8 @@ from trl_shared.tensors.threads import on_one_thread
 
 # The loads that are under way, each by its rows and its thread.
 _loading: set[tuple[Rows, int]] = set()
+# The handles that have been told that their checkpointer does not save.
+_warned: weakref.WeakSet[Rows] = weakref.WeakSet()
 
 
 class Checkpointed:
@@ -30,6 +38,10 @@ class Checkpointed:
     @property
     def _trl_shared_rows(self) -> Rows:
         raise NotImplementedError
+
+    @property
+    def _trl_shared_checkpointer(self: Any) -> Any:
+        return (self if isinstance(self, Storage) else self.storage).checkpointer
 
     def _trl_shared_extras(self) -> Extras:
         return extras_of(self._trl_shared_rows.store)
@@ -47,6 +59,7 @@ class Checkpointed:
         """
         _check_not_loading(rows := self._trl_shared_rows)
         dump(rows, path, self._trl_shared_extras, Deadline(timeout))
+        _warn_if_unused(rows, self._trl_shared_checkpointer)
 
     def loads(self, path: PathLike, *, timeout: float | None = None) -> None:
         """Replaces the rows, for every process, by those that this or a stock buffer saved.
@@ -54,9 +67,8 @@ class Checkpointed:
         A checkpoint that is damaged, or has other keys, is refused with nothing changed.
         """
         rows, deadline = self._trl_shared_rows, Deadline(timeout)
-        _load(
-            rows, lambda: read_checkpoint(path, rows.labelled, deadline, self._trl_shared_restore)
-        )
+        use, hints = self._trl_shared_restore, _hints(rows, self._trl_shared_checkpointer)
+        _load(rows, lambda: read_checkpoint(path, rows.labelled, deadline, use, hints))
 
     def state_dict(self) -> dict[str, Any]:
         """What `dumps` would write, as tensors of bytes."""
@@ -66,12 +78,42 @@ class Checkpointed:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `loads`."""
         rows = self._trl_shared_rows
-        _load(rows, lambda: self._trl_shared_restore(open_state_dict(state_dict, rows.labelled)))
+        use, hints = self._trl_shared_restore, _hints(rows, None)
+        _load(rows, lambda: use(open_state_dict(state_dict, rows.labelled, hints)))
 
     def register_save_hook(self, hook: object) -> NoReturn:
         raise unsupported("a checkpoint hook", "use compress=, or a transform")
 
     register_load_hook = register_save_hook
+
+
+def hints_of(checkpointer: Any, ndim: int | None) -> Hints:
+    """A checkpointer never runs here, but its settings tell how a stock one like it saved."""
+    found = {}
+    for hook in getattr(checkpointer, "_load_hooks", ()):
+        for name in ("done_keys", "reward_keys"):
+            if hasattr(hook, name):
+                found[name] = [key for key in map(as_key, getattr(hook, name)) if key]
+    h5_file = str(getattr(checkpointer, "checkpoint_file", Hints().h5_file))
+    return Hints(ndim, (), found.get("done_keys"), found.get("reward_keys"), h5_file)
+
+
+def _hints(rows: Rows, checkpointer: Any) -> Hints:
+    keys = [leaf.key for leaf in rows.known_layout.leaves] if rows.known_layout else []
+    return hints_of(checkpointer, rows.store.settings.ndim)._replace(keys=keys)
+
+
+def _warn_if_unused(rows: Rows, checkpointer: Any) -> None:
+    """It follows the save, so that a filter that makes warnings errors costs no checkpoint."""
+    is_default = type(checkpointer) is TensorStorageCheckpointer and not checkpointer._save_hooks
+    if not is_default and rows not in _warned:
+        _warned.add(rows)
+        warnings.warn(
+            f"a shared buffer saves in trl_shared's own format, so its "
+            f"{type(checkpointer).__name__} was not used; leave checkpointer= out, and for smaller "
+            "checkpoints pass compress=",
+            stacklevel=3,
+        )
 
 
 def _load(rows: Rows, load: Callable[[], None]) -> None:
