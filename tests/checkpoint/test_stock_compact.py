@@ -113,6 +113,14 @@ def test_save_hook_with_names_of_its_own(tmp_path):
     assert_same_rows(load(tmp_path), stock)
 
 
+def test_column_that_was_saved_with_no_next_is_not_made_up(tmp_path):
+    stock = stock_buffer(FLAT(), 4, rows=lambda *at: steps(*at).exclude(("next", "agent")))
+    stock.dumps(tmp_path)
+    (ours := SharedReplayBuffer(STEPS)).extend(steps(0, 1))
+    with pytest.raises(ValueError, match="absent in the checkpoint"):
+        ours.loads(tmp_path)
+
+
 def test_run_resumes_from_an_h5_file_of_any_name_and_saves_over_it(tmp_path):
     (stock := stock_buffer(H5(checkpoint_file="rows.hdf"), 8)).dumps(tmp_path)
     SharedReplayBuffer(STEPS, resume_from=tmp_path).dumps(tmp_path)

@@ -64,7 +64,7 @@ class Compact(Stored):
             if len(column) != math.prod(self.shape):
                 rows[key], rows[("next", *key)] = gather(column, spaced), gather(column, spaced + 1)
                 continue
-            values, (at_root, in_next) = gather(column, steps), _places(key, self._hints)
+            values, (at_root, in_next) = gather(column, steps), _places(key, column, self._hints)
             if in_next:
                 rows[("next", *key)] = values
             if at_root:
@@ -72,14 +72,16 @@ class Compact(Stored):
         return rows
 
 
-def _places(key: Key, hints: Hints) -> tuple[bool, bool]:
+def _places(key: Key, column: Tensor, hints: Hints) -> tuple[bool, bool]:
     """Whether a column with one value for each step belongs at the root, and under "next"."""
-    known = key in hints.keys, ("next", *key) in hints.keys
-    if any(known):
-        return known
-    if key[-1] in _DONE_NAMES if hints.done_keys is None else key in hints.done_keys:
-        return True, True
+    is_done = key[-1] in _DONE_NAMES if hints.done_keys is None else key in hints.done_keys
     is_reward = key[-1] == "reward" if hints.reward_keys is None else key in hints.reward_keys
+    at_root, in_next = key in hints.keys, ("next", *key) in hints.keys
+    if at_root != in_next:
+        return at_root, in_next
+    # The root gets zeros, which would be wrong for an observation that was saved with no "next".
+    if is_done or (at_root and (is_reward or column.dtype is torch.bool)):
+        return True, True
     return not is_reward, is_reward
 
 
