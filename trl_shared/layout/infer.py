@@ -6,12 +6,12 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from trl_shared.layout import tree
+from trl_shared.layout.classes import is_named_tuple, remember_class
+from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.values.casts import COMPLEX, REAL, first_item, kind_of, name_of
-from trl_shared.layout.classes import is_named_tuple, remember_class
 from trl_shared.layout.values.fields import named_fields
-from trl_shared.layout.keys import Key, describe
 from trl_shared.ring.schema import MAX_COLUMNS, TEXT, Column, Settings, name_of_key
 
 MAX_DEPTH = 32

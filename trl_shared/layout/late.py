@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from trl_shared.layout import tree
-from trl_shared.layout.values import sequences
-from trl_shared.layout.values.casts import REAL, kind_of
 from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, checked_name
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.splitting import BatchForm, Splitter
 from trl_shared.layout.tree import ABSENT, NewValue, Notes
+from trl_shared.layout.values import sequences
+from trl_shared.layout.values.casts import REAL, kind_of
 from trl_shared.ring import growth
 from trl_shared.ring.schema import Schema, Settings
 

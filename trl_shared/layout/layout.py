@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trl_shared.layout import late, tree
-from trl_shared.layout.values import sequences
-from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.codecs import CODECS, with_codecs
 from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.splitting import BatchForm, Splitter, too_few_dimensions
 from trl_shared.layout.tree import ABSENT, Notes
+from trl_shared.layout.values import sequences
+from trl_shared.layout.values.backend import Backend
 from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.schema import ADD, TEXT, Column, Schema, Settings, name_of_key
 

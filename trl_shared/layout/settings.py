@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trl_shared.layout.values.backend import Backend
-from trl_shared.layout.values.casts import name_of
 from trl_shared.layout.infer import OBJECT
 from trl_shared.layout.keys import Key, as_key
+from trl_shared.layout.values.backend import Backend
+from trl_shared.layout.values.casts import name_of
 from trl_shared.ring.schema import Settings
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_shared.layout import tree
-from trl_shared.layout.values import sequences
-from trl_shared.layout.values.backend import Stack
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.tree import ABSENT, Leaf, Node, Notes
+from trl_shared.layout.values import sequences
+from trl_shared.layout.values.backend import Stack
 
 
 class BatchForm(NamedTuple):

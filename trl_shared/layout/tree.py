@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from trl_shared.layout.values.backend import Backend, Stack
-from trl_shared.layout.values.casts import squeezed
 from trl_shared.layout.classes import class_name
 from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.values.backend import Backend, Stack
+from trl_shared.layout.values.casts import squeezed
 from trl_shared.ring.schema import Schema
 
 ABSENT: Any = object()  # the value of a column that the data lacks

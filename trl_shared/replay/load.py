@@ -10,6 +10,7 @@ from torchrl.data import ReplayBuffer
 from trl_shared.checkpoint.access import PathLike, read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
 from trl_shared.replay.persistence import handle_state
+from trl_shared.replay.persistence.methods import hints_of
 from trl_shared.replay.persistence.sampler_state import build_sampler
 from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
 from trl_shared.ring.local.ring import LocalRing
@@ -67,7 +68,8 @@ def load(
 
 
 def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:
-    return read_checkpoint(path, True, deadline, partial(_new_buffer, progress, given))
+    hints = hints_of(given.get("checkpointer"), given.get("ndim"))
+    return read_checkpoint(path, True, deadline, partial(_new_buffer, progress, given), hints)
 
 
 def _new_buffer(progress: Progress, given: dict[str, Any], source: Checkpoint) -> Any:

@@ -97,6 +97,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         kwargs["device"] = device
         where = name, path, scratch_dir, force, exclusive, resume_from, timeout
         opener = Opener(*where, *kwargs.pop("_checkpoint", ()))
+        opener.checkpointer = kwargs.get("checkpointer")
 
         # A name or path outlives this call, so it is made once every keyword has passed (G5).
         trial = LocalRing.open(wanted.settings, parent=scratch_dir, defaults=defaults)
@@ -114,6 +115,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             on_error.callback(ring.close)
             named = SharedStorage._on(ring, device)
             named._resumed, named.scratch_dir = opener.resumed, self._storage.scratch_dir
+            named.checkpointer = self._storage.checkpointer
             self.set_storage(named, self._collate_fn)
             _take_defaults(self, fields, kwargs)
             on_error.pop_all()

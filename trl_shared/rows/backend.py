@@ -14,11 +14,11 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from trl_shared.layout.classes import remember_class
+from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts
 from trl_shared.layout.values.backend import Backend, Stack
-from trl_shared.layout.classes import remember_class
 from trl_shared.layout.values.fields import entries_of
-from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values.non_tensor import ValueCodec
 from trl_shared.rows.tensordict_private import PYTREE_NODES, entries, tensorclass_parts
 from trl_shared.tensors.allocators import has_memory, new_tensor

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from trl_shared.layout import tree
-from trl_shared.layout.values.backend import Stack
-from trl_shared.layout.values.fields import entries_of
 from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
 from trl_shared.layout.patch import Patch
+from trl_shared.layout.values.backend import Stack
+from trl_shared.layout.values.fields import entries_of
 from trl_shared.ring.errors import Conflict, edit_timeout
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import TORCH, as_bits

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts, sequences
 from trl_shared.layout.values.fields import entries_of, named_fields, tuple_fields
-from trl_shared.layout.keys import Key, describe
-from trl_shared.layout.values.text import Texts
 from trl_shared.layout.values.non_tensor import ValueCodec
+from trl_shared.layout.values.text import Texts
 from trl_shared.ring import packed
 
 _MAX_DEPTH = 64

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values.casts import is_array_like
 from trl_shared.layout.values.fields import named_fields
-from trl_shared.layout.keys import Key, describe
 
 _MAX_DEPTH = 64
 _SCALARS = type(None), bool, int, float, str

@@ -11,6 +11,7 @@ from trl_shared.checkpoint.access import read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
 from trl_shared.checkpoint.restore import fill_new_ring
 from trl_shared.layout.settings import Wanted
+from trl_shared.replay.persistence.methods import hints_of
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.local import scratch
 from trl_shared.ring.local.ring import LocalRing
@@ -34,6 +35,7 @@ class Opener:
     timeout: float | None = None
     source: Checkpoint | None = None  # a checkpoint that the caller has opened, to fill a new ring
     progress: Progress = no_progress
+    checkpointer: Any = None  # the buffer's, which tells how a stock one saved to `resume_from`
 
     def __post_init__(self) -> None:
         if self.name is not None and self.scratch_dir is not None:
@@ -94,4 +96,5 @@ class Opener:
         if self.source:
             fill_new_ring(ring, self.source, self.progress)
         elif self.resume_from is not None and files.was_ever_saved(Path(self.resume_from)):
-            read_checkpoint(self.resume_from, True, self._deadline, resume)
+            hints = hints_of(self.checkpointer, ring.settings.ndim)
+            read_checkpoint(self.resume_from, True, self._deadline, resume, hints)
