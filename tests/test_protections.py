@@ -148,7 +148,7 @@ REMOVALS = {
     ),
     "G7 sweeping": (
         "shm/folder.py",
-        "if pattern.fullmatch(entry):",
+        "if pattern.fullmatch(entry) and parent / entry not in kept:",
         "if False:",
         "shm/test_lifetime.py::test_next_buffer_frees_what_killed_processes_left",
     ),
@@ -471,6 +471,31 @@ EXPLORED_REMOVALS = {
         "_native/protocol/view.c",
         " && number_of(status) <= number_of(view->word)",
         "",
+    ),
+    "late columns: a commit checks their number": (
+        "_native/protocol/write.c",
+        "request->rows && is_outgrown(ring->control, request->late)",
+        "false",
+    ),
+    "late columns: an append zeroes those that it lacks": (
+        "_native/protocol/journal.c",
+        "(request->kind == APPEND || (integers && sources[integers - 1]))",
+        "integers && sources[integers - 1]",
+    ),
+    "late columns: a read checks their number": (
+        "_native/protocol/read.c",
+        "return atomic_load(&control->late) > late;",
+        "return false;",
+    ),
+    "late columns: a float clears its integer": (
+        "_native/protocol/journal.c",
+        "sources[integers - 1] = ZEROS;",
+        "sources[integers - 1] = request->kind == APPEND ? ZEROS : NULL;",
+    ),
+    "late columns: a pending integer is read from its journal": (
+        "_native/protocol/read.c",
+        "from = staged_column(table, &row->pending->change, journal_with(ring, row), integers);",
+        "from = NULL;",
     ),
     "priorities: noticing that a journal was reused": (
         "_native/sampling/priority.c",

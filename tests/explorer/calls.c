@@ -1,5 +1,7 @@
 #include "calls.h"
 
+#include <string.h>
+
 #include "fake_files.h"
 #include "history.h"
 #include "schedule.h"
@@ -12,31 +14,81 @@ uint64_t checked_state(State *state) {
     return operation;
 }
 
-bool checked_read(Batch *batch) {
-    char *targets[] = COLUMNS_OF(batch->rows);
-    Gather gather = {.count = batch->count,
-                     .indices = batch->slots,
-                     .parts = 1,
-                     .targets = targets,
-                     .generations = batch->generations};
-    uint64_t since = last_operation, done = 0;
-    Outcome outcome = ring_read(&current->process->ring, &gather, &done);
-    require(outcome == DONE || outcome == DEAD_SLOT, "a read failed");
-    if (outcome == DEAD_SLOT) check_dead_slot(batch, since);
-    if (done < batch->count) return false;
+size_t aim_at(Batch *batch, char **targets) {
+    size_t late = bind_late(0);
+    memcpy(targets, (char *[])COLUMNS_OF(batch->rows), sizeof(char *[COLUMNS]));
+    if (late == LATE_COLUMNS) {
+        targets[FLOAT_VERSION] = (char *)batch->rows.float_versions;
+        targets[VERSION] = NULL;
+    }
+    return late;
+}
+
+bool accept_rows(Batch *batch, size_t late, uint64_t since) {
+    if (is_outgrown(&files.control, late)) {
+        bind_late(files.control.late);
+        totals.outgrown++;
+        return false;
+    }
+    for (uint64_t r = 0; late == LATE_COLUMNS && r < batch->count; r++)
+        batch->rows.versions[r] = (uint64_t)batch->rows.float_versions[r];
     check_rows(batch, since);
     return true;
 }
 
+bool checked_read(Batch *batch) {
+    char *targets[COLUMNS];
+    Gather gather = {.count = batch->count,
+                     .indices = batch->slots,
+                     .parts = 1,
+                     .targets = targets,
+                     .generations = batch->generations,
+                     .late = aim_at(batch, targets)};
+    uint64_t since = last_operation, done = 0;
+    Outcome outcome = ring_read(&current->process->ring, &gather, &done);
+    require(outcome == DONE || outcome == DEAD_SLOT, "a read failed");
+    if (outcome == DEAD_SLOT) check_dead_slot(batch, since);
+    return done == batch->count && accept_rows(batch, gather.late, since);
+}
+
+/* A handle may know of fewer late columns than its process has mapped. `meant` is what the history
+ * records, so it loses a note that the handle cannot write. */
+static Outcome write_as_a_handle(Request *meant, char **meant_sources, Reply *reply) {
+    Ring *ring = &current->process->ring;
+    Request request = *meant;
+    char *sources[COLUMNS];
+    float floats[MAX_ROWS];
+    if (request.rows) {
+        size_t known = below(bind_late(0) + 1);
+        memcpy(meant_sources, meant->sources, sizeof sources);
+        if (!known) meant_sources[NOTE] = NULL;
+        meant->sources = meant_sources;
+        memcpy(sources, meant_sources, sizeof sources);
+        if (known == LATE_COLUMNS) {
+            for (uint64_t r = 0; r < request.rows; r++)
+                floats[r] = (float)((uint64_t *)sources[VERSION])[r];
+            sources[FLOAT_VERSION] = (char *)floats;
+            sources[VERSION] = NULL;
+        }
+        complete_sources(ring->table, &request, sources);
+    }
+    return ring_write(ring, &request, reply);
+}
+
 Outcome checked_write(Request request, Reply *reply) {
+    char *sources[COLUMNS];
     request.bound = NO_BOUND;
     request.slot = -1;
     current->request = &request;
     current->commits = 0;
     uint64_t since = last_operation;
-    Outcome outcome = ring_write(&current->process->ring, &request, reply);
+    Outcome outcome = write_as_a_handle(&request, sources, reply);
     current->request = NULL;
 
+    if (outcome == UNBOUND) {
+        bind_late(files.control.late);
+        outcome = CONTENDED;
+    }
     require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED,
             "a write failed");
     if (outcome == BLOCKED) check_wait(&request, number_of(reply->value), since);

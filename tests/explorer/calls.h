@@ -7,6 +7,10 @@
 
 /* Returns the number of the operation that the state belongs to. */
 uint64_t checked_state(State *state);
+/* Points `targets` at the batch, and returns how many late columns they cover. */
+size_t aim_at(Batch *batch, char **targets);
+/* Checks what was read to those targets. False if there are more late columns by now. */
+bool accept_rows(Batch *batch, size_t late, uint64_t since);
 /* Reads the batch's slots. False if one is dead, or if writers kept coming first. */
 bool checked_read(Batch *batch);
 /* One attempt. The request needs no bound and no slot. */

@@ -6,14 +6,14 @@
 #include "rows.h"
 
 #define JOURNAL_FILES 32
-#define JOURNAL_BYTES 512
+#define JOURNAL_BYTES 640
 #define LOG_LENGTH 8
 
 typedef struct {
     Control control;
     Rows rows;
     uint64_t streams[MAX_ROWS];
-    Word stamps[MAX_ROWS], edited[COLUMNS];
+    Word stamps[MAX_ROWS], edited[FIRST_COLUMNS];
     Receipt receipt;
     alignas(CACHE_LINE) char priorities[sizeof(Priorities) + sizeof(Word[MAX_ROWS + LOG_LENGTH])];
     alignas(CACHE_LINE) char journals[JOURNAL_FILES][JOURNAL_BYTES];
@@ -23,6 +23,10 @@ extern Files files;
 extern Table *table;
 
 void reset_files(uint64_t capacity);
-void open_files(Ring *ring);
+/* Each process has a table of its own, as it maps late columns in its own time. */
+void open_files(Ring *ring, unsigned process);
+/* Maps the first `count` late columns for the current task's process, and returns how many it has.
+ */
+size_t bind_late(size_t count);
 
 #endif

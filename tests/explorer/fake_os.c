@@ -25,7 +25,7 @@ Process *start_process(void) {
     *process = (Process){.killed_at = NEVER, .token_freed_at = NEVER};
     process->has_robust_mutexes = !one_in(8);
     process->is_marked_at_death = !one_in(4);
-    open_files(&process->ring);
+    open_files(&process->ring, process_count - 1);
     return process;
 }
 

@@ -20,6 +20,8 @@ static uint64_t source(const Request *request, unsigned column, uint64_t row) {
 static void apply_append(Snapshot *ring, const Request *request) {
     for (uint64_t r = 0; r < request->rows; r++) {
         set_row(&ring->rows, ring->cursor % table->capacity, source(request, ID, r), 0);
+        uint64_t note = request->sources[NOTE] ? source(request, NOTE, r) : 0;
+        ring->rows.notes[ring->cursor % table->capacity] = note;
         if (++ring->cursor - ring->floor > table->capacity) ring->floor++;
     }
     if (!request->receipt) return;
@@ -96,6 +98,7 @@ static bool has_row(const Snapshot *ring, const Batch *batch, uint64_t r) {
     uint64_t ticket = (uint64_t)batch->generations[r] * table->capacity + slot;
     return ring->floor <= ticket && ticket < ring->cursor &&
            ring->rows.ids[slot] == batch->rows.ids[r] &&
+           ring->rows.notes[slot] == batch->rows.notes[r] &&
            ring->rows.versions[slot] == batch->rows.versions[r];
 }
 

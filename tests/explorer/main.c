@@ -60,6 +60,7 @@ int main(int argc, char **argv) {
     PRINT_TOTAL(commits);
     PRINT_TOTAL(rows_read);
     PRINT_TOTAL(draws);
+    PRINT_TOTAL(outgrown);
     PRINT_TOTAL(waits);
     PRINT_TOTAL(marked_deaths);
     PRINT_TOTAL(unmarked_deaths);

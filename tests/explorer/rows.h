@@ -1,5 +1,8 @@
 /* Self-checking rows. A row has an id, a version that edits change, and a payload that depends on
- * both. Its priority is its id, or its id and a half once a learner has updated it. */
+ * both. Its priority is its id, or its id and a half once a learner has updated it.
+ *
+ * Two late columns may come: a note, which only some rows have, and then floats that widen the
+ * versions. */
 #ifndef EXPLORER_ROWS_H
 #define EXPLORER_ROWS_H
 
@@ -8,15 +11,19 @@
 
 #define MAX_ROWS 5
 
-enum { ID, PAYLOAD, VERSION, STREAM, COLUMNS };
+enum { ID, PAYLOAD, VERSION, STREAM, NOTE, FLOAT_VERSION, COLUMNS };
+enum { FIRST_COLUMNS = NOTE, LATE_COLUMNS = COLUMNS - NOTE };
 
 typedef struct {
-    uint64_t ids[MAX_ROWS], payloads[MAX_ROWS][2], versions[MAX_ROWS];
+    uint64_t ids[MAX_ROWS], payloads[MAX_ROWS][2], versions[MAX_ROWS], notes[MAX_ROWS];
+    float float_versions[MAX_ROWS];
 } Rows;
 
 /* Initializes the sources of a write or the targets of a read. */
 #define COLUMNS_OF(rows)                                                                           \
-    { (char *)(rows).ids, (char *)(rows).payloads, (char *)(rows).versions, NULL }
+    {(char *)(rows).ids,      (char *)(rows).payloads,                                             \
+     (char *)(rows).versions, NULL,                                                                \
+     (char *)(rows).notes,    NULL}
 
 /* Rows that were read, and their places. */
 typedef struct {

@@ -7,7 +7,8 @@
 
 /* What all schedules so far have done. A count of 0 means that something went untested. */
 typedef struct {
-    uint64_t steps, commits, rows_read, draws, waits, marked_deaths, unmarked_deaths, takeovers;
+    uint64_t steps, commits, rows_read, draws, outgrown, waits, marked_deaths, unmarked_deaths,
+        takeovers;
 } Totals;
 extern Totals totals;
 

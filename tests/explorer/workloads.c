@@ -25,6 +25,7 @@ static Request append_of(NewRows *new, uint64_t count) {
     *new = (NewRows){.sources = COLUMNS_OF(new->rows)};
     for (uint64_t r = 0; r < count; r++) {
         set_row(&new->rows, r, ++last_id, 0);
+        new->rows.notes[r] = last_id;
         new->priorities[r] = (float)last_id;
     }
     return (Request){
@@ -61,7 +62,7 @@ static void edit_some_rows(bool is_conditional) {
     for (uint64_t r = 0; r < batch.count; r++)
         set_row(rows, r, rows->ids[r], is_conditional ? rows->versions[r] + 1 : 1000 * ++last_id);
     char *sources[] = COLUMNS_OF(*rows);
-    sources[ID] = NULL;
+    sources[ID] = sources[NOTE] = NULL;
     write_or_wait((Request){.kind = EDIT,
                             .rows = batch.count,
                             .sources = sources,
@@ -75,9 +76,14 @@ static void restart(void) { write_or_wait((Request){.kind = RESTART, .written = 
 static void claim(void) { write_or_wait((Request){.kind = CLAIM, .taken = 1}); }
 static void evict(void) { write_or_wait((Request){.kind = EVICT, .ticket = latest()->floor + 1}); }
 
+static void add_column(void) {
+    size_t late = files.control.late;
+    bind_late(late + (late < LATE_COLUMNS));
+}
+
 static void settle(void) {
     Outcome outcome = ring_settle(&current->process->ring, &(Reply){0});
-    require(outcome == DONE || outcome == BLOCKED, "settling failed");
+    require(outcome == DONE || outcome == BLOCKED || outcome == UNBOUND, "settling failed");
 }
 
 static void read_some_rows(void) {
@@ -91,7 +97,7 @@ static void read_some_rows(void) {
 
 static bool draw_by_priority(Batch *batch) {
     float weights[DRAWN_ROWS];
-    char *targets[] = COLUMNS_OF(batch->rows);
+    char *targets[COLUMNS];
     Draw draw = {.count = batch->count,
                  .seed = below(UINT32_MAX),
                  .beta = 1,
@@ -99,15 +105,15 @@ static bool draw_by_priority(Batch *batch) {
                  .cells = batch->slots,
                  .generations = batch->generations,
                  .targets = targets,
-                 .weights = weights};
+                 .weights = weights,
+                 .late = aim_at(batch, targets)};
     SamplerParams rule = {.length = 1, .strict = true, .alpha = 1};
     if (!current->index) current->index = index_new(table, true, NULL);
 
     uint64_t since = last_operation;
     Outcome outcome = ring_sample(&current->process->ring, current->index, &rule, &draw);
     require(outcome == DONE || outcome == NOTHING || outcome == CONTENDED, "a draw failed");
-    if (outcome != DONE) return false;
-    check_rows(batch, since);
+    if (outcome != DONE || !accept_rows(batch, draw.late, since)) return false;
     totals.draws++;
     return true;
 }
@@ -142,6 +148,8 @@ static void (*const operations[])(void) = {
     restart,
     claim,
     evict,
+    add_column,
+    add_column,
     settle,
     read_some_rows,
     read_some_rows,
@@ -164,6 +172,7 @@ void run_operations(void) {
 
 static void append_at_once(uint64_t count) {
     NewRows new;
+    bind_late(files.control.late);
     require(checked_write(append_of(&new, count), &(Reply){0}) == DONE,
             "a dead writer blocks a live one");
 }
@@ -173,6 +182,7 @@ void overwrite_everything(void) { append_at_once(table->capacity); }
 
 void read_everything(void) {
     Batch batch = {0};
+    bind_late(files.control.late);
     for (uint64_t ticket = latest()->floor; ticket < latest()->cursor; ticket++)
         batch.slots[batch.count++] = (int64_t)(ticket % table->capacity);
     require(checked_read(&batch), "a paused writer blocks a reader");

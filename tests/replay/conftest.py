@@ -8,6 +8,8 @@ from torchrl.data import RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
 
 from trl_shared import SharedReplayBuffer, SharedStorage, attach
 
+SETTINGS = "ndim", "compress", "heap_size", "new_keys", "optional", "dtypes"
+
 _names = (f"buffer-{number}" for number in itertools.count())
 
 
@@ -15,12 +17,18 @@ class UsersBuffer(TensorDictReplayBuffer):
     pass
 
 
+def _storage(size, options, name=None):
+    """Takes the storage's keywords out of `options`."""
+    settings = {key: options.pop(key) for key in SETTINGS if key in options}
+    return SharedStorage(size, name=name, **settings)
+
+
 def _drop_in(cls):
-    return lambda size, ndim=1, **options: cls(storage=SharedStorage(size, ndim=ndim), **options)
+    return lambda size, **options: cls(storage=_storage(size, options), **options)
 
 
-def _attached(size, ndim=1, **options):
-    return attach(SharedStorage(size, ndim=ndim, name=next(_names)).name, **options)
+def _attached(size, **options):
+    return attach(_storage(size, options, next(_names)).name, **options)
 
 
 def _on_disk(size, **options):

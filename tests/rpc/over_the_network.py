@@ -9,11 +9,12 @@ from pathlib import Path
 
 import trl_shared
 from tests.processes import DEADLINE
+from tests.replay.conftest import SETTINGS
 from tests.rpc.hosts import Member, here, join_group
 
 WORKERS = "buffer0", "buffer1"
 LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
-SERVERS_KEYWORDS = "ndim", "compress", "heap_size", "new_keys", "optional", "dtypes", *LIMITS
+SERVERS_KEYWORDS = *SETTINGS, *LIMITS
 TOKEN = "t"
 
 

@@ -10,7 +10,13 @@ import pytest
 
 from tests.builds import ROOT, run_tests
 from tests.processes import Processes
-from tests.replay import test_conformance, test_heap, test_limits, test_transforms
+from tests.replay import (
+    test_conformance,
+    test_heap,
+    test_late_columns,
+    test_limits,
+    test_transforms,
+)
 from tests.replay.samplers import test_priorities, test_slices
 from tests.replay.test_limits import stuck  # noqa: F401
 from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply
@@ -73,6 +79,10 @@ class TestHeap(Remote, module=test_heap):
     def _servers_files(self, servers, monkeypatch):
         measure = functools.partial(servers.call_with_buffer, test_heap.heap_files)
         monkeypatch.setattr(test_heap, "heap_files", lambda _: measure())
+
+
+class TestLateColumns(Remote, module=test_late_columns):
+    pass
 
 
 class TestLimits(Remote, module=test_limits):

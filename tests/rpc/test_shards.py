@@ -163,3 +163,18 @@ def test_threads_whose_first_writes_race_share_a_shard_but_no_stream(hosts):
         return set(slices_in(here.rb.sample(800)))
 
     assert hosts.learner(use) == {(who, first, 4) for who in (1, 2) for first in range(3)}
+
+
+def test_shards_may_gain_their_late_columns_in_any_order(hosts):
+    for name, keys in zip(SHARDS, ("ab", "ba", ""), strict=True):
+        rows = [{"id": 0}, *({"id": 1, key: float(ord(key))} for key in keys)]
+        hosts.members[name](lambda rows=rows: serve() or list(map(here.rb.add, rows)))
+    hosts.buffer2(lambda: here.rb.add({"id": 0.5}))
+
+    def use():
+        connect(SHARDS)
+        here.rb["c"] = here.rb["a"] + here.rb["b"]
+        data = torch.cat([here.rb[:], here.rb.sample(200).exclude("index_generation")])
+        return set(zip(*(data[key].tolist() for key in ("id", "a", "b", "c")), strict=True))
+
+    assert hosts.learner(use) == {(0, 0, 0, 0), (0.5, 0, 0, 0), (1, 97, 0, 97), (1, 0, 98, 98)}

@@ -185,7 +185,7 @@ class Layout:
             known = list(getattr(tree.find(self.root, new[0][:-1]), "children", ()))[:20]
             raise NewKeys(
                 f"{describe(new[0])} is not in this buffer, which has the keys {known} here; leave "
-                'it out, or make the buffer with new_keys="add"',
+                "it out, or make the buffer with new_keys='add'",
                 new,
             )
 

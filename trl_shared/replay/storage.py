@@ -248,7 +248,8 @@ class SharedStorage(Checkpointed, TensorStorage):
         if not isinstance(item, int | Tensor):
             raise NotImplementedError(f"type {type(item)} is not supported; pass int or Tensor")
         ranges = [range(-sum(map(len, live)), 0), *live]
-        found = on_one_thread(lambda: indexing.are_live(torch.as_tensor(item), ranges))
+        slots = item if isinstance(item, Tensor) else torch.tensor(item, device=CPU)
+        found = on_one_thread(lambda: indexing.are_live(slots, ranges))
         return found if isinstance(item, Tensor) else bool(found)
 
     def flatten(self) -> TensorStorage:

@@ -44,7 +44,7 @@ class _TensorValueCodec(ValueCodec):
         if tag != "tensor":
             return super()._untagged(tag, contents)
         dtype, shape, bits = contents
-        return torch.from_numpy(bits).view(TORCH.dtype_named(dtype)).reshape(shape)
+        return torch.from_numpy(bits).view(dtype=TORCH.dtype_named(dtype)).reshape(shape)
 
 
 class TorchBackend(Backend):

@@ -89,7 +89,7 @@ def _at_positions(positions: Tensor, live: list[range]) -> Tensor:
     ends = np.cumsum([len(shard) for shard in live])
     shifts = np.array([shard.stop for shard in live]) - ends
     places = positions.numpy()
-    return torch.as_tensor(places + shifts[np.searchsorted(ends, places, "right")])
+    return torch.as_tensor(places + shifts[np.searchsorted(ends, places, "right")], device=CPU)
 
 
 def from_positions(rows: Rows, index: Any) -> Any:
@@ -156,7 +156,7 @@ def places(rows: Rows, index: Any, generations: Tensor) -> Tensor | None:
     place = generations.numpy()
     for part, size in zip(parts, shape, strict=True):
         place = place * size + part.numpy()
-    return torch.as_tensor(place)
+    return torch.as_tensor(place, device=CPU)
 
 
 def get_with_places(rows: Rows, index: Any, time_dim: int) -> tuple[Any, Tensor]:

@@ -9,6 +9,7 @@ import signal
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.data import (
     Composite,
@@ -63,11 +64,11 @@ ENVS = {
 
 
 @contextlib.contextmanager
-def collecting(kind, env, rb, method="fork", **options):
+def collecting(kind, env, rb, method="fork", policy=None, **options):
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method(method, force=True)
     envs = ENVS[env] if kind is Collector else [ENVS[env]] * 2
-    collector = kind(envs, None, frames_per_batch=20, replay_buffer=rb, **options)
+    collector = kind(envs, policy, frames_per_batch=20, replay_buffer=rb, **options)
     try:
         yield collector
     finally:
@@ -130,6 +131,21 @@ def test_started(kind, env, sampler, method):
         assert len(rb.sample(wait=True, timeout=DEADLINE)) == 64
         wait_for(lambda: len(rb) >= FRAMES)
     check_frames(rb, sampler)
+
+
+@pytest.mark.filterwarnings("ignore:adding column")
+def test_policy_adds_keys_after_a_warm_up():
+    policy = TensorDictModule(lambda x: (x[:1].float(),) * 2, ["observation"], ["loc", "action"])
+    rb, options = (
+        buffer_for("plain", "uniform"),
+        {"total_frames": FRAMES, "init_random_frames": 100},
+    )
+    with collecting(MultiSyncCollector, "plain", rb, policy=policy, **options) as collector:
+        assert set(collector) == {None}
+    data = rb[:]
+    has_loc = data["loc"].any(-1)
+    assert 0 < has_loc.sum() < len(data) >= FRAMES
+    assert torch.equal(data["loc"][has_loc], data["action"][has_loc])
 
 
 def test_whole_trajectories_of_batched_environments_go_to_a_flat_buffer():

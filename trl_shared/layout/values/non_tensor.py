@@ -1,6 +1,7 @@
 """The bytes of one non-tensor value. docs/format.md describes them. Nothing is pickled (G9)."""
 
 import base64
+import errno
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -36,11 +37,15 @@ class ValueCodec:
 
     def decode(self, data: bytes) -> Any:
         kind, rest = data[:1], data[1:]
-        if kind == b"s":
-            return rest.decode(errors="surrogatepass")
-        if kind == b"t":
-            return json.loads(rest, object_hook=lambda tagged: self._untagged(*tagged.popitem()))
-        return rest if kind == b"b" else json.loads(rest or b"null")
+        try:
+            if kind == b"s":
+                return rest.decode(errors="surrogatepass")
+            if kind == b"t":
+                return json.loads(rest, object_hook=lambda item: self._untagged(*item.popitem()))
+            return rest if kind == b"b" else json.loads(rest or b"null")
+        except (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError):
+            message = "a stored non-tensor value is damaged; load a checkpoint, or empty()"
+            raise OSError(errno.EBADMSG, message) from None
 
     def _tagged(self, value: Any, key: Key, depth: int) -> Any:
         """Here every JSON object is a tag and its contents."""
@@ -76,7 +81,7 @@ class ValueCodec:
             return np.fromiter(items, object, len(items)).reshape(shape)
         if tag == "array":
             dtype, shape, data = contents
-            return np.frombuffer(bytearray(data), dtype).reshape(shape)
+            return np.frombuffer(data, dtype).reshape(shape).copy()
         if tag == "complex":
             return complex(*contents)
         if tag == "bytes":

@@ -15,9 +15,10 @@ from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.sampler_index import SamplerParams
 from trl_shared.rows import indexing
+from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
-from trl_shared.tensors.allocators import Allocator
+from trl_shared.tensors.allocators import Allocator, new_integers
 
 
 @pin_memory_output
@@ -52,6 +53,8 @@ def _draw(buffer: Any, count: int) -> Sample:
     store = rows.store
     if (layout := rows._layout or rows.known_layout) is None:
         raise admission.not_yet(store, count)
+    if not count:
+        return _nothing(rows, sampler)
     generator = thread.generator or sampler._rng
     # A block has no room for the extents that coded columns are read through.
     allocator = rows.pool if layout.schema.coded else thread.allocator or rows.pool
@@ -76,6 +79,15 @@ def _draw(buffer: Any, count: int) -> Sample:
         return found, found[1]["index_generation"].numel()
 
     return admission.take(store, count, draw) if is_counted else draw()[0]
+
+
+def _nothing(rows: Rows, sampler: Any) -> Sample:
+    cells = new_integers(0)
+    tensors, generations = rows.read(cells, None, True)
+    info = {}
+    if getattr(sampler, "_is_prioritized", False):
+        info["priority_weight"] = cells.to(sampler.dtype)
+    return as_sample(rows, Drawn(tensors, cells, generations, None, None), info)
 
 
 def _from_uniform_index(engine: Engine, rows: Rows, count: int, context: DrawContext) -> Sample:

@@ -10,6 +10,7 @@ from torch import Tensor
 from trl_shared.rows.rows import spread
 from trl_shared.rows.tensordict_private import entries, set_in_new, try_set_per_row
 from trl_shared.tensors.threads import on_one_thread
+from trl_shared.tensors.torch_private import CPU
 
 
 def try_label(data: Any, index: Tensor) -> bool:
@@ -64,7 +65,7 @@ def _set_checked(data: Any, key: Any, value: Any) -> None:
         return
     if not isinstance(data, TensorDictBase):
         return
-    value = torch.as_tensor(value)
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value, device=CPU)
     if not _fits(value, data.batch_size):
         raise RuntimeError(
             f"Failed to set the metadata {key!r}, as a transform changed the batch's shape to "

@@ -1,7 +1,7 @@
 """What `sample` does around a draw: it waits for rows, and tries again if others were quicker."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torchrl.data import ReplayBuffer
 
@@ -32,6 +32,8 @@ def wait(buffer: Any, size: int, count: int, deadline: Deadline, cancel_event: A
 def next_sample(
     buffer: Any, batch_size: int | None, waits: bool, timeout: float | None, cancel_event: Any
 ) -> _Result:
+    if batch_size == 0:  # a share of a mixed batch may come to nothing
+        return cast(_Result, buffer._sample(0))
     size, deadline = size_of_batch(buffer, batch_size), Deadline(timeout) if waits else None
     if timeout is None or buffer._storage._rows.store.is_local:
         return _attempts(buffer, size, deadline, cancel_event)

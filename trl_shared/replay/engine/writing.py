@@ -84,7 +84,7 @@ def transform_and_write(
     state, given = buffer._trl_shared.multi_step, data.unsqueeze(-1) if as_step else data
     data, held = state.run(buffer._transform, partial(transforming.inverse, buffer), given)
     if data is None:
-        index = torch.zeros((0, buffer._storage.ndim), dtype=torch.int64)
+        index = torch.zeros((0, buffer._storage.ndim), dtype=torch.int64, device=CPU)
     else:
         index = write(
             buffer, data.squeeze(-1) if as_step else data, batched, timeout, has_priorities
