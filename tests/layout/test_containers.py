@@ -147,7 +147,7 @@ def test_schema_that_contradicts_itself_is_damage(column, structure):
 
 
 def test_lazy_stacks():
-    rb = SharedReplayBuffer(8)
+    rb = SharedReplayBuffer(8, new_keys="error")
     rb.extend(lazy_stack([batch(1).lock_(), batch(2)]))
     assert ids_in(rb[:]) == [1, 2]
     with pytest.raises(KeyError, match="'extra'"):

@@ -189,6 +189,14 @@ def test_tuple_as_long_as_the_batch_holds_rows_and_warns_once_if_it_may_not():
     assert rb["obs"].tolist() == [[1, 2], [3, 4]] * 2
 
 
+@pytest.mark.parametrize("value", [["a", "b"], {"x": np.arange(2)}])
+def test_tuple_of_like_values_holds_rows_whatever_their_length(value):
+    rb = SharedReplayBuffer(8)
+    for _ in range(2):
+        rb.extend({"value": (value, value), "reward": (0.5, 1.5)})
+    assert [plain(row["value"]) for row in rb[:]] == [plain(value)] * 4
+
+
 def test_dict_of_lists_of_arrays_in_a_plain_buffer():
     rb, rows = ReplayBuffer(storage=SharedStorage(8)), [np.arange(3) + 10 * n for n in range(5)]
     rb.extend({"obs": rows})
@@ -244,8 +252,9 @@ def view_of_freed_storage():
 
 @pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize("bad", [list_in_itself, only_itself, view_of_freed_storage])
-def test_value_that_would_hang_or_crash_is_refused(processes, bad, is_first):
-    rb = SharedReplayBuffer(4)
+@pytest.mark.parametrize("cls", [ReplayBuffer, TensorDictReplayBuffer])
+def test_value_that_would_hang_or_crash_is_refused(processes, cls, bad, is_first):
+    rb = cls(storage=SharedStorage(4))
     if not is_first:
         rb.add({"x": torch.ones(2)})
     for write in (rb.add, rb.extend, lambda row: rb.extend([row])):

@@ -44,7 +44,7 @@ SAME_AS_X = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*is a tuple of 2 items")
 @pytest.mark.parametrize("form", SAME_AS_X)
 def test_ordinary_input(form):
     rb, value = SharedReplayBuffer(8), SAME_AS_X[form]
@@ -165,7 +165,7 @@ BAD = {
     "wrong shape": (batch([8, 9], width=4), ValueError, r"'observation' has shape \(2, 4\)"),
     "broadcastable row": (batch([8, 9], width=1), ValueError, r"stores \(3,\) per row"),
     "broadcastable batch": (altered("observation", torch.ones(1, 3)), ValueError, "'observation'"),
-    "dropped dimension": (altered("done", [True, False]), ValueError, "'done'"),
+    "transposed": (altered("observation", torch.ones(3, 2)), ValueError, "'observation'"),
     "scalar": (altered("observation", 1.0), ValueError, "'observation'"),
     "one row": (batch(8), ValueError, r"'id'.*add\(\)"),
     "float for int": (batch([8, 9]).set("id", torch.ones(2)), TypeError, "'id' has dtype"),
@@ -205,7 +205,7 @@ BAD = {
 
 @pytest.mark.parametrize("case", BAD)
 def test_bad_batch_names_its_key_and_changes_nothing(case):
-    rb, (data, error, message) = SharedReplayBuffer(3), BAD[case]
+    rb, (data, error, message) = SharedReplayBuffer(3, new_keys="error"), BAD[case]
     rb.extend(batch([1, 2, 3]))
     before = rb.storage._rows.store.state()
     with pytest.raises(error, match=message):
@@ -233,7 +233,7 @@ def test_bad_batch_names_its_key_and_changes_nothing(case):
     ],
 )
 def test_bad_edit_changes_nothing(edit):
-    rb = SharedReplayBuffer(3)
+    rb = SharedReplayBuffer(3, new_keys="error")
     rb.extend(batch([1, 2, 3]))
     with pytest.raises((KeyError, TypeError, ValueError)):
         edit(rb)
@@ -268,7 +268,7 @@ def cyclic():
     ("make_data", "message"),
     [
         (lambda: {"a": [1, 2], "b": [1, 2, 3]}, "'b' has shape"),
-        (lambda: {"a": [1, 2], "b": [None, None]}, "'b'"),
+        (lambda: {"a": [1, 2], "b": [object(), None]}, "'b'"),
         (lambda: {1: [1, 2]}, "use strings"),
         (lambda: TensorDict(a=torch.ones(2)), "batch_size"),
         (lambda: TensorDict(batch_size=[2]), "1 to 4,096 tensors"),
@@ -296,7 +296,15 @@ def test_data_at_the_limits(data):
     "arguments",
     [
         *({"max_size": size} for size in (0, -1, 2.5, "8", None, True, 2**41, math.inf, math.nan)),
-        *({"ndim": 0}, {"ndim": 9}, {"device": "cuda"}, {"scratch_dir": "."}),
+        *(
+            {"ndim": 0},
+            {"ndim": 9},
+            {"device": "gpu"},
+            {"new_keys": "drop"},
+            {"optional": 3},
+            {"dtypes": {"x": str}},
+            {"scratch_dir": "."},
+        ),
         *({"fields": fields} for fields in ("ab", (), ("a", "a"), ("a", 1), ("index",))),
         *({"prefetch": 2}, {"sampler": 3}, {"typo": 1}),
     ],

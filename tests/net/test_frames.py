@@ -15,13 +15,13 @@ from trl_shared.ring.local.ring import LocalRing
 RULE, TERMS = [2, 0, 0, True, 1, 1, 0, False], [True, True, 1, 9]
 KIND = [True, [1, -1, -1, -1, [2]]]
 REQUESTS = [  # with the size of its payload
-    (["append", [[2, 5, -1, True, 0]], []], 256),
+    (["append", [[3, 2, 5, -1, True, 0]], []], 256),
     (["enrol"], 0),
-    (["append", [[2, 5, -1, True, 0]], [], 1, 1], 256),
-    (["edit", [0], 1, None], 128),
-    (["read", [0, 3], 2, 1], 64),
+    (["append", [[3, 2, 5, -1, True, 0]], [], 1, 1], 256),
+    (["edit", 3, [0], 1, None], 128),
+    (["read", 3, [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
-    (["draw", "me", [KIND, RULE, TERMS, 2, [4, True]], 7], 0),
+    (["draw", "me", [KIND, RULE, TERMS, 2, [3, 4, True]], 7], 0),
     (["update", 2, True], 192),
     (["priorities", 2], 64),
     (["wait", 1, None], 0),
@@ -58,6 +58,6 @@ def test_altered_requests_get_an_answer():
         assert status(name, altered(arguments, data.draw), max(0, size + extra)) in range(3)
 
     answer()
-    for header in (b"", b"TRLS\x01\x00[", b"TRLS\x01\x00" + b"[" * 100_000, b"\x80\x04."):
+    for header in (b"", b"TRLS\x02\x00[", b"TRLS\x02\x00" + b"[" * 100_000, b"\x80\x04."):
         assert frames.decode(router.answer((header, None))[0])[0] == frames.ERROR
     service.pending.close()

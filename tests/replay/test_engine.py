@@ -109,6 +109,12 @@ def test_every_hook_that_a_buffer_overrides_is_still_torchrls(stock, shared):
 
 def test_every_hook_that_the_parts_override_is_still_torchrls():
     (stock := ReplayBuffer(storage=LazyTensorStorage(2))).add(torch.ones(1))
-    assert own_names(SharedStorage) - {"_on", "_use", "_resumed"} <= set(dir(stock.storage))
+    assert own_names(SharedStorage) - {
+        "_on",
+        "_on_device",
+        "_read_device",
+        "_resumed",
+        "_use",
+    } <= set(dir(stock.storage))
     assert own_names(trl_shared.SharedWriter) - {"_per_transition"} <= set(dir(RoundRobinWriter()))
     assert {"_empty", "_set_sample_names"} <= set(dir(PrioritizedSampler))

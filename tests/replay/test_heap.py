@@ -85,9 +85,7 @@ def test_every_form_of_text_gives_the_same_rows(data):
     assert (rb[1]["text"], rb[:0].batch_size) == ("bc", (0,))
 
 
-@pytest.mark.parametrize(
-    "bad", [(1, 2), {1: 2}, {"a": b"x"}, object(), torch.ones(2)], ids=range(5)
-)
+@pytest.mark.parametrize("bad", [object(), {1, 2}, {"a": range(2)}], ids=range(3))
 def test_what_would_not_come_back_the_same_is_refused(bad):
     rb = SharedReplayBuffer(8)
     with pytest.raises(TypeError, match="'text'"):
@@ -150,7 +148,9 @@ def test_compression_saves_memory_and_noise_evicts_nothing():
 def test_bad_compress():
     with pytest.raises(TypeError, match="compress must list keys"):
         SharedStorage(8, compress=True)
-    rb = SharedReplayBuffer(8, compress=["pixel"])
+    with pytest.warns(UserWarning, match=r"compress= names a key.*pixel"):
+        SharedReplayBuffer(8, compress=["pixel"]).extend({"pixels": torch.zeros(2, 3)})
+    rb = SharedReplayBuffer(8, compress=["pixel"], new_keys="error")
     with pytest.raises(KeyError, match=r"compress= names a key.*pixel"):
         rb.extend({"pixels": torch.zeros(2, 3)})
     rb.extend({"pixel": torch.zeros(2, 3)})

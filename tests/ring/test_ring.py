@@ -20,7 +20,7 @@ from trl_shared.shm import reserve
 
 def streams(ring):
     slots, ids = np.arange(ring.size()), np.empty(ring.size(), np.int64)
-    ring.read(slots.ctypes.data, len(slots), [0, 0, 0, ids.ctypes.data])
+    ring.read(slots.ctypes.data, len(slots), [0, 0, 0], streams=ids.ctypes.data)
     return ids.tolist()
 
 

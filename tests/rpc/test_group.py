@@ -277,7 +277,7 @@ def test_mismatched_versions_are_refused(cluster):
     hosts = cluster("buffer0", "actor")
     hosts.buffer0(serve)
     hosts.buffer0(setattr, frames, "_PREFIX", b"TRLS\x09\x00")
-    with pytest.raises(ConnectionError, match=r"version 9 .* version 1; install the same"):
+    with pytest.raises(ConnectionError, match=r"version 9 .* version 2; install the same"):
         hosts.actor(connect)
 
 

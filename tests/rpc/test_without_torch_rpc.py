@@ -5,9 +5,10 @@ from tests.processes import output_of
 
 def test_an_address_works_and_a_group_is_refused(processes):
     program = """
-        import sys, pytest, trl_shared
+        import sys, pytest, torch, trl_shared
 
         rb = trl_shared.SharedReplayBuffer(8)
+        del torch._C._rpc_init
         for module in ("torch._C._distributed_rpc", "torch.distributed.rpc.internal"):
             sys.modules[module] = None
         with trl_shared.rpc.serve(rb, 0) as server:

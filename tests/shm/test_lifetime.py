@@ -159,9 +159,9 @@ def test_racing_creators_get_one_buffer(processes, shared_dir):
 
 def test_other_settings_are_refused():
     make_ring(8, name="run")
-    with pytest.raises(ValueError, match=r"max_size=8.*max_size=9"):
+    with pytest.raises(ValueError, match="max_size=8, not 9"):
         LocalRing.open(Settings(9), "run")
-    with pytest.raises(ValueError, match=r"ndim=1.*ndim=2"):
+    with pytest.raises(ValueError, match="ndim=1, not 2"):
         LocalRing.open(Settings(8, 2), "run")
 
 

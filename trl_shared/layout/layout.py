@@ -1,6 +1,7 @@
 """A schema for one array library: turns users' data into a ring's columns."""
 
 import functools
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from trl_shared.layout.tree import ABSENT, Notes
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.backend import Backend
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.schema import ADD, TEXT, Column, Schema, Settings, name_of_key
+from trl_shared.ring.schema import ADD, MAX_COLUMNS, TEXT, Column, Schema, Settings, name_of_key
 
 __all__ = ["LABELS", "SCHEMA_ERRORS", "BatchForm", "Layout", "NewKeys"]
 
@@ -95,7 +96,12 @@ class Layout:
         def length() -> int | None:
             if leading == is_list:
                 return None
-            values = list(sequences.values_in(first))
+            if isinstance(first, tuple) or not (form.labelled or form.tensordicts):
+                lengths = set(itertools.islice(sequences.pytree_lengths(first), MAX_COLUMNS))
+                if len(lengths) == 1 and all(lengths):
+                    return lengths.pop()
+            parts = first if isinstance(first, tuple) else [first]
+            values = [value for part in parts for value in sequences.values_in(part)]
             # Outside TensorDicts, a list of arrays may be a part of a pytree, and not its rows.
             return sequences.batch_length([v for v in values if hasattr(v, "shape")] or values)
 

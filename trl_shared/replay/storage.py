@@ -377,7 +377,10 @@ class SharedStorage(Checkpointed, TensorStorage):
 
 def read_device(device: Any) -> torch.device | None:
     """Naming a device does not touch it."""
-    found = CPU if device in (None, "auto") else torch.device(device)
+    try:
+        found = CPU if device in (None, "auto") else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f'device must be one such as "cpu" or "cuda:0", not {device!r}') from None
     return None if found.type == "cpu" else found
 
 

@@ -62,6 +62,8 @@ def _read(value: Any, key: Key) -> NDArray[Any]:
         return np.asarray(value)
     except (ValueError, RuntimeError) as error:
         raise ragged(key, error) from None
+    except TypeError:
+        raise not_numbers(type(value).__name__, key) from None
 
 
 def is_array_like(value: Any) -> bool:

@@ -7,9 +7,13 @@ of batches. Only the length of the batch tells the two apart.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from trl_shared.layout.values.casts import first_item
 from trl_shared.layout.values.fields import named_fields
 
 _MAX_DEPTH = 32
+_SCALARS = int | float | complex | str | bytes | None
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -44,12 +48,22 @@ def batch_length(values: Sequence[Any]) -> int | None:
         return length
     if not (tuples := [value for value in values if isinstance(value, tuple) and value]):
         return None
-    readings = (
-        len(tuples[0]),
-        batch_length([*values_in(tuples[0][0])][:1] if len(tuples) > 1 else []),
-    )
+    readings = len(tuples[0]), batch_length([*values_in(tuples[0][0])][:1])
     fitting = (n for n in readings if n is not None and all(is_batch(t, n) for t in tuples))
     return next(fitting, readings[0])
+
+
+def pytree_lengths(data: Any, depth: int = _MAX_DEPTH) -> Iterator[int | None]:
+    """Those of its leaves, if it is read as TorchRL reads a pytree. But a list of NumPy's arrays is
+    one leaf, as it is where a script collects observations."""
+    for value in values_in(data, depth):
+        first = value[0] if isinstance(value, list) and value else None
+        is_leaf = isinstance(first_item(first), _SCALARS | np.ndarray | np.generic)
+        if depth and (isinstance(value, tuple) or not is_leaf):
+            for item in value:
+                yield from pytree_lengths(item, depth - 1)
+        else:
+            yield length_of(value)
 
 
 def is_batch(value: Any, length: int | None, depth: int = _MAX_DEPTH) -> bool:
@@ -81,7 +95,13 @@ def shape_of(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, ...] | None:
 
 def holds_parts(value: tuple[Any, ...], length: int | None) -> bool:
     """Whether a tuple in a batch of that length is a Tuple observation, rather than its rows."""
-    return are_batches(value, length) and (len(value) != length or shape_of(value) is None)
+    are_alike = len(value) == length and len(set(map(_kind, value))) == 1
+    return not are_alike and are_batches(value, length)
+
+
+def _kind(value: Any) -> object:
+    """What the rows under one key have in common."""
+    return shape_of(value), _fields(value) is None
 
 
 def rows_of(value: Any, length: int) -> list[Any]:
