@@ -212,7 +212,7 @@ class Layout:
         dtype, row, key = self._specs[column]
         if column in self._declared:
             array = self.backend.narrowed(array, dtype)
-        return self.backend.conform(array, dtype, shape, key, max(0, len(shape) - len(row)))
+        return self.backend.conform(array, dtype, shape, key, row)
 
     def encode(
         self, arrays: list[Any], rows: int, blobs: Blobs, columns: Iterable[int] | None = None

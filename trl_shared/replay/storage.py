@@ -18,6 +18,7 @@ from trl_shared.layout import late
 from trl_shared.layout.layout import BatchForm
 from trl_shared.layout.settings import Wanted
 from trl_shared.replay.class_swap import adopt, adopt_at_construction, warn_if_made_after_copying
+from trl_shared.replay.compat.ray_actors import forward_actor_methods
 from trl_shared.replay.persistence import torch_save
 from trl_shared.replay.persistence.methods import Checkpointed
 from trl_shared.replay.persistence.opening import Opener
@@ -385,3 +386,4 @@ def read_device(device: Any) -> torch.device | None:
 
 
 adopt_at_construction(SharedStorage)
+forward_actor_methods()

@@ -21,7 +21,7 @@ from trl_shared.layout.values.backend import Backend, Stack
 from trl_shared.layout.values.fields import entries_of
 from trl_shared.layout.values.non_tensor import ValueCodec
 from trl_shared.rows.tensordict_private import PYTREE_NODES, entries, tensorclass_parts
-from trl_shared.tensors.allocators import has_memory, new_tensor
+from trl_shared.tensors.allocators import Shape, has_memory, new_tensor
 from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
 
@@ -93,17 +93,17 @@ class TorchBackend(Backend):
         if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
             common = functools.reduce(torch.promote_types, dtypes)
             try:
-                tensors = [self.conform(t, common, (*t.shape,), key, 0) for t in tensors]
+                tensors = [self.conform(t, common, (*t.shape,), key, ()) for t in tensors]
             except ValueError:  # an integer that a narrow float would round, or make infinite
                 widest = torch.promote_types(common, torch.float64)
-                tensors = [self.conform(t, widest, (*t.shape,), key, 0) for t in tensors]
+                tensors = [self.conform(t, widest, (*t.shape,), key, ()) for t in tensors]
         bits = list(map(as_bits, tensors))
         return on_one_thread(lambda: torch.stack(bits, dim).view(tensors[0].dtype))
 
-    def conform(self, array: Any, dtype: Any, shape: tuple[int, ...], key: Key, lead: int) -> Any:
+    def conform(self, array: Any, dtype: Any, shape: Shape, key: Key, row: Shape) -> Any:
         if array.dtype is dtype and array.shape == shape and array.is_contiguous():
             return array
-        return on_one_thread(partial(super().conform, array, dtype, shape, key, lead))
+        return on_one_thread(partial(super().conform, array, dtype, shape, key, row))
 
     def _as_dtype(self, array: Any, dtype: Any) -> Any:
         return array.to(dtype)

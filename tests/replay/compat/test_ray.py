@@ -1,16 +1,17 @@
 """A buffer is an ordinary argument to Ray's tasks and actors."""
 
+import functools
 import os
 import signal
 import sys
 
 import numpy as np
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import RayReplayBuffer, TensorDictReplayBuffer
 
 from tests.offline import check_offline
 from tests.processes import DEADLINE
 from tests.replay.rows import batch, ids_in
-from trl_shared import SharedReplayBuffer
+from trl_shared import SharedReplayBuffer, SharedStorage
 
 FIELDS = "state", "action", "reward", "next_state", "done"
 
@@ -51,6 +52,14 @@ def on_ray(test):
         ray.shutdown()
 
 
+def replay_service():
+    options = {"replay_buffer_cls": TensorDictReplayBuffer, "remote_config": {"num_cpus": 0}}
+    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), batch_size=2, **options)
+    index, patch = rb.extend(batch([1, 2])), dict(batch([3, 4]).items(True, True))
+    assert rb.update_if_present(index=index, generation=0 * index, patch=patch).updated_count == 2
+    assert (len(rb), {*ids_in(rb.sample())} - {3, 4}) == (2, set())
+
+
 def tasks_and_actors(ray, get):
     rb = SharedReplayBuffer(8, batch_size=2)
     task = ray.remote(lambda rb, number: rb.extend(batch([number])))
@@ -58,6 +67,8 @@ def tasks_and_actors(ray, get):
     actor = TensorDictReplayBuffer.as_remote({"num_cpus": 0}).remote(storage=rb.storage)
     get(actor.extend.remote(batch([3])))
     assert sorted(ids_in(rb[:])) == [1, 2, 3]
+    get(actor.set_at_.remote("id", rb["id"][:1], [0]))  # the stock method would edit a copy
+    replay_service()
 
     rb = SharedReplayBuffer(100_000, fields=FIELDS, batch_size=256)
     actors = [ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)(Pusher).remote(rb)]

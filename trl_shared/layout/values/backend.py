@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts, sequences
+from trl_shared.layout.values.casts import Shape
 from trl_shared.layout.values.fields import entries_of, named_fields, tuple_fields
 from trl_shared.layout.values.non_tensor import ValueCodec
 from trl_shared.layout.values.text import Texts
@@ -60,11 +61,11 @@ class Backend:
         """One array from the values of many rows."""
         return self.from_numpy(np.moveaxis(casts.as_array(list(values), key), 0, dim))
 
-    def conform(self, array: Any, dtype: Any, shape: tuple[int, ...], key: Key, lead: int) -> Any:
-        """What `as_array` gave, as its column stores it. The first `lead` dimensions are rows."""
+    def conform(self, array: Any, dtype: Any, shape: Shape, key: Key, row: Shape) -> Any:
+        """What `as_array` gave, as its column stores it. `row` is the shape of one row."""
         if array.shape != shape:
             if casts.squeezed(array.shape) != casts.squeezed(shape):
-                raise casts.wrong_shape(array.shape, shape, key, lead)
+                raise casts.wrong_shape(array.shape, shape, key, row)
             array = array.reshape(shape)
         return self._contiguous(array if array.dtype == dtype else self._cast(array, dtype, key))
 

@@ -13,6 +13,8 @@ from trl_shared.layout.keys import Key, describe
 
 BOOL, INTEGER, REAL, COMPLEX = range(4)
 
+Shape = tuple[int, ...]
+
 _MAX_LIST_DEPTH = 64
 
 
@@ -83,10 +85,10 @@ def first_item(value: Any) -> Any:
     return value
 
 
-def wrong_shape(found: tuple[int, ...], shape: tuple[int, ...], key: Key, lead: int) -> ValueError:
+def wrong_shape(found: Shape, shape: Shape, key: Key, row: Shape) -> ValueError:
     return ValueError(
         f"{describe(key)} has shape {tuple(found)}, but {tuple(shape)} is needed, as this buffer "
-        f"stores {tuple(shape[lead:])} per row; reshape or expand it, since nothing is broadcast. "
+        f"stores {row} per row; reshape or expand it, since nothing is broadcast. "
         "Values of any shape need dtypes={key: object}"
     )
 
