@@ -152,7 +152,8 @@ class Layout:
         return self.conformed(*self.split(data, form), form)
 
     def split(self, data: Any, form: BatchForm) -> tuple[list[Any], Notes]:
-        return self.splitter.split(data, form.leading(self.ndim), form.is_list(data))
+        ignored = _READ_LABELS if form.labelled else ()
+        return self.splitter.split(data, form.leading(self.ndim), form.is_list(data), None, ignored)
 
     def conformed(self, values: list[Any], notes: Notes, form: BatchForm) -> tuple[list[Any], int]:
         """The rest of `columns_of`."""
@@ -198,15 +199,12 @@ class Layout:
     def convert(self, column: int, value: Any, ndim: int) -> Any:
         leaf = self.leaves[column]
         is_objects = type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim == 1
-        if is_objects and column not in self.required and type(leaf) is tree.Leaf:
-            # A vector environment's info has None for the environments that lack the key.
-            stacked = leaf.stack_with_gaps([ABSENT if item is None else item for item in value])
-            if stacked is not ABSENT:
-                return stacked
-            return leaf.blank(
-                (len(value), *self.shapes[column][leaf.ndim - ndim + 1 :]), self.dtypes[column]
-            )
-        return leaf.convert(value, ndim)
+        if not is_objects or column in self.required or type(leaf) is tree.Text:
+            return leaf.convert(value, ndim)
+        # A vector environment's info has None for the environments that lack the key.
+        stacked = leaf.stack_with_gaps([ABSENT if item is None else item for item in value])
+        shape = len(value), *self.shapes[column][leaf.ndim - ndim + 1 :]
+        return leaf.blank(shape, self.dtypes[column]) if stacked is ABSENT else stacked
 
     def conform(self, column: int, array: Any, shape: tuple[int, ...]) -> Any:
         dtype, row, key = self._specs[column]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,10 +52,15 @@ class Splitter:
         self._has_warned = not warns
 
     def split(
-        self, data: Any, leading: int, is_list: bool = False, length: int | None = None
+        self,
+        data: Any,
+        leading: int,
+        is_list: bool = False,
+        length: int | None = None,
+        ignored: Container[Key] = (),
     ) -> tuple[list[Any], Notes]:
         """The values are unchecked. `length` is the size of the first leading dimension."""
-        root, values, notes = self.root, [ABSENT] * len(self._leaves), Notes()
+        root, values, notes = self.root, [ABSENT] * len(self._leaves), Notes(ignored)
         if not is_list:
             root.split(data, values, notes)
             if leading and (self._has_text or tuple in map(type, values)):

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,7 +26,8 @@ class NewValue(NamedTuple):
 class Notes:
     """How the data of one call differs from the tree."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Container[Key] = ()) -> None:
+        self.ignored = ignored  # the keys that are not worth a note
         self.new: dict[Key, NewValue] = {}
         self.gaps: set[int] = set()  # the columns that some or all of its rows lack
         self.stacks: tuple[Stack, ...] = ()  # those that are being taken apart
@@ -115,12 +116,11 @@ class Keyed:
             else:
                 notes.gaps.update(child.columns)
         for name in given:
-            if name in self.children or (key := (*self.key, name)) in notes.new:
+            if name in self.children or (key := (*self.key, name)) in notes.ignored:
                 continue
-            if not self.backend.is_empty(given[name]):
-                notes.new[key] = NewValue(
-                    given[name], notes.stacks, class_name(type(data)) == self.class_name
-                )
+            if key not in notes.new and not self.backend.is_empty(value := given[name]):
+                is_field = class_name(type(data)) == self.class_name
+                notes.new[key] = NewValue(value, notes.stacks, is_field)
 
     def _holds_rows(self, data: Sequence[Any]) -> bool:
         """Rather than this container's own items, as a Tuple observation does."""

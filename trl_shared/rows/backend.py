@@ -190,18 +190,10 @@ def _dense(tensor: Tensor, key: Key) -> Tensor:
         raise casts.ragged(key, "it is a nested tensor")
     if tensor.is_meta or tensor.is_quantized:
         raise casts.not_numbers("a meta or quantized tensor", key)
-    if (
-        tensor.layout is torch.strided
-        and tensor.device.type in ("cpu", "cuda")
-        and not has_memory(tensor)
-    ):
+    is_strided, is_cpu = tensor.layout is torch.strided, tensor.is_cpu
+    if is_strided and (is_cpu or tensor.is_cuda) and not has_memory(tensor):
         raise casts.not_numbers(f"a {type(tensor).__name__} with no memory of its own", key)
-    if (
-        tensor.layout is not torch.strided
-        or not tensor.is_cpu
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if not (is_strided and is_cpu) or tensor.is_conj() or tensor.is_neg():
         tensor = on_one_thread(
             lambda: tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
         )

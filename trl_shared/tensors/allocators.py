@@ -42,12 +42,13 @@ def new_integers(count: int) -> Tensor:
 
 def has_memory(tensor: Tensor) -> bool:
     """False if its storage was freed or cut short, or if it only wraps another tensor."""
-    if not tensor.numel():
+    if not (size := tensor.numel()):
         return True
-    last = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
-    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    if not tensor.is_contiguous():
+        size = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides) + 1
     try:
-        return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= needed
+        needed = (tensor.storage_offset() + size) * tensor.itemsize
+        return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed
     except RuntimeError:  # inside one of torch.func's transforms
         return False
 
