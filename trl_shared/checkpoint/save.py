@@ -10,12 +10,13 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from trl_shared.checkpoint.checkpoint import COUNTERS, Part, Progress, no_progress
 from trl_shared.checkpoint.column_files import outline
 from trl_shared.checkpoint.files import MANIFEST, Files
-from trl_shared.ring.errors import DeadSlot, Outgrown
-from trl_shared.ring.growth import Conversion, merged
-from trl_shared.ring.interface import Ring
+from trl_shared.ring.errors import DeadSlot
+from trl_shared.ring.growth import Conversion
+from trl_shared.ring.interface import Ring, Store
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.scan import scan
 from trl_shared.ring.schema import Schema
+from trl_shared.ring.sharded.shards import Shards
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 
@@ -65,7 +66,8 @@ def save(
     def save_rows() -> tuple[TensorLayout, list[Part], list[str]]:
         files.rewind({})
         names = outline(layout := rows.refresh(), 0)[0]
-        parts = [_save_shard(ring, layout.schema, files, names, progress) for ring in store.rings]
+        numbers = range(len(store.rings))
+        parts = [_save_shard(store, n, layout.schema, files, names, progress) for n in numbers]
         return layout, parts, names
 
     if rows.known_layout:
@@ -93,13 +95,18 @@ def checksum_of(body: Any) -> str:
 
 
 def _save_shard(
-    ring: Ring, whole: Schema, files: _Checksummed, names: list[str], progress: Progress
+    store: Store,
+    number: int,
+    whole: Schema,
+    files: _Checksummed,
+    names: list[str],
+    progress: Progress,
 ) -> Part:
-    if (schema := ring.schema) is None:
+    if (schema := (ring := store.rings[number]).schema) is None:
         return Part(0, 0, 1, 0, 0, 0)
-    if merged(whole, schema) is not whole:
-        raise Outgrown()
-    limit, convert = ring.limit or NO_LIMIT, Conversion(schema, whole)
+    limit, convert = ring.limit or NO_LIMIT, Conversion(whole, whole)
+    if isinstance(store, Shards):
+        convert = store.conversion(number, len(whole.columns))
     for share in _SHARES:
         mark, state = files.mark(), ring.state()
         wanted = np.ceil(share * (size := state.cursor - state.floor))
