@@ -3,8 +3,9 @@
 import pickle
 
 import pytest
+import torch
 
-from trl_shared import SharedReplayBuffer
+from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
 
@@ -26,3 +27,14 @@ def test_saving_shards_with_unrelated_keys_is_refused(processes):
     rb = as_shards([holding({"a": [1]}), holding({"b": [1]})])
     with pytest.raises(ValueError, match="write the same rows to all"):
         processes.call(rb.state_dict)
+
+
+def test_priority_update_follows_a_shard_that_has_grown():
+    parts = [holding({"episode": [0, 0, 0]}) for _ in range(2)]
+    sampler = SharedPrioritizedSliceSampler(slice_len=2, max_priority_within_buffer=True)
+    (rb := as_shards(parts, sampler=sampler)).sample(2)
+    for part in parts:
+        part.add({"episode": 0, "loc": 1.0})
+    rb.add({"episode": 1})
+    rb.update_priority(torch.tensor([0]), torch.tensor([2.0]))
+    assert sampler.default_priority == 2

@@ -105,8 +105,11 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
     def _update(self, rows: Rows, index: Any, priority: Any, generations: Tensor | None) -> None:
         priority_updates.update(rows, index, priority, generations)
         if self._max_priority_within_buffer and rows.known_layout:
-            index = self._index_of(rows)
-            index.can_draw(index.last_params or self._params(rows, 0))
+            rows.retry_if_outgrown(lambda: self._catch_up(rows))
+
+    def _catch_up(self, rows: Rows) -> None:
+        index = self._index_of(rows)
+        index.can_draw(index.last_params or self._params(rows, 0))
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
         """Gives these rows the priority of a new one."""
