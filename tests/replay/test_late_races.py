@@ -2,12 +2,15 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
+from tests.processes import DEADLINE
 from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
+from trl_shared.rpc import connect, serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:adding ", "ignore:.*began with integers")
 
@@ -38,3 +41,21 @@ def test_priority_update_follows_a_shard_that_has_grown():
     rb.add({"episode": 1})
     rb.update_priority(torch.tensor([0]), torch.tensor([2.0]))
     assert sampler.default_priority == 2
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_remote_batch_that_new_keys_made_too_large_can_be_written_again(monkeypatch, pipeline):
+    monkeypatch.setattr("trl_shared.ring.schema.PIECE_BYTES", 4096)
+    with serve(rb := holding({"id": [0]}, 1000), 0) as server:
+        client = connect(server.address, transport="network", pipeline=pipeline, timeout=DEADLINE)
+        client[0]
+        connect(server.address, transport="network").add({"id": 1, "loc": np.ones(100)})
+
+        def write():
+            client.extend({"id": torch.arange(2, 100)})
+            client.flush(DEADLINE)
+
+        with pytest.raises(ValueError, match="write it again"):
+            write()
+        write()
+    assert rb["id"].tolist() == list(range(100))

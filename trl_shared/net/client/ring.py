@@ -87,7 +87,8 @@ class RemoteRing(ConnectedRing):
         self, whole: Batch, addresses: list[int], blobs: Blobs, slots: int, deadline: Deadline
     ) -> int:
         schema, firsts = self.schema_for(whole.columns), []
-        for start in range(0, whole.rows, step := payloads.most_rows(schema)):
+        step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
+        for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
             tail = blobs.join(extents_in(schema, addresses, count)) if schema.coded else None
             address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)

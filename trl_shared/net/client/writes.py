@@ -51,6 +51,9 @@ def append(
                 reason = error if isinstance(error, NotWritten) else receipt_expired(session.link)
                 raise unknown_outcome(reason) from None
             raise
+        except ValueError:  # new keys have made it too large, so the next try must know of them
+            ring.refresh()
+            raise
 
     while True:
         try:
