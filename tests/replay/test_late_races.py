@@ -10,6 +10,7 @@ from tests.processes import DEADLINE
 from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
+from trl_shared.ring.streams import GivenStream
 from trl_shared.rpc import connect, serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:adding ", "ignore:.*began with integers")
@@ -59,3 +60,13 @@ def test_remote_batch_that_new_keys_made_too_large_can_be_written_again(monkeypa
             write()
         write()
     assert rb["id"].tolist() == list(range(100))
+
+
+def test_resent_batch_that_is_in_already_is_not_refused_for_its_size(monkeypatch):
+    monkeypatch.setattr("trl_shared.ring.schema.PIECE_BYTES", 4096)
+    ring, ids = (rb := holding({"id": [0]}, 1000)).storage._rows.store, np.arange(1, 100)
+    options = {"streams": GivenStream(1), "receipt": (ring.new_writer(), 1)}
+    first = ring.append([ids.ctypes.data], ids.size, **options)
+    rb.add({"id": 100, "loc": np.ones(100)})
+    assert ring.append([ids.ctypes.data], ids.size, **options) == first
+    assert rb["id"].tolist() == list(range(101))

@@ -75,13 +75,13 @@ class LocalRing(MappedRing):
             # A batch longer than the ring needs only its last rows copied, if they go in at once.
             start = rows - capacity if rows - done > capacity == self._piece_rows else done
             count = min(rows - start, self._piece_rows)
-            if receipt and start + count < rows:
-                raise ValueError("new keys have made this batch too large to send; write it again")
             arguments = sources, 0, priorities, start, count, start - done, stream, restored, at
             write: Callable[..., _Reply] = self.native.append
             if heap:
                 write = Leasing(self, heap, blobs, write, start, count)
             try:
+                if receipt and start + count < rows:
+                    return self._repeat((*arguments, 0, 0, *receipt), timeout)
                 if limit:
                     passed = start - done + count
                     ticket = self._append_within(
@@ -100,6 +100,12 @@ class LocalRing(MappedRing):
             if heap:
                 heap.trim(self)
         return first
+
+    def _repeat(self, arguments: tuple[Any, ...], timeout: float | None) -> int:
+        """G1: a bound of 0 admits no rows, so this succeeds only for a batch that is in already."""
+        with contextlib.suppress(Limited):
+            return self._commit(self.native.append, arguments, timeout)
+        raise ValueError("new keys have made this batch too large to send; write it again")
 
     def restore(
         self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
