@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests import interrupts
 from tests.processes import DEADLINE
-from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer
+from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer, SharedSliceSampler
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
 from trl_shared.ring.streams import GivenStream
@@ -70,3 +71,36 @@ def test_resent_batch_that_is_in_already_is_not_refused_for_its_size(monkeypatch
     rb.add({"id": 100, "loc": np.ones(100)})
     assert ring.append([ids.ctypes.data], ids.size, **options) == first
     assert rb["id"].tolist() == list(range(101))
+
+
+@pytest.fixture
+def at_each_point(monkeypatch):
+    """Only within the named functions, as each point needs a buffer of its own."""
+
+    def within(names, make, call, handler):
+        monkeypatch.setattr(interrupts, "_is_ours", lambda frame: frame.f_code.co_name in names)
+        made = [make()]
+        for place in interrupts.at_each_point(
+            lambda: call(made[0]), lambda: handler(made[0]), only_ours=True
+        ):
+            yield place, made[0]
+            made[0] = make()
+
+    return within
+
+
+def test_slices_end_at_a_flag_that_their_handle_adds_during_the_draw(at_each_point):
+    def make():
+        rb = holding({"step": [0, 1], "episode": [0, 0]}, sampler=SharedSliceSampler(2))
+        rb.sample(2)
+        return rb
+
+    def draw(rb):
+        assert set(rb.sample(200)["step"][::2].tolist()) <= {0, 1, 3}
+
+    def add_flag(rb):
+        done = [[True], [False], [False]]
+        rb.extend({"step": [2, 3, 4], "episode": [0, 0, 0], "next": {"done": done}})
+
+    for _, rb in at_each_point({"_read", "_index_of", "draw_from"}, make, draw, add_flag):
+        draw(rb)

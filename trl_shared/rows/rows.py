@@ -261,13 +261,17 @@ class Rows(CurrentLayout):
         dtype: torch.dtype | None,
         context: DrawContext,
         padded: bool = True,
+        layout: TensorLayout | None = None,
     ) -> Drawn | None:
-        """`shape` holds whole slices of `params.length`. `dtype` is that of the weights."""
+        """`shape` holds whole slices of `params.length`. `dtype` is that of the weights.
+
+        With a `layout`, it raises `Outgrown` if there are later columns than those.
+        """
         generator, allocator, is_counted = context
         # A queue uses no random numbers, so it leaves the generator as it is.
         is_random = self.store.is_unlimited or not self.store.is_queue
         seed = new_integers(1).random_(generator=generator).tolist()[0] if is_random else 0
-        output = TensorOutput(self._layout or self.layout, shape, params, dtype, allocator)
+        output = TensorOutput(layout or self.layout, shape, params, dtype, allocator)
         slices = index.draw(params, output.slices, seed, output, DrawOptions(is_counted, padded))
         return output.drawn(slices) if slices else None
 

@@ -52,8 +52,9 @@ class IndexedSampler(Sampler):
         if index is None or index.store is not rows.store or is_outdated:
             layout = rows.refresh()  # late columns may mark episodes
             episodes = self._episode_columns(layout)
-            index = self._index = rows.store.new_index(self._is_prioritized, episodes)
-            self._episodes_layout = episodes and layout
+            index = rows.store.new_index(self._is_prioritized, episodes)
+            # In one step, so that no thread pairs its index with another's layout.
+            self.__dict__.update(_index=index, _episodes_layout=episodes and layout)
         return index
 
     def _episode_columns(self, layout: TensorLayout) -> EpisodeColumns | None:

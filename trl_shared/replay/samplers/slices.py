@@ -106,8 +106,9 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         size = batch_size * (self._batch_size_multiplier or 1)
         shape = (size,) if self.output_layout == "flat" else (size // params.length, params.length)
         dtype = self.dtype if self._is_prioritized else None
+        layout = rows.layout  # first, as a later one may have flags that the index does not follow
         index, is_padded = self._index_of(rows), self.pad_output or len(shape) > 1
-        if not (drawn := rows.draw_from(index, params, shape, dtype, context, is_padded)):
+        if not (drawn := rows.draw_from(index, params, shape, dtype, context, is_padded, layout)):
             raise NoRows(
                 f"Did not find a single trajectory with sufficient length ({params.length} steps). "
                 "To wait for one, use sample(wait=True)."
