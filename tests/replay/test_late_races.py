@@ -104,3 +104,12 @@ def test_slices_end_at_a_flag_that_their_handle_adds_during_the_draw(at_each_poi
 
     for _, rb in at_each_point({"_read", "_index_of", "draw_from"}, make, draw, add_flag):
         draw(rb)
+
+
+def test_shard_keeps_its_ids_when_another_widens_them():
+    parts = [holding({"step": [0, 1, 2, 3], "episode": [0, 0, 1, 1]}), SharedReplayBuffer(16)]
+    (rb := as_shards(parts, sampler=SharedSliceSampler(2))).sample(2)
+    parts[1].add({"step": 9, "episode": 2.5})
+    rb.storage._rows.store.refresh()  # as in another thread, which has yet to replace the layout
+    parts[1].empty()
+    assert set(rb.sample(200)["step"][::2].tolist()) == {0, 2}

@@ -31,9 +31,11 @@ class ShardedIndex(SamplerIndex):
         """A shard numbers its columns in its own way, and may gain those that mark episodes."""
         store, episodes = self.store, self._episodes
         if episodes:
-            places = store.conversion(number, len(store.require_schema().columns)).places
+            schema = store.require_schema()
+            places = store.conversion(number, len(schema.columns)).places
 
             def own(column: int) -> int:
+                column = schema.widened.get(column, column)  # by any shard, since this was made
                 place = None if column == NO_COLUMN else places[column]
                 return NO_COLUMN if place is None else place
 
