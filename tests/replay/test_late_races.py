@@ -113,3 +113,14 @@ def test_shard_keeps_its_ids_when_another_widens_them():
     rb.storage._rows.store.refresh()  # as in another thread, which has yet to replace the layout
     parts[1].empty()
     assert set(rb.sample(200)["step"][::2].tolist()) == {0, 2}
+
+
+def test_first_write_goes_on_when_its_handle_gains_a_key_meanwhile(at_each_point):
+    for place, rb in at_each_point(
+        {"_columns_of", "layout_for", "layout"},
+        lambda: SharedReplayBuffer(16, optional=["a", "b"]),
+        lambda rb: rb.add({"id": 1, "a": 1.0}),
+        lambda rb: rb.add({"id": 2, "b": 2.0}),
+    ):
+        rb.extend([{"id": 3}])
+        assert [rb[key].sum() for key in ("id", "a", "b")] == [6, 1, 2], place

@@ -116,14 +116,15 @@ class Rows(CurrentLayout):
         convert = partial(
             priority_input.columns_and_priorities, self.store, data, form, priority_key
         )
-        if (layout := self.layout_for(data, form)) is not self._layout:
+        if self.known_layout is None:
+            layout = TensorLayout.infer(data, self.store.settings, form, self.integer_keys)
             if not (batch := self._first_batch(layout, convert))[1]:
                 return batch
             warn_of_growth(layout, layout.schema.first_count)
             self.store.define(layout.schema, batch[1])
-            if self.layout.schema == layout.schema:  # unless another process was quicker
-                self.layout.ignored |= layout.ignored
-                self.layout.splitter = layout.splitter
+            if (own := self.layout).schema == layout.schema:  # unless another process was quicker
+                own.ignored |= layout.ignored
+                own.splitter = layout.splitter
                 return batch
         return self.fitting(
             convert,
