@@ -1,6 +1,8 @@
 """Late columns that come in the middle of another call, or that its handle has not seen."""
 
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from tests import interrupts
 from tests.processes import DEADLINE
+from tests.replay.test_late_columns import other_handle
 from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer, SharedSliceSampler
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
@@ -124,3 +127,26 @@ def test_first_write_goes_on_when_its_handle_gains_a_key_meanwhile(at_each_point
     ):
         rb.extend([{"id": 3}])
         assert [rb[key].sum() for key in ("id", "a", "b")] == [6, 1, 2], place
+
+
+def test_thread_reads_a_late_key_while_another_installs_an_earlier_layout(monkeypatch):
+    rb = holding({"id": [0]})
+    writer, rows = other_handle(rb), rb.storage._rows
+    is_building, may_go_on, build = threading.Event(), threading.Event(), rows._layout_from
+
+    def build_in_turn(schema):
+        if is_building.is_set():
+            may_go_on.set()
+            earlier.result(DEADLINE)
+        else:
+            is_building.set()
+            assert may_go_on.wait(DEADLINE)
+        return build(schema)
+
+    monkeypatch.setattr(rows, "_layout_from", build_in_turn)
+    with ThreadPoolExecutor() as pool:
+        writer.add({"id": 1, "a": 1.0})
+        earlier = pool.submit(rows.refresh)
+        assert is_building.wait(DEADLINE)
+        writer.add({"id": 2, "b": 2.0})
+        assert rb["b"].tolist() == [0, 0, 2]

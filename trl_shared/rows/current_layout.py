@@ -32,7 +32,8 @@ class CurrentLayout:
     def known_layout(self) -> TensorLayout | None:
         """None until some process has written."""
         if self._layout is None and (schema := self.store.schema):
-            self._layout = self._layout_from(schema)
+            layout = self._layout_from(schema)
+            self._layout = self._layout or layout  # another thread's may be later
         return self._layout
 
     @property
@@ -49,13 +50,13 @@ class CurrentLayout:
 
     def refresh(self) -> TensorLayout:
         """The layout with every late column so far."""
-        old = self.layout
+        _ = self.layout  # refuses a buffer with no first write
         self.store.refresh()
-        if len((schema := self.store.require_schema()).columns) > len(old.leaves):
+        schema = self.store.require_schema()
+        while len(schema.columns) > len((old := self.layout).leaves):
             (new := self._layout_from(schema)).ignored = old.ignored
-            if self._layout is old:
+            if self._layout is old:  # or else another thread's is in, which may be earlier
                 self._layout, self._templates = new, {}
-            return new
         return old
 
     def retry_if_outgrown(self, attempt: Callable[[], _T]) -> _T:
