@@ -150,3 +150,20 @@ def test_thread_reads_a_late_key_while_another_installs_an_earlier_layout(monkey
         assert is_building.wait(DEADLINE)
         writer.add({"id": 2, "b": 2.0})
         assert rb["b"].tolist() == [0, 0, 2]
+
+
+def test_shards_keep_their_columns_numbers_when_a_handler_adds_a_key(at_each_point):
+    def make():
+        parts = [holding({"id": [0]}) for _ in range(2)]
+        (rb := as_shards(parts))[:]
+        parts[1].add({"id": 1, "b": 1.0})
+        return rb, parts[0]
+
+    def add_and_read(made):
+        made[1].add({"id": 2, "a": 2.0})
+        made[0][:]
+
+    points = at_each_point({"_merge", "_union"}, make, lambda made: made[0]["id"], add_and_read)
+    for place, (rb, _) in points:
+        rb.add({"id": 3, "a": 30.0, "b": 40.0})
+        assert (rb["a"].sum(), rb["b"].sum()) == (32, 41), place

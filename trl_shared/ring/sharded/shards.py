@@ -117,9 +117,13 @@ class Shards(Store):
                 if self._schema is None:
                     capacities = [schema.refitted(s.settings).capacity for s in self._rings]
                     self.offsets = [0, *itertools.accumulate(capacities)]
-                    self._schema = replace(schema, capacity=self.offsets[-1])
+                    first = replace(schema, capacity=self.offsets[-1])
+                    self._schema = self._schema or first
                 with contextlib.suppress(ValueError):  # raised when that shard is used
-                    self._schema = self._union(self._schema, schema)
+                    union = self._union(before := self._schema, schema)
+                    # A signal handler's merge is the later one, and its columns keep their numbers.
+                    if self._schema is before:
+                        self._schema = union
 
     def _union(self, schema: Schema, other: Schema) -> Schema:
         ours, theirs = keys_of(schema), keys_of(other)
