@@ -16,6 +16,7 @@ from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.ring.sharded.shard_set import join
 from trl_shared.ring.streams import GivenStream
 from trl_shared.rpc import connect, serve
+from trl_shared.shm import reserve
 
 pytestmark = pytest.mark.filterwarnings("ignore:adding ", "ignore:.*began with integers")
 
@@ -167,3 +168,29 @@ def test_shards_keep_their_columns_numbers_when_a_handler_adds_a_key(at_each_poi
     for place, (rb, _) in points:
         rb.add({"id": 3, "a": 30.0, "b": 40.0})
         assert (rb["a"].sum(), rb["b"].sum()) == (32, 41), place
+
+
+WRITES = {
+    "extend": lambda rb, values: rb.extend({"id": torch.arange(16), "loc": values}),
+    "edit": lambda rb, values: rb.set_("loc", values),
+    "update_if_present": lambda rb, values: rb.update_if_present(
+        index=range(16), generation=[0] * 16, patch={"loc": values}
+    ),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_write_with_no_room_for_its_journal_adds_no_key(monkeypatch, write, is_remote):
+    """G7: the column alone would fit."""
+    rb, values = holding({"id": torch.arange(16)}), torch.ones(16, 1 << 14)
+
+    def used():
+        files = rb.storage._rows.store.folder.rglob("*")
+        return sum(file.stat().st_size for file in files)
+
+    size = used() + values.nbytes * 3 // 2
+    monkeypatch.setattr(reserve, "memory_limits", lambda _: [(size - used(), "memory", "add some")])
+    with serve(rb, 0) as server, pytest.raises(OSError, match="needs"):
+        WRITES[write](connect(server.address, transport="network") if is_remote else rb, values)
+    assert "loc" not in rb[:]

@@ -158,8 +158,11 @@ class Store(ABC):
         """Returns the store's schema: this one, unless another was defined first."""
 
     @abstractmethod
-    def grow(self, schema: Schema) -> None:
-        """Adds late columns for what only `schema` holds, as `growth.merged` does."""
+    def grow(self, schema: Schema, spare: int = 0) -> None:
+        """Adds late columns for what only `schema` holds, as `growth.merged` does.
+
+        It refuses unless `spare` more bytes would fit too, for the write that needs them (G5).
+        """
 
     # Counts
 

@@ -4,7 +4,7 @@ A schema only gains columns, so their number tells its versions apart.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -231,6 +231,11 @@ class Schema:
         staged |= {integers for integers, floats in self.widened.items() if floats in staged}
         width = sum(widths[column] for column in staged)
         return min(self.capacity, -(-PIECE_BYTES // max(1, width)))
+
+    def journal_bytes(self, rows: int, columns: Collection[int] | None = None) -> int:
+        """Roughly what a write of so many rows stages at a time, to all columns or to these."""
+        width = sum(self.widths if columns is None else (self.widths[c] for c in columns))
+        return min(rows, self.piece_rows(columns)) * (width + WORD)
 
     @property
     def max_journal(self) -> int:

@@ -81,11 +81,12 @@ class CurrentLayout:
         self,
         convert: Callable[[TensorLayout], _T],
         source: Callable[[], late.Source],
-        before_growth: Callable[[_T], object] = bool,
+        before_growth: Callable[[Schema, _T], int],
     ) -> _T:
         """`convert` of the store's layout, after adding the late columns that the data needs.
 
-        They are added only once `convert` has accepted the data for them (G5).
+        They are added only once `convert` has accepted the data for them (G5). `before_growth` may
+        refuse too, and returns the bytes that the write will stage.
         """
         while True:
             layout = self._layout or self.layout
@@ -97,10 +98,10 @@ class CurrentLayout:
                 if (wider := layout.grown_for(source(), self.integer_keys)) is layout:
                     raise
             self.store.check_writable()
-            before_growth(convert(wider))
+            staged = before_growth(wider.schema, convert(wider))
             warn_of_growth(wider, len(layout.leaves))
             try:
-                self.store.grow(wider.schema)
+                self.store.grow(wider.schema, staged)
             except ValueError:  # another process has given a key another form
                 if self.refresh() is layout:
                     raise

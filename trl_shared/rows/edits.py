@@ -91,7 +91,11 @@ def _assign(rows: Rows, index: Any, data: Any, time_dim: int, key: Key) -> None:
         patch = Patch(
             data, rows.labelled and not key, lambda: picked(layout, row), layout.batch_shape
         )
-        layout, tensors = rows.fitting(partial(patch.columns, picked), lambda: patch)
+        layout, tensors = rows.fitting(
+            partial(patch.columns, picked),
+            lambda: patch,
+            lambda schema, found: schema.journal_bytes(slots.numel(), found[1]),
+        )
         if is_whole:
             return _overwrite(rows, layout, slots, tensors)
 

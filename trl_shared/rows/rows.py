@@ -16,6 +16,7 @@ from trl_shared.ring.blobs import NO_BLOBS, Blobs
 from trl_shared.ring.errors import DeadSlot, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
+from trl_shared.ring.schema import Schema
 from trl_shared.ring.streams import Streams
 from trl_shared.ring.waiting import poll_room
 from trl_shared.rows import priority_input
@@ -126,11 +127,13 @@ class Rows(CurrentLayout):
                 own.ignored |= layout.ignored
                 own.splitter = layout.splitter
                 return batch
-        return self.fitting(
-            convert,
-            lambda: late.Rows(data, form, self.store.settings.ndim),
-            lambda batch: poll_room(self.store, batch[1], Deadline(timeout)),
-        )
+
+        def before_growth(schema: Schema, batch: _Batch) -> int:
+            poll_room(self.store, batch[1], Deadline(timeout))
+            return schema.journal_bytes(batch[1])
+
+        source = partial(late.Rows, data, form, self.store.settings.ndim)
+        return self.fitting(convert, source, before_growth)
 
     def _first_batch(
         self, layout: TensorLayout, convert: Callable[[TensorLayout], _Batch]

@@ -57,7 +57,9 @@ def update_if_present(
     source = Patch(patch, rows.labelled, partial(picked, layout, row), layout.batch_shape)
 
     def attempt(shard: int) -> tuple[Tensor, Tensor]:
-        values, version_column = rows.fitting(convert, lambda: source)
+        values, version_column = rows.fitting(
+            convert, lambda: source, lambda schema, found: schema.journal_bytes(count, found[0])
+        )
         present = indexing.are_live(coordinates[:, 0], rows.store.live_by_ring()[shard])
         records = present.nonzero()[:, 0]
         slots, row_of = torch.unique(coordinates[records, 0], return_inverse=True)

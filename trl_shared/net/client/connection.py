@@ -66,9 +66,9 @@ class ConnectedRing(Ring):
     def refresh(self) -> None:
         self._learn("describe")
 
-    def grow(self, schema: Schema) -> None:
+    def grow(self, schema: Schema, spare: int = 0) -> None:
         self.check_writable()
-        self._learn("grow", schema.to_record())
+        self._learn("grow", schema.to_record(), spare)
 
     def _learn(self, request: str, *arguments: Any) -> None:
         schema, limit = self.session.call(request, *arguments)[0]

@@ -91,8 +91,8 @@ class Service:
         self.ring.define(Schema.from_record(record, self.ring.settings), _count(first_rows))
         return self._on_describe(payload)
 
-    def _on_grow(self, payload: Bytes, record: dict[str, Any]) -> _Reply:
-        self.ring.grow(Schema.from_record(record, self.ring.settings))
+    def _on_grow(self, payload: Bytes, record: dict[str, Any], spare: int) -> _Reply:
+        self.ring.grow(Schema.from_record(record, self.ring.settings), _count(spare))
         return self._on_describe(payload)
 
     def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:

@@ -13,7 +13,7 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.local import heap
-from trl_shared.ring.schema import WORD, Schema, Settings
+from trl_shared.ring.schema import Schema, Settings
 from trl_shared.shm.durable import sync_tree
 from trl_shared.shm.folder import RECORD, Folder, is_persistent, sweep
 from trl_shared.shm.records import check_version, damaged, encode, read_record, write_record
@@ -71,18 +71,20 @@ def read_limit(segment: Path, settings: Settings) -> Limit | None:
 def publish_schema(segment: Path, settings: Settings, schema: Schema, first_rows: int) -> None:
     """Reserves the columns and makes `schema` the ring's, unless another process is first."""
     # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
-    first_journal = min(first_rows, schema.piece_rows()) * (sum(schema.widths) + WORD) + _PAGE
+    first_journal = schema.journal_bytes(first_rows) + _PAGE
     _publish(
         segment, settings, schema, 0, schema.files() | heap.files(settings, schema), first_journal
     )
 
 
-def publish_growth(segment: Path, settings: Settings, schema: Schema, before: Schema) -> None:
+def publish_growth(
+    segment: Path, settings: Settings, schema: Schema, before: Schema, spare: int
+) -> None:
     """The same for the version that follows `before`."""
     had = before.files() | heap.files(settings, before)
     needed = schema.files() | heap.files(settings, schema)
     new = {name: size for name, size in needed.items() if name not in had}
-    _publish(segment, settings, schema, len(before.columns), new, 0)
+    _publish(segment, settings, schema, len(before.columns), new, spare)
 
 
 def _publish(

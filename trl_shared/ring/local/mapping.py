@@ -270,14 +270,15 @@ class MappedRing(HeapRing):
                 self.grow(schema)
         return self.require_schema()
 
-    def grow(self, schema: Schema) -> None:
+    def grow(self, schema: Schema, spare: int = 0) -> None:
         self.check_writable()
         while not self.state().shut_down:
             self._map_schemas()  # even those whose publishers died before they counted them
             before = self.require_schema()
             if (grown := growth.merged(before, schema)) is before:
                 return
-            self.use_files(files.publish_growth, self.segment.path, self.settings, grown, before)
+            path = self.segment.path
+            self.use_files(files.publish_growth, path, self.settings, grown, before, spare)
         raise ShutDown()
 
     def fetch(self, blobs: Blobs, targets: list[int], count: int, parts: int) -> bool:

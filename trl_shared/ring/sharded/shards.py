@@ -143,12 +143,12 @@ class Shards(Store):
             first.define(schema.refitted(first.settings), first_rows)
         return self.require_schema()
 
-    def grow(self, schema: Schema) -> None:
+    def grow(self, schema: Schema, spare: int = 0) -> None:
         """In order, so that the first shard with rows settles a race."""
         self.check_writable()
         for shard in self._rings:
             if shard.schema:
-                shard.grow(schema.refitted(shard.settings))
+                shard.grow(schema.refitted(shard.settings), spare)
         self.refresh()
 
     def conversion(self, number: int, columns: int, writes: bool = False) -> Conversion:
