@@ -111,10 +111,11 @@ def test_lanes():
 def test_settings_may_name_keys_that_come_later():
     rb = SharedReplayBuffer(8, compress=["pixels"], dtypes={"loc": torch.float16})
     rb.add(batch(1))
+    unaware = other_handle(rb)
     rb.add(with_key(2).set("pixels", torch.full((64, 64), 7, dtype=torch.uint8)))
     assert rb["loc"].dtype is torch.float16
     assert rb["pixels"].sum((1, 2)).tolist() == [0, 7 * 64 * 64]
-    assert rb.storage._rows.layout.schema.coded
+    assert 0 < unaware.stats()["heap_bytes"] < 64 * 64
 
 
 EDITS = {

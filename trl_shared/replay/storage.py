@@ -188,6 +188,7 @@ class SharedStorage(Checkpointed, TensorStorage):
 
     # Reads and writes
 
+    @torch.compiler.disable
     def get(self, index: Any) -> Any:
         return self._on_device(indexing.get(self._rows, index))
 
@@ -203,6 +204,7 @@ class SharedStorage(Checkpointed, TensorStorage):
 
         return tree_map(move, data, is_leaf=is_tensor_collection)
 
+    @torch.compiler.disable
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Appends, if `cursor` names the next slots. With `set_cursor=False`, edits live rows."""
         rows = self._rows

@@ -8,6 +8,8 @@ from trl_shared.ring.limits import NO_LIMIT
 
 def stats(buffer: Any) -> dict[str, Any]:
     store = buffer._storage._rows.store
+    if store.schema:
+        store.refresh()  # a late column may have brought a heap
     counts, limit = store.counts(), store.limit or NO_LIMIT
     size, capacity = store.transitions(counts.size), buffer._storage.max_size
     calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
