@@ -27,6 +27,13 @@ def example(**options):
     return rb
 
 
+def with_late_columns(**options):
+    rb = SharedReplayBuffer(4, optional=["lives"], dtypes={"info": object}, **options)
+    rb.add({"reward": 2, "lives": 3})
+    rb.add({"reward": 0.5, "loc": torch.ones(2), "info": {7: (b"x", torch.ones(1))}})
+    return rb
+
+
 def anonymous(entry):
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry
@@ -39,6 +46,8 @@ if __name__ == "__main__":
             rb.dumps(f"{folder}/checkpoint")
             torch.save(rb.state_dict(), f"{folder}/state.pt")
         torch.save(example(), f"{folder}/buffer.pt")
+        with with_late_columns(path=f"{folder}/late-buffer") as rb:
+            rb.dumps(f"{folder}/late-checkpoint")
         SharedDataset.create(batch(range(3)), path=f"{folder}/dataset")
         with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.gz", "x:gz") as archive:
             archive.add(folder, ".", filter=anonymous)

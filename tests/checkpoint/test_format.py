@@ -13,16 +13,22 @@ from trl_shared.checkpoint.save import checksum_of
 from trl_shared.cli.main import main
 
 
-@pytest.mark.parametrize("number", [1])
-def test_stored_fixtures_open(tmp_path, number):
+def unpack(number, folder):
     with tarfile.open(FOLDER / f"{number}.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(folder, filter="data")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_stored_fixtures_open(tmp_path, number):
+    unpack(number, tmp_path)
     buffers = [
         load(tmp_path / "checkpoint"),
         SharedReplayBuffer(4, samples_per_insert=2, min_size=2),
     ]
     buffers[1].load_state_dict(torch.load(tmp_path / "state.pt"))
     buffers.append(attach(path=tmp_path / "buffer"))
+    if number > 1:  # release 0.1 saved only a handle
+        buffers.append(torch.load(tmp_path / "buffer.pt", weights_only=False))
     for rb in buffers:
         assert (ids_in(rb[:]), rb["text"]) == ([4, 5, 2, 3], list("efcd"))
         assert (rb.write_count, rb.stats()["sample_budget"]) == (6, 9)
@@ -32,9 +38,24 @@ def test_stored_fixtures_open(tmp_path, number):
     assert ids_in(SharedDataset.open(path=tmp_path / "dataset")[:]) == [0, 1, 2]
 
 
+def test_stored_late_columns_open(tmp_path):
+    unpack(2, tmp_path)
+    for rb in (load(tmp_path / "late-checkpoint"), attach(path=tmp_path / "late-buffer")):
+        rb.add({"reward": 1})
+        found = [rb[key].tolist() for key in ("reward", "lives", "loc")]
+        assert found == [[2, 0.5, 1], [3, 0, 0], [[0, 0], [1, 1], [0, 0]]]
+        assert list(rb["info"]) == [None, {7: (b"x", torch.ones(1))}, None]
+
+
+@pytest.mark.filterwarnings("ignore:adding column")
+def test_buffer_of_format_2_gains_columns(tmp_path):
+    unpack(1, tmp_path)
+    (rb := attach(path=tmp_path / "buffer")).add(batch(6).set("text", "g").set("loc", 1.5))
+    assert (ids_in(rb[:]), rb["loc"].tolist()) == ([4, 5, 6, 3], [0, 0, 1.5, 0])
+
+
 def test_looking_at_a_buffer_of_format_2_does_not_migrate_it(tmp_path, processes, capfd):
-    with tarfile.open(FOLDER / "1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(1, tmp_path)
     processes.call(main, ["info", "--json", f"{tmp_path}/buffer"])
     assert json.loads(capfd.readouterr().out)["write_count"] == 6
     assert next(tmp_path.glob("buffer/*/*/control")).read_bytes()[8] == 2

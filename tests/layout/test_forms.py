@@ -93,6 +93,11 @@ def test_records(tmp_path, form):
     assert (stored[:][0] if "named" in form else stored["x"]).tolist() == [1.5, 2.5]
 
 
+def test_row_of_a_data_frame_keeps_its_dtype():
+    (rb := SharedReplayBuffer(2)).add(pd.DataFrame({"time": [1e9 + 0.5]}).iloc[0])
+    assert rb["time"].tolist() == [1e9 + 0.5]
+
+
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_label_is_never_written_to_a_file(tmp_path, mode):
     in_hdf5(tmp_path).close()

@@ -118,8 +118,9 @@ class Backend:
             return tuple_fields(data)
         if fields := not isinstance(data, Mapping) and named_fields(data):
             return fields
-        if hasattr(data, "items"):  # a row of a DataFrame is no Mapping
-            return data
+        if hasattr(data, "items"):
+            # A row of a DataFrame is no Mapping, and its `items` would drop its dtype.
+            return dict(data) if hasattr(data, "dtype") else data
         raise TypeError(
             f"{describe(key)} must be a TensorDict or a dict, not a {type(data).__name__}; "
             "several rows go in a list, and tuples need SharedReplayBuffer(..., fields=...)"
