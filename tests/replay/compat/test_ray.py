@@ -54,10 +54,15 @@ def on_ray(test):
 
 def replay_service():
     options = {"replay_buffer_cls": TensorDictReplayBuffer, "remote_config": {"num_cpus": 0}}
-    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), batch_size=2, **options)
+    options["batch_size"] = 2
+    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), **options)
     index, patch = rb.extend(batch([1, 2])), dict(batch([3, 4]).items(True, True))
     assert rb.update_if_present(index=index, generation=0 * index, patch=patch).updated_count == 2
     assert (len(rb), {*ids_in(rb.sample())} - {3, 4}) == (2, set())
+    rb.shutdown()
+
+    rb = RayReplayBuffer(storage=SharedStorage(8), transport="distributed", **options)
+    assert [rb.extend(batch([number])).tolist() for number in range(2)] == [[0], [1]]
 
 
 def tasks_and_actors(ray, get):

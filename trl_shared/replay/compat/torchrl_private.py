@@ -12,6 +12,7 @@ from torchrl.data.replay_buffers.storages.utils import _collate_id as collate_no
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
 __all__ = [
+    "REPLAY_SERVICE",
     "ConditionalUpdateResult",
     "accept_remote_rref_invocation",
     "collate_nothing",
@@ -19,6 +20,10 @@ __all__ = [
     "has_steps",
     "pin_memory_output",
 ]
+
+# A buffer has this attribute while TorchRL's replay service runs on it. That service takes the keys
+# of its first batch, as they are after the write, for those of all; so its batches get no label.
+REPLAY_SERVICE = "_distributed_service"
 
 
 def has_steps(compose: Any) -> bool:

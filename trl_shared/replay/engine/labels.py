@@ -1,4 +1,4 @@
-"""Puts "index", and a sampler's other info, into users' TensorDicts, as TorchRL does."""
+"""Puts "index", and a sampler's other info, into users' TensorDicts."""
 
 import contextlib
 from typing import Any

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import is_tensor_collection
 
+from trl_shared.replay.compat.torchrl_private import REPLAY_SERVICE
 from trl_shared.replay.engine import labels, parts, transforming
 from trl_shared.replay.transforms.multi_step import multi_steps
 from trl_shared.replay.writer import SharedWriter
@@ -46,7 +47,7 @@ def write(
         return _write_through_hooks(buffer, data, batched, timeout, has_priorities)
     key = parts.priority_key(buffer, has_priorities)
     slots = storage._rows.append(data, batched, 0, timeout, writer._streams, key)
-    if key and not labels.try_label(data, slots):
+    if key and REPLAY_SERVICE not in buffer.__dict__ and not labels.try_label(data, slots):
         labels.label(buffer, data, slots, batched)
     return slots if batched else slots.tolist()
 
@@ -63,7 +64,7 @@ def _write_through_hooks(
         index = (
             buffer._extend(data) if has_priorities else buffer._extend(data, update_priority=False)
         )
-    if buffer._is_tensordict:
+    if buffer._is_tensordict and REPLAY_SERVICE not in buffer.__dict__:
         labels.label(buffer, data, torch.as_tensor(index, device=CPU), batched)
     return index
 
