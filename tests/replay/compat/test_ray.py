@@ -52,17 +52,12 @@ def on_ray(test):
         ray.shutdown()
 
 
-def replay_service():
+def buffer_in_an_actor():
     options = {"replay_buffer_cls": TensorDictReplayBuffer, "remote_config": {"num_cpus": 0}}
-    options["batch_size"] = 2
-    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), **options)
+    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), batch_size=2, **options)
     index, patch = rb.extend(batch([1, 2])), dict(batch([3, 4]).items(True, True))
     assert rb.update_if_present(index=index, generation=0 * index, patch=patch).updated_count == 2
     assert (len(rb), {*ids_in(rb.sample())} - {3, 4}) == (2, set())
-    rb.shutdown()
-
-    rb = RayReplayBuffer(storage=SharedStorage(8), transport="distributed", **options)
-    assert [rb.extend(batch([number])).tolist() for number in range(2)] == [[0], [1]]
 
 
 def tasks_and_actors(ray, get):
@@ -73,7 +68,7 @@ def tasks_and_actors(ray, get):
     get(actor.extend.remote(batch([3])))
     assert sorted(ids_in(rb[:])) == [1, 2, 3]
     get(actor.set_at_.remote("id", rb["id"][:1], [0]))  # the stock method would edit a copy
-    replay_service()
+    buffer_in_an_actor()
 
     rb = SharedReplayBuffer(100_000, fields=FIELDS, batch_size=256)
     actors = [ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)(Pusher).remote(rb)]
@@ -91,4 +86,19 @@ def test_tasks_actors_and_a_restarted_actor(run_with_ray):
     # In a program of its own: Ray leaves threads behind, and later tests fork.
     source = "from tests.replay.compat.test_ray import *; on_ray(tasks_and_actors)"
     done = run_with_ray([sys.executable, "-c", source], capture_output=True, timeout=280)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def first_batch_of_the_replay_service():
+    rb, data = TensorDictReplayBuffer(storage=SharedStorage(8)), batch([1])
+    rb._start_distributed_service({})
+    rb._bootstrap_distributed_extend(data)
+    rb._shutdown_distributed_service()
+    assert (ids_in(rb[:]), "index" in data) == ([1], False)
+
+
+def test_replay_service_binds_to_the_keys_that_its_clients_send(run_with_ray):
+    """What `transport="distributed"` runs in the actor. It listens on every interface."""
+    source = "from tests.replay.compat.test_ray import *; first_batch_of_the_replay_service()"
+    done = run_with_ray([sys.executable, "-c", source], capture_output=True, timeout=DEADLINE)
     assert done.returncode == 0, done.stderr.decode()
