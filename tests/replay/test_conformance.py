@@ -125,12 +125,13 @@ def test_sample_carries_index_and_generation(make):
         assert rb.sample(3).shape == (3,)
 
 
-@pytest.mark.parametrize("size", [None, 0, -1, 2.5, "4", True])
+@pytest.mark.parametrize("size", [None, -1, 2.5, "4", True])
 def test_bad_batch_size(make, size):
     rb = make(5)
     rb.extend(batch([1]))
     with pytest.raises((RuntimeError, TypeError, ValueError), match="batch_size"):
         rb.sample(size)
+    assert ids_in(rb.sample(0)) == []
 
 
 def test_iteration(make):

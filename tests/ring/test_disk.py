@@ -26,8 +26,10 @@ def die_after(processes, work):
         _kept = work()
         os.kill(os.getpid(), signal.SIGKILL)
 
+    child = processes.start(run)
     with pytest.raises(EOFError):
-        processes.call(run)
+        child.result()
+    child.kill()  # its pipe closes before its locks do
 
 
 def written(path, flush_after):
