@@ -146,6 +146,17 @@ def test_schema_that_contradicts_itself_is_damage(column, structure):
         attach("run")
 
 
+def test_tensorclass_with_one_string_for_the_whole_batch():
+    @tensorclass
+    class Captioned:
+        x: torch.Tensor
+        text: str
+
+    rb = ReplayBuffer(storage=SharedStorage(8))
+    rb.extend(Captioned(x=torch.zeros(2), text="a", batch_size=[2]))
+    assert list(rb[:].text) == ["a", "a"]
+
+
 def test_lazy_stacks():
     rb = SharedReplayBuffer(8, new_keys="error")
     rb.extend(lazy_stack([batch(1).lock_(), batch(2)]))

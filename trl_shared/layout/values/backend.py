@@ -116,7 +116,9 @@ class Backend:
     def _named(self, data: Any, key: Key) -> Any:
         if isinstance(data, tuple) and (key or hasattr(data, "_fields")):
             return tuple_fields(data)
-        if fields := not isinstance(data, Mapping) and named_fields(data):
+        if isinstance(data, Mapping):
+            return data
+        if fields := named_fields(data):
             return fields
         if hasattr(data, "items"):
             # A row of a DataFrame is no Mapping, and its `items` would drop its dtype.
