@@ -6,7 +6,7 @@ SCHEDULES ?= 2000000
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test test-slow lint bench explore fuzz soak
+.PHONY: demo test test-slow lint bench explore fuzz soak upstream
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,10 @@ soak: $(VENV)/.has-dev $(CORE)
 fuzz: $(VENV)/.has-dev $(VENV)/.has-fuzz $(CORE)
 	$(BIN)/python -m tests.fuzz.frames -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096
 	$(BIN)/python -m tests.fuzz.files -max_total_time=$(SECONDS_EACH) -rss_limit_mb=4096
+
+upstream: $(VENV)/.has-upstream $(CORE)
+	$(if $(TORCHRL),,$(error give a clone of TorchRL, as in make upstream TORCHRL=../rl))
+	$(BIN)/python -m tests.upstream "$(TORCHRL)" $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

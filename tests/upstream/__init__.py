@@ -1,0 +1,1 @@
+"""Runs TorchRL's own scripts and tests on SharedStorage. See `make upstream`."""
