@@ -25,13 +25,14 @@ def pytest_collection_finish():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     """TorchRL's wheel is built for one torch. With others, its prioritized samplers are missing."""
     try:
         return (yield)
     except (AssertionError, RuntimeError) as error:
         is_stocks = "SumSegmentTreeFp32 is not available" in str(error)
         if is_stocks and "torchrl._torchrl" not in sys.modules:
+            item.add_marker("skip")  # for fixtures that check what the test did
             pytest.skip("needs TorchRL's C++ extension, which does not load with this torch")
         raise
 

@@ -9,6 +9,8 @@ import inspect
 import itertools
 import sys
 
+_RETURN = bytes([dis.opmap["RETURN_VALUE"]])
+
 
 def ctrl_c():
     raise KeyboardInterrupt
@@ -54,7 +56,8 @@ class _Signal:
     def _profile(self, frame, event, _):
         if event == "return":
             # The result that `call` itself receives is past anyone's protection.
-            if self._frame not in (frame.f_back, frame.f_back.f_back) and _returns_to_call(frame):
+            receiver = _receiver(frame)
+            if self._frame not in (receiver, receiver.f_back) and _returns_to_call(frame):
                 self._reach(frame, event)
         elif event in ("call", "c_return") and frame is not self._frame:
             self._reach(frame, event)
@@ -87,8 +90,17 @@ def _is_ours(frame):
     return frame.f_globals.get("__name__", "").startswith("trl_shared")
 
 
+def _receiver(frame):
+    """The first caller that does more with the frame's result than return it."""
+    caller = frame.f_back
+    is_passed_on = caller.f_code.co_code.startswith(_RETURN, caller.f_lasti + 2)
+    return _receiver(caller) if is_passed_on else caller
+
+
 def _returns_to_call(frame):
     """No handler runs after a property or an `__enter__`, nor after a call that 3.11 inlines."""
     caller = frame.f_back
     is_call = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("CALL")
-    return is_call and not frame.f_code.co_flags & inspect.CO_GENERATOR
+    # A frame that raises has a "return" event too.
+    has_result = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+    return is_call and has_result and not frame.f_code.co_flags & inspect.CO_GENERATOR

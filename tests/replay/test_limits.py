@@ -107,6 +107,7 @@ def test_actors_that_outrun_learners_wait_and_the_ratio_holds_through_kills(samp
         return stats["samples_returned"] >= sampled
 
     children = [processes.start(act) for _ in range(3)]
+    wait_for(lambda: rb.write_count >= 60)
     wait_for(lambda: all(is_asleep_on_a_futex(child.pid) for child in children))
     assert rb.write_count == 60
     children += [processes.start(learn) for _ in range(2)]

@@ -67,7 +67,8 @@ class Remote:
             replace("is_asleep_on_a_futex", awaits_a_reply)
         before = servers.buffers_made
         yield
-        assert servers.buffers_made > before, "it uses no remote buffer; mark it local_only"
+        if not request.node.get_closest_marker("skip"):
+            assert servers.buffers_made > before, "it uses no remote buffer; mark it local_only"
 
 
 class TestMethods(Remote, module=test_conformance):

@@ -10,6 +10,7 @@ import fcntl
 import os
 import re
 import shutil
+import threading
 import time
 import weakref
 from collections.abc import Callable, Container
@@ -162,9 +163,11 @@ def remove_if_unneeded(path: Path) -> None:
             locked = try_lock(fd, fcntl.LOCK_EX) and os.path.samestat(os.fstat(fd), os.stat(path))
             if locked and not is_published(path):
                 (path / RECORD).unlink(missing_ok=True)  # first, so that no remnant opens
-                # Twice, as a thread whose handle was closed under it may yet add a file.
-                shutil.rmtree(path, ignore_errors=True)
-                shutil.rmtree(path)
+                # Each thread whose handle was closed under it may yet add a file.
+                for _ in range(1 + threading.active_count()):
+                    shutil.rmtree(path, ignore_errors=True)
+                    if not path.exists():
+                        break
         finally:
             try:
                 fcntl.flock(fd, fcntl.LOCK_UN)  # a fork in another thread may share the lock

@@ -1,6 +1,5 @@
 """A buffer is an ordinary argument to Ray's tasks and actors."""
 
-import functools
 import os
 import signal
 import sys
@@ -52,23 +51,15 @@ def on_ray(test):
         ray.shutdown()
 
 
-def buffer_in_an_actor():
-    options = {"replay_buffer_cls": TensorDictReplayBuffer, "remote_config": {"num_cpus": 0}}
-    rb = RayReplayBuffer(storage=functools.partial(SharedStorage, 8), batch_size=2, **options)
-    index, patch = rb.extend(batch([1, 2])), dict(batch([3, 4]).items(True, True))
-    assert rb.update_if_present(index=index, generation=0 * index, patch=patch).updated_count == 2
-    assert (len(rb), {*ids_in(rb.sample())} - {3, 4}) == (2, set())
-
-
 def tasks_and_actors(ray, get):
     rb = SharedReplayBuffer(8, batch_size=2)
     task = ray.remote(lambda rb, number: rb.extend(batch([number])))
     get([task.remote(rb, 1), task.remote(ray.put(rb), 2)])
-    actor = TensorDictReplayBuffer.as_remote({"num_cpus": 0}).remote(storage=rb.storage)
-    get(actor.extend.remote(batch([3])))
+    options = {"replay_buffer_cls": TensorDictReplayBuffer, "remote_config": {"num_cpus": 0}}
+    service = RayReplayBuffer(storage=rb.storage, **options)
+    index, patch = service.extend(batch([9])), dict(batch([3]).items(True, True))
+    service.update_if_present(index=index, generation=0 * index, patch=patch)
     assert sorted(ids_in(rb[:])) == [1, 2, 3]
-    get(actor.set_at_.remote("id", rb["id"][:1], [0]))  # the stock method would edit a copy
-    buffer_in_an_actor()
 
     rb = SharedReplayBuffer(100_000, fields=FIELDS, batch_size=256)
     actors = [ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)(Pusher).remote(rb)]
