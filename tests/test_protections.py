@@ -547,6 +547,8 @@ def test_explorer_notices_removal(explorer, tmp_path, protection):
     original = ROOT / "trl_shared" / file
     source = tmp_path / original.name
     source.write_text(original.read_text().replace(text, replacement))
-    result = explorer.with_source(source).run(0, 500_000)
+    result = explorer.with_source(source).run(
+        0, 2_000_000
+    )  # the rarest shows once in about 300,000
     print(result.stdout)
     assert result.stdout.startswith("seed ")

@@ -23,15 +23,16 @@ class Deadline:
         self._start = time.monotonic()
         self._end = math.inf if timeout is None else self._start + timeout
 
-    def interval(self, longest: float = POLL_INTERVAL) -> float:
+    def interval(self, longest: float | None = None) -> float:
         """How long to sleep before the next poll; 0 once the time is up."""
+        longest = POLL_INTERVAL if longest is None else longest
         return max(0.0, min(longest, self._end - time.monotonic()))
 
     def poll(
         self,
         ready: Callable[[], _T],
         sleep: Callable[[float], object] = time.sleep,
-        longest: float = POLL_INTERVAL,
+        longest: float | None = None,
     ) -> _T:
         """Returns the first true result of `ready`, or its last result once the time is up."""
         while not (result := ready()) and (seconds := self.interval(longest)):
