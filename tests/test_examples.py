@@ -41,10 +41,12 @@ def test_start_states_under_multiprocessing(run, shared_dir):
     assert not os.listdir(shared_dir)
 
 
+@pytest.mark.slow
 def test_start_states_under_ray(run, run_with_ray):
     assert "2 different starts" in run("start_states.py", "--ray", "--workers=2", by=run_with_ray)
 
 
+@pytest.mark.slow
 def test_ray_actors(run, run_with_ray):
     assert "20000 rows written" in run("ray_actors.py", "--actors=2", by=run_with_ray)
 

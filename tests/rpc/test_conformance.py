@@ -103,6 +103,7 @@ class TestTransforms(Remote, module=test_transforms):
 
 
 @pytest.mark.parametrize("tests", Remote.__subclasses__())
+@pytest.mark.slow
 def test_in_a_torch_rpc_group(tests):
     """In another pytest, as a process that has been in a group cannot fork members of another."""
     result = run_tests(ROOT, f"{__file__}::{tests.__name__}", env={"TRANSPORT": "group"})

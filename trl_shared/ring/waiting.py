@@ -1,6 +1,7 @@
 """Waits for rows, shows who waits for what, and notices when all wait for each other (G8)."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -43,7 +44,7 @@ def wait_for_rows(
             if counts.shut_down == len(store.rings):
                 raise ShutDown()
             seen, is_first = counts.operations if is_allowed else None, not seconds
-            if not (seconds := deadline.interval(_CANCEL_INTERVAL if cancelled else 1)):
+            if not (seconds := deadline.interval(_CANCEL_INTERVAL if cancelled else math.inf)):
                 break
             if is_first:
                 deadline.run(store.count, core.SAMPLE_WAITS, 1)

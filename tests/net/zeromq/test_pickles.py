@@ -69,6 +69,7 @@ def drive():
     print(ways, sorted(ids_in(rb[:])))
 
 
+@pytest.mark.slow
 def test_two_node_ray_cluster():
     pytest.importorskip("ray")
     head = f"{RAY} start --head --node-ip-address=10.0.0.1 --include-dashboard=false"

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import numpy as np
+import pytest
 from torchrl.data import RayReplayBuffer, TensorDictReplayBuffer
 
 from tests.offline import check_offline
@@ -73,6 +74,7 @@ def tasks_and_actors(ray, get):
     assert sorted(numbers_in(rb[:])) == list(range(12_040))
 
 
+@pytest.mark.slow
 def test_tasks_actors_and_a_restarted_actor(run_with_ray):
     # In a program of its own: Ray leaves threads behind, and later tests fork.
     source = "from tests.replay.compat.test_ray import *; on_ray(tasks_and_actors)"
