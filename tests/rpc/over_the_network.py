@@ -95,3 +95,9 @@ class Thread:
 
 def awaits_a_reply(pid):
     return "poll" in Path(f"/proc/{pid}/wchan").read_text()
+
+
+def sleeps_between_polls(pid):
+    """As a waiter on shards does. Python 3.10 sleeps in `select`."""
+    place = Path(f"/proc/{pid}/wchan").read_text()
+    return "nanosleep" in place or "select" in place

@@ -19,7 +19,7 @@ from tests.replay import (
 )
 from tests.replay.samplers import test_priorities, test_slices
 from tests.replay.test_limits import stuck  # noqa: F401
-from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply
+from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply, sleeps_between_polls
 
 IN_GROUP = os.environ.get("TRANSPORT") == "group"
 LEFT_OUT = {"local_only", "not_in_rpc_group"} if IN_GROUP else {"local_only"}
@@ -63,7 +63,9 @@ class Remote:
         replace("attach", servers.attach)
         if IN_GROUP:  # a forked child cannot use its parent's group
             use_threads_for_processes(monkeypatch)
-        elif "shards" not in request.node.name:
+        if "shards" in request.node.name:
+            replace("is_asleep_on_a_futex", sleeps_between_polls)
+        elif not IN_GROUP:
             replace("is_asleep_on_a_futex", awaits_a_reply)
         before = servers.buffers_made
         yield
