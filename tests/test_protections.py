@@ -362,7 +362,7 @@ REMOVALS = {
         "_native/protocol/read.c",
         "row->ticket < now.floor",
         "false",
-        "hogwild/test_parameters.py::test_no_pull_mixes_versions_though_publishers_are_killed",
+        "hogwild/test_parameters.py::test_pull_that_is_overtaken_midway_mixes_no_versions",
     ),
     "limits: the bound in the commit": (
         "_native/protocol/write.c",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import trl_shared
-from tests.processes import wait_for
+from tests.processes import shared_integers, wait_for
 from trl_shared.hogwild import SharedParameters
 
 
@@ -73,6 +73,31 @@ def test_no_pull_mixes_versions_though_publishers_are_killed(processes):
         pull()
         publisher.kill()
         assert pull() == weights.version
+
+
+def test_pull_that_is_overtaken_midway_mixes_no_versions(processes):
+    weights, learner = SharedParameters(network(0, 400)), network(0, 400)
+    pulls, is_done = shared_integers(1), shared_integers(1)
+
+    def pull_until_done():
+        torch.set_num_threads(1)
+        actor = network(0, 400)
+        while not is_done[0]:
+            assert weights.pull(actor, force=True) == value_of(actor)
+            pulls[0] += 1
+
+    puller = processes.start(pull_until_done)
+    for _ in range(150):
+        goal = pulls[0] + 2
+        wait_for(lambda goal=goal: pulls[0] >= goal or not puller.process.is_alive())
+        if not puller.process.is_alive():
+            break
+        puller.pause()
+        for _ in range(4):  # more versions than are kept
+            weights.publish(filled(learner, weights.version + 1))
+        puller.resume()
+    is_done[0] = True
+    puller.result()
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

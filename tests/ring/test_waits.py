@@ -13,7 +13,7 @@ from trl_shared.runtime.deadline import Deadline
 
 
 def wait_for_a_row(ring, timeout=None):
-    return wait_for_rows(ring, 1, ring.size, Deadline(timeout), cancelled=bool)
+    return wait_for_rows(ring, 1, ring.size, Deadline(timeout))
 
 
 def test_wait_ends_on_time():
