@@ -59,6 +59,10 @@ class _Signal:
             receiver = _receiver(frame)
             if self._frame not in (receiver, receiver.f_back) and _returns_to_call(frame):
                 self._reach(frame, event)
+        elif event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            # Closing one has this event too. An error here would skip its `finally`, which no
+            # real signal does.
+            pass
         elif event in ("call", "c_return") and frame is not self._frame:
             self._reach(frame, event)
 

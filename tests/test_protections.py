@@ -158,6 +158,12 @@ REMOVALS = {
         "",
         "ring/test_waits.py::test_waiter_is_woken_rather_than_left_to_look_again",
     ),
+    "G8 ending the thread of batches": (
+        "replay/loading/prefetch.py",
+        "requests.put(None)\n        at_exit()",
+        "at_exit()",
+        "runtime/test_signals.py::test_ctrl_c_ends_the_thread_of_batches",
+    ),
     "G8 waking a blocked writer": (
         "_native/protocol/write.c",
         "announce(ring->control);",

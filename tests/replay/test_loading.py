@@ -278,11 +278,11 @@ def test_batches_wait_time_out_and_end(prefetch):
 
 
 def test_leaving_the_loop_stops_the_thread_and_a_queue_loses_nothing():
-    threads, rb = threading.active_count(), SharedReplayBuffer(50, samples_per_insert=1)
+    threads, rb = set(threading.enumerate()), SharedReplayBuffer(50, samples_per_insert=1)
     rb.extend(batch(range(4)))
     for _ in rb.batches(4):  # the thread now waits for more rows
         break
-    assert threading.active_count() == threads
+    assert threads.issuperset(threading.enumerate())
     queue = filled(consume_after_n_samples=1)
     assert [ids_in(next(queue.batches(2))) for _ in range(2)] == [[0, 1], [2, 3]]
 
