@@ -160,7 +160,7 @@ REMOVALS = {
     ),
     "G8 ending the thread of batches": (
         "replay/loading/prefetch.py",
-        "requests.put(None)\n        at_exit()",
+        "cancellation.is_cancelled = True\n        requests.put(None)\n        at_exit()",
         "at_exit()",
         "runtime/test_signals.py::test_ctrl_c_ends_the_thread_of_batches",
     ),
@@ -535,7 +535,9 @@ def test_removal_is_noticed(objects, tmp_path, protection):
     source.write_text(source.read_text().replace(text, replacement))
     if source.suffix == ".c":
         build(tmp_path, objects=objects)
-    result = run_tests(tmp_path, f"tests/{test}")
+    for _ in range(5):  # one run of a test with real threads or kills can miss the race
+        if "1 passed" not in (result := run_tests(tmp_path, f"tests/{test}")).stdout:
+            break
     if "1 skipped" in result.stdout:
         pytest.skip("its test cannot run here")
     assert "1 failed" in result.stdout, result.stdout + result.stderr
