@@ -32,9 +32,13 @@ def is_stopped(pid):
         return file.read().rpartition(")")[2].split()[0] == "T"
 
 
+def wait_channel(pid):
+    """The name of the kernel function in which it sleeps."""
+    return Path(f"/proc/{pid}/wchan").read_text()
+
+
 def is_asleep_on_a_futex(pid):
-    with open(f"/proc/{pid}/wchan") as file:
-        return "futex" in file.read()
+    return "futex" in wait_channel(pid)
 
 
 def shared_integers(count):

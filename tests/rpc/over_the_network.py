@@ -5,10 +5,9 @@ import contextlib
 import os
 import tempfile
 import threading
-from pathlib import Path
 
 import trl_shared
-from tests.processes import DEADLINE
+from tests.processes import DEADLINE, wait_channel
 from tests.replay.conftest import SETTINGS
 from tests.rpc.hosts import Member, here, join_group
 
@@ -94,10 +93,10 @@ class Thread:
 
 
 def awaits_a_reply(pid):
-    return "poll" in Path(f"/proc/{pid}/wchan").read_text()
+    return "poll" in wait_channel(pid)
 
 
 def sleeps_between_polls(pid):
     """As a waiter on shards does. Python 3.10 sleeps in `select`."""
-    place = Path(f"/proc/{pid}/wchan").read_text()
+    place = wait_channel(pid)
     return "nanosleep" in place or "select" in place
