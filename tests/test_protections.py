@@ -162,7 +162,7 @@ REMOVALS = {
         "replay/loading/prefetch.py",
         "cancellation.is_cancelled = True\n        requests.put(None)\n        at_exit()",
         "at_exit()",
-        "runtime/test_signals.py::test_ctrl_c_ends_the_thread_of_batches",
+        "runtime/test_signals.py::test_ctrl_c_ends_the_thread_of_batches[leave_early]",
     ),
     "G8 waking a blocked writer": (
         "_native/protocol/write.c",
@@ -252,7 +252,7 @@ REMOVALS = {
         "net/client/pipeline.py",
         "self._wake_sender()  # a signal may have come before put() did so",
         "pass",
-        SIGNALS + "handler_may_flush_in_a_pipelined_write_or_a_flush[flush]",
+        SIGNALS + "flush_in_a_handler_wakes_an_idle_sender",
     ),
     "network: no write follows a lost one": (
         "net/client/pipeline.py",
@@ -535,9 +535,7 @@ def test_removal_is_noticed(objects, tmp_path, protection):
     source.write_text(source.read_text().replace(text, replacement))
     if source.suffix == ".c":
         build(tmp_path, objects=objects)
-    for _ in range(5):  # one run of a test with real threads or kills can miss the race
-        if "1 passed" not in (result := run_tests(tmp_path, f"tests/{test}")).stdout:
-            break
+    result = run_tests(tmp_path, f"tests/{test}")
     if "1 skipped" in result.stdout:
         pytest.skip("its test cannot run here")
     assert "1 failed" in result.stdout, result.stdout + result.stderr

@@ -79,15 +79,20 @@ def test_ctrl_c_while_opening_and_closing_leaks_no_hold(shared_dir):
     assert len(attach("run")) == 0
 
 
-def test_ctrl_c_ends_the_thread_of_batches():
+def run_out(rb):
+    list(rb.batches(num_batches=2))
+
+
+def leave_early(rb):
+    with contextlib.closing(rb.batches()) as batches:
+        next(batches), next(batches)
+
+
+@pytest.mark.parametrize("consume", [run_out, leave_early])
+def test_ctrl_c_ends_the_thread_of_batches(consume):
     (rb := SharedReplayBuffer(4, batch_size=2)).extend({"id": [1, 2]})
     threads = set(threading.enumerate())  # those of earlier tests may yet end
-
-    def leave_early():  # the thread of a stream that runs out would end by itself
-        with contextlib.closing(rb.batches()) as batches:
-            next(batches), next(batches)
-
-    for place in at_each_point(leave_early, only_ours=True):
+    for place in at_each_point(lambda: consume(rb), only_ours=True):
         wait_for(lambda: threads.issuperset(threading.enumerate()), 10)
         assert len(next(rb.batches(timeout=10))) == 2, place
 

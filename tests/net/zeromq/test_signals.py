@@ -184,6 +184,18 @@ def test_handler_may_flush_in_a_pipelined_write_or_a_flush(served, tmp_path, act
     writer.check(local)
 
 
+def test_flush_in_a_handler_wakes_an_idle_sender(served):
+    local, address = served()
+    with connect(address, pipeline=True) as rb:
+        (writer := Writer(rb)).write()
+        writer.prepare()
+        rb.flush(SOON)
+        for _ in at_each_point(writer.write, lambda: rb.flush(SOON), only_ours=True):
+            rb.flush(SOON)  # a busy sender would find the next write without being woken
+            writer.check(local)
+            writer.prepare()
+
+
 def test_handler_may_close_in_a_pipelined_write(served):
     local, address = served()
 
