@@ -6,7 +6,17 @@ import sys
 import torch
 from torchrl.data import LazyTensorStorage
 
-from benchmarks import loading, long_runs, measure, network, on_address, on_ray, sampling, weights
+from benchmarks import (
+    frames,
+    loading,
+    long_runs,
+    measure,
+    network,
+    on_address,
+    on_ray,
+    sampling,
+    weights,
+)
 from benchmarks import scaling as growth
 from benchmarks.contenders import CONTENDERS, fill
 from benchmarks.report import Table, show, too_large, too_slow
@@ -47,6 +57,8 @@ MAX_IDLE = 1  # per cent of a core
 MAX_MORE_BYTES_PER_ROW = 32
 MAX_RECOVERY_MS = 100
 KILLS = 50
+MAX_FRAMES_PER_ROW = 1.15
+DEDUP_TARGETS = {"sample 32": 1.15, "sample 256": 1.15, "extend": 1, "remote extend": 0.5}
 
 
 def uniform(workloads: list[Workload], seconds: float) -> list[str]:
@@ -195,11 +207,31 @@ def compression(_: list[Workload], seconds: float) -> list[str]:
     return missed + too_large(memory, "share", 0.1)
 
 
+def dedup(_: list[Workload], seconds: float) -> list[str]:
+    times, memory = frames.local(seconds)
+    times |= frames.remote(seconds) | frames.channels_last(seconds)
+    show("Memory, with every file of the buffer", memory)
+    missed = too_large({"dedup": memory["dedup"]}, "frames a row", MAX_FRAMES_PER_ROW)
+    show("Median µs per call", times)
+    ratios = {case: {"times raw": row["dedup"] / row["raw"]} for case, row in times.items()}
+    show("Time with dedup, over time with raw rows", ratios)
+    for case, most in DEDUP_TARGETS.items():
+        missed += too_large({case: ratios[case]}, "times raw", most)
+    return missed
+
+
+def breakout(_: list[Workload], seconds: float) -> list[str]:
+    times, memory = frames.breakout(seconds)
+    show("A million steps with dedup and compress, with every file of the buffer", memory)
+    missed = too_slow(times, [("dedup", 1 / 3, "raw", ("Breakout",))])
+    return missed + too_large(memory, "MB", 1000)
+
+
 PARTS = {
     part.__name__: part
     for part in (
         *(uniform, scaling, recovery, priorities, slices, waiting),
-        *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression),
+        *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
     )
 }
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import tracemalloc
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,34 +52,37 @@ def checkpoint(workload: Workload, seconds: float) -> dict[str, float]:
     }
 
 
-def _play(game: str) -> TensorDict:
-    """Random play, with the usual grey 84 by 84 frames, four to a stack."""
+def atari_steps(game: str, seed: int, count: int) -> Iterator[TensorDict]:
+    """Batches of random play, with the usual grey 84 by 84 frames, four to a stack."""
     import ale_py
     import gymnasium
     from gymnasium import wrappers
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     env = wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))
-    env, rows = wrappers.FrameStackObservation(env, 4), []
-    env.action_space.seed(0)
-    pixels = env.reset(seed=0)[0]
-    for _ in range(STEPS):
-        after, reward, *ends, _ = env.step(action := env.action_space.sample())
-        rows.append((pixels, action, after, np.float32(reward), any(ends)))
-        pixels = env.reset()[0] if any(ends) else after
+    env = wrappers.FrameStackObservation(env, 4)
+    env.action_space.seed(seed)
+    pixels = env.reset(seed=seed)[0]
     keys = "pixels", "action", ("next", "pixels"), ("next", "reward"), ("next", "done")
-    return TensorDict(dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True)), [STEPS])
+    while True:
+        rows = []
+        for _ in range(count):
+            after, reward, *ends, _ = env.step(action := env.action_space.sample())
+            rows.append((pixels, action, after, np.float32(reward), any(ends)))
+            pixels = env.reset()[0] if any(ends) else after
+        columns = map(np.array, zip(*rows, strict=True))
+        yield TensorDict(dict(zip(keys, columns, strict=True)), [count])
 
 
 def compression(game: str, seconds: float) -> tuple[dict[str, float], dict[str, float]]:
     """The times of a sample, and the memory."""
-    data, keys = _play(game), ["pixels", ("next", "pixels")]
+    data, keys = next(atari_steps(game, 0, STEPS)), ["pixels", ("next", "pixels")]
     ours = SharedReplayBuffer(STEPS, compress=keys, batch_size=BATCH_SIZE)
     stock = TensorDictReplayBuffer(storage=CompressedListStorage(STEPS), batch_size=BATCH_SIZE)
     for batch in data.split(EXTEND_ROWS):
         ours.extend(batch.clone())
         stock.extend(batch.clone())
-    used = sum(path.stat().st_blocks * 512 for path in _files(ours))
+    used = ours.stats()["memory_bytes"]
     memory = {
         "raw MiB": data.bytes() / 2**20,
         "ours MiB": used / 2**20,

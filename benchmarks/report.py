@@ -31,5 +31,5 @@ def too_slow(times: Table, targets: Targets) -> list[str]:
 
 def too_large(table: Table, column: str, most: float) -> list[str]:
     return [
-        f"{case}: {row[column]:.1f} {column}" for case, row in table.items() if row[column] > most
+        f"{case}: {row[column]:.2f} {column}" for case, row in table.items() if row[column] > most
     ]

@@ -54,3 +54,10 @@ def test_ray_actors(run, run_with_ray):
 def test_async_q_learning_learns(run):
     last = run("async_q_learning.py", "--goal=60").splitlines()[-1]
     assert int(last.split()[2]) >= 60
+
+
+@pytest.mark.slow
+def test_atari(run):
+    last = run("atari.py", "--steps=3000", "--actors=2").splitlines()[-1]
+    assert last.split()[:2] == ["3,000", "steps"]
+    assert int(last.split()[3]) < 10  # MB, of 170

@@ -9,7 +9,7 @@ STEPS = "native/test_steps.py::test_"
 STRESS = "ring/test_stress.py::test_"
 SAMPLING = "native/test_sampling_steps.py::test_"
 DEATHS = "native/test_deaths.py::test_"
-HEAP = "native/test_heap_steps.py::test_"
+ARENA = "native/test_arena_steps.py::test_"
 SIGNALS = "net/zeromq/test_signals.py::test_"
 
 # What is removed: (file, its text, the replacement, a test that must then fail).
@@ -178,7 +178,7 @@ REMOVALS = {
     ),
     "G9 file sizes": (
         "_native/system/os.c",
-        "(size_t)file.st_size >= needed",
+        "(size_t)file.st_size >= *needed",
         "true",
         "ring/test_damage.py::test_file_cut_short_or_missing",
     ),
@@ -285,23 +285,47 @@ REMOVALS = {
         "False",
         "net/zeromq/test_resources.py::test_full_server_says_so_serves_its_clients_and_recovers",
     ),
-    "heap: the barrier": (
-        "_native/protocol/write.c",
-        "atomic_load(&lease->heap->barrier) > lease->first",
+    "arena: the barrier": (
+        "_native/protocol/arena_plan.c",
+        "change->lowest < now->barrier",
         "false",
-        HEAP + "paused_writer_points_to_no_freed_chunk[staged-ring fills]",
+        ARENA + "paused_writer_shares_no_frame_that_has_gone[staged]",
     ),
-    "heap: a commit before compacting": (
-        "ring/local/compaction.py",
-        "if not ring.evict(0):",
-        "if False:",
-        HEAP + "writer_that_passed_the_barrier_plans_anew_after_a_compaction",
+    "arena: a reader checks the tail": (
+        "_native/protocol/arena_read.c",
+        "row->lowest < now.tail",
+        "false",
+        ARENA + "reader_whose_bytes_are_used_again_reads_the_new_row",
     ),
-    "heap: a freed chunk's file is not read": (
-        "ring/local/heap.py",
-        "if (current := chunk) < self._word(_FREED):",
-        "if (current := chunk) < 0:",
-        HEAP + "reader_ignores_a_freed_chunk_that_a_paused_writer_made_again",
+    "arena: a paused writer keeps its block": (
+        "_native/protocol/arena_blocks.c",
+        "if (reuses && (*awaited = copying_to(ring->control, view, oldest))) return BLOCKED;",
+        "",
+        ARENA + "writer_waits_for_a_paused_copy_to_its_bytes",
+    ),
+    "arena: bytes that are being copied are not shared": (
+        "_native/protocol/arena_journal.c",
+        "copies_to(&view->pending[p].change.arena, position, position + value->length)",
+        "false",
+        ARENA + "bytes_that_are_not_yet_written_are_not_shared",
+    ),
+    "arena: frames of a batch are compared": (
+        "_native/values/encode.c",
+        "memcmp(known->data + done, fresh->data + done, bytes) != 0",
+        "false",
+        "replay/test_dedup.py::test_frames_that_differ_in_one_bit_stay_apart",
+    ),
+    "arena: a queue's budget": (
+        "_native/protocol/arena_plan.c",
+        "if (overfills_queue(&plan, request)) return FULL;",
+        "",
+        "replay/test_arena.py::test_queue_waits_for_its_heap_size_and_loses_nothing",
+    ),
+    "arena: a late column's is mapped before any commit": (
+        "_native/protocol/write.c",
+        "request->rows ? request->late : view.late",
+        "request->rows ? request->late : MAX_LATE",
+        ARENA + "operation_of_a_process_that_lacks_the_arena_keeps_its_state",
     ),
     "checkpoints: noticing that writers have come round": (
         "checkpoint/save.py",
@@ -480,7 +504,7 @@ EXPLORED_REMOVALS = {
     ),
     "late columns: a commit checks their number": (
         "_native/protocol/write.c",
-        "request->rows && is_outgrown(ring->control, request->late)",
+        "is_outgrown(ring->control, request->rows ? request->late : view.late)",
         "false",
     ),
     "late columns: an append zeroes those that it lacks": (
@@ -500,8 +524,63 @@ EXPLORED_REMOVALS = {
     ),
     "late columns: a pending integer is read from its journal": (
         "_native/protocol/read.c",
-        "from = staged_column(table, &row->pending->change, journal_with(ring, row), integers);",
-        "from = NULL;",
+        "row, table->columns[column].integers - 1)",
+        "&(Row){row->position}, table->columns[column].integers - 1)",
+    ),
+    "arena: a commit checks the barrier": (
+        "_native/protocol/arena_plan.c",
+        "change->lowest < now->barrier",
+        "false",
+    ),
+    "arena: only equal bytes are shared": (
+        "_native/protocol/arena_journal.c",
+        "memcmp(stored, value->data + done, length) != 0",
+        "false",
+    ),
+    "arena: a base is capped by the barrier": (
+        "_native/protocol/arena_journal.c",
+        "base < change->arena.state.barrier ? base : change->arena.state.barrier",
+        "base",
+    ),
+    "arena: a base covers shared frames": (
+        "_native/protocol/arena_journal.c",
+        "value->length && value->place < base",
+        "value->place & RELATIVE && value->place < base",
+    ),
+    "arena: a read checks the tail": (
+        "_native/protocol/arena_read.c",
+        "row->lowest < now.tail",
+        "false",
+    ),
+    "arena: a read of values checks their journal": (
+        "_native/protocol/arena_read.c",
+        " || has_left_its_journal(ring->control, row)",
+        "",
+    ),
+    "arena: only blocks below the tail are used again": (
+        "_native/protocol/arena_blocks.c",
+        "end_of(oldest) <= view->arena_state.tail",
+        "start_of(oldest) < view->arena_state.tail",
+    ),
+    "arena: a block that is being copied to is not used again": (
+        "_native/protocol/arena_blocks.c",
+        "if (reuses && (*awaited = copying_to(ring->control, view, oldest))) return BLOCKED;",
+        "",
+    ),
+    "arena: a base in a reused journal is ignored": (
+        "_native/protocol/arena_plan.c",
+        "if (is_pending(plan->ring->control, pending->word)) return base;",
+        "return base;",
+    ),
+    "arena: the tail waits for the sweep": (
+        "_native/protocol/arena_plan.c",
+        "if (ticket < arena->sweep) tail = least(tail, base_of(plan, arena->sweep));",
+        "",
+    ),
+    "arena: its state belongs to the view's word": (
+        "_native/protocol/view.c",
+        "atomic_load(&ring->control->commit) != view->word",
+        "false",
     ),
     "priorities: noticing that a journal was reused": (
         "_native/sampling/priority.c",

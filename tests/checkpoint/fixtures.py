@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from tensordict import NonTensorStack
 
+from tests.replay.frames import steps
 from tests.replay.rows import batch
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer
 
@@ -34,6 +35,21 @@ def with_late_columns(**options):
     return rb
 
 
+FRAME_SETTINGS = {"dedup": {"pixels": -3, "camera": -1}, "compress": ["pixels"]}
+
+
+def frame_rows():
+    rows = steps(0, 6)
+    rows["camera"] = rows["pixels"].movedim(1, -1).contiguous()
+    return rows.set("text", NonTensorStack(*"abcdef"))
+
+
+def with_frames(**options):
+    rb = SharedReplayBuffer(6, **FRAME_SETTINGS, **options)
+    rb.extend(frame_rows())
+    return rb
+
+
 def anonymous(entry):
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry
@@ -49,5 +65,8 @@ if __name__ == "__main__":
         with with_late_columns(path=f"{folder}/late-buffer") as rb:
             rb.dumps(f"{folder}/late-checkpoint")
         SharedDataset.create(batch(range(3)), path=f"{folder}/dataset")
+        with with_frames(path=f"{folder}/frames-buffer") as rb:
+            rb.dumps(f"{folder}/frames-checkpoint")
+        SharedDataset.create(frame_rows(), path=f"{folder}/frames-dataset", **FRAME_SETTINGS)
         with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.gz", "x:gz") as archive:
             archive.add(folder, ".", filter=anonymous)

@@ -6,8 +6,8 @@ import tarfile
 import pytest
 import torch
 
-from tests.checkpoint.fixtures import FOLDER, example
-from tests.replay.rows import batch, ids_in
+from tests.checkpoint.fixtures import FOLDER, example, frame_rows
+from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer, attach, load
 from trl_shared.checkpoint.save import checksum_of
 from trl_shared.cli.main import main
@@ -45,6 +45,20 @@ def test_stored_late_columns_open(tmp_path):
         found = [rb[key].tolist() for key in ("reward", "lives", "loc")]
         assert found == [[2, 0.5, 1], [3, 0, 0], [[0, 0], [1, 1], [0, 0]]]
         assert list(rb["info"]) == [None, {7: (b"x", torch.ones(1))}, None]
+
+
+def test_stored_frames_open(tmp_path):
+    unpack(2, tmp_path)
+    stores = load(tmp_path / "frames-checkpoint"), attach(path=tmp_path / "frames-buffer")
+    for store in (*stores, SharedDataset.open(path=tmp_path / "frames-dataset")):
+        assert_same(store[:].exclude("index", "text"), frame_rows().exclude("text"))
+        assert store["text"] == list("abcdef")
+
+
+def test_checkpoint_of_format_1_loads_into_a_buffer_with_dedup(tmp_path):
+    unpack(1, tmp_path)
+    rb = load(tmp_path / "checkpoint", dedup=["observation", "id"], compress=[])
+    assert (ids_in(rb[:]), rb["text"]) == ([4, 5, 2, 3], list("efcd"))
 
 
 @pytest.mark.filterwarnings("ignore:adding column")

@@ -182,7 +182,7 @@ def test_other_rows_under_a_taken_name_are_refused(place):
 
 
 @pytest.mark.parametrize(
-    "bad", [ROWS[:0], [], {}, {"a": [1], "b": [1, 2]}, {"a": ["text"]}, 3, lambda: None]
+    "bad", [ROWS[:0], [], {}, {"a": [1], "b": [1, 2]}, {"a": [object()]}, 3, lambda: None]
 )
 def test_bad_data_leaves_nothing(bad, place, tmp_path, shared_dir):
     with pytest.raises((TypeError, ValueError)):
@@ -208,7 +208,7 @@ def test_damaged_or_newer_files_are_an_error(tmp_path):
     with pytest.raises(OSError, match="damaged"):
         SharedDataset.open(path=tmp_path)
     record = json.loads((tmp_path / "meta.json").read_text())
-    (tmp_path / "meta.json").write_text(json.dumps(record | {"format": 2}))
+    (tmp_path / "meta.json").write_text(json.dumps(record | {"format": 99}))
     with pytest.raises(OSError, match="upgrade trl_shared"):
         SharedDataset.open(path=tmp_path)
 

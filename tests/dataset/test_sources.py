@@ -89,8 +89,9 @@ def test_checkpoint_of_a_pytree(tmp_path, storage, data):
 def test_checkpoint_with_text_and_compressed_columns(tmp_path, compress):
     (rb := SharedReplayBuffer(8, compress=compress)).extend(batch(Y).set("note", "text"))
     rb.dumps(tmp_path)
-    with pytest.warns(UserWarning, match="'note' holds text"):
-        assert_same(SharedDataset.open(path=tmp_path)[:], batch(Y))
+    found = SharedDataset.open(path=tmp_path)[:]
+    assert_same(found.exclude("note"), batch(Y))
+    assert found["note"] == ["text"] * 5
 
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, SharedStorage])

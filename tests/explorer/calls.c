@@ -4,8 +4,13 @@
 
 #include "fake_files.h"
 #include "history.h"
+#include "protocol/arena.h"
 #include "schedule.h"
 #include "scheduler.h"
+
+Pile pile;
+
+void reset_calls(void) { pile_free(&pile); }
 
 uint64_t checked_state(State *state) {
     uint64_t since = last_operation;
@@ -43,12 +48,20 @@ bool checked_read(Batch *batch) {
                      .parts = 1,
                      .targets = targets,
                      .generations = batch->generations,
-                     .late = aim_at(batch, targets)};
+                     .late = aim_at(batch, targets),
+                     .pile = &pile};
     uint64_t since = last_operation, done = 0;
     Outcome outcome = ring_read(&current->process->ring, &gather, &done);
     require(outcome == DONE || outcome == DEAD_SLOT, "a read failed");
     if (outcome == DEAD_SLOT) check_dead_slot(batch, since);
     return done == batch->count && accept_rows(batch, gather.late, since);
+}
+
+static void encode(Values *values, ValueSource *sources, const Request *request) {
+    for (size_t c = FRAMES; c <= TEXT; c++)
+        sources[c - FRAMES] = (ValueSource){c, table->columns[c].codec, request->sources[c], 0};
+    *values = (Values){.rows = request->rows, .source_count = 2, .sources = sources};
+    require(encode_values(values, false), "values could not be encoded");
 }
 
 /* A handle may know of fewer late columns than its process has mapped. `meant` is what the history
@@ -64,7 +77,7 @@ static Outcome write_as_a_handle(Request *meant, char **meant_sources, Reply *re
         if (!known) meant_sources[NOTE] = NULL;
         meant->sources = meant_sources;
         memcpy(sources, meant_sources, sizeof sources);
-        if (known == LATE_COLUMNS) {
+        if (known == LATE_COLUMNS && sources[VERSION]) {
             for (uint64_t r = 0; r < request.rows; r++)
                 floats[r] = (float)((uint64_t *)sources[VERSION])[r];
             sources[FLOAT_VERSION] = (char *)floats;
@@ -72,7 +85,16 @@ static Outcome write_as_a_handle(Request *meant, char **meant_sources, Reply *re
         }
         complete_sources(ring->table, &request, sources);
     }
-    return ring_write(ring, &request, reply);
+    if (!arena || !request.rows) return ring_write(ring, &request, reply);
+
+    Values values;
+    ValueSource value_sources[2];
+    encode(request.values = &values, value_sources, &request);
+    Outcome outcome = ring_write(ring, &request, reply);
+    for (size_t v = 1; outcome == DONE && v < values.count; v++)
+        totals.shared_frames += !(values.values[v].place & RELATIVE);
+    pile_free(&values.pile);
+    return outcome;
 }
 
 Outcome checked_write(Request request, Reply *reply) {
@@ -89,7 +111,8 @@ Outcome checked_write(Request request, Reply *reply) {
         bind_late(files.control.late);
         outcome = CONTENDED;
     }
-    require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED,
+    require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED ||
+                (request.kind == EVICT && (outcome == NOTHING || outcome == DISPLACED)),
             "a write failed");
     if (outcome == BLOCKED) check_wait(&request, number_of(reply->value), since);
     bool was_made_before = request.receipt && latest()->mark >= request.mark;

@@ -5,6 +5,10 @@
 #include "protocol/ring.h"
 #include "rows.h"
 
+/* Holds the values that this schedule has read, even for tasks that were killed. */
+extern Pile pile;
+void reset_calls(void);
+
 /* Returns the number of the operation that the state belongs to. */
 uint64_t checked_state(State *state);
 /* Points `targets` at the batch, and returns how many late columns they cover. */

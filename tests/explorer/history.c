@@ -1,6 +1,7 @@
 #include "history.h"
 
 #include "fake_files.h"
+#include "protocol/arena.h"
 #include "schedule.h"
 #include "scheduler.h"
 
@@ -30,7 +31,7 @@ static void apply_append(Snapshot *ring, const Request *request) {
 }
 
 static void apply_edit(Snapshot *ring, const Request *request) {
-    for (uint64_t r = 0; r < request->rows; r++) {
+    for (uint64_t r = 0; !request->moves && r < request->rows; r++) {
         if (request->tickets[r] < ring->floor) continue;
         uint64_t slot = request->tickets[r] % table->capacity;
         uint64_t version = source(request, VERSION, r);
@@ -46,9 +47,27 @@ static void apply_restart(Snapshot *ring) {
     ring->floor = ring->cursor;
 }
 
-static void apply_eviction(Snapshot *ring, const Request *request) {
-    while (ring->floor < request->ticket && ring->floor < ring->cursor)
-        ring->floor++;
+/* How many rows go depends on where their values lie, so that comes from the descriptor. */
+static void apply_eviction(Snapshot *ring) {
+    uint64_t word = files.control.commit;
+    const Word *state =
+        files.control.journals[journal_of(word)].descriptors[descriptor_of(word)].state;
+    uint64_t floor = state[offsetof(State, floor) / sizeof(Word)];
+    bool is_over = ring->arena.state.head - ring->arena.state.tail > arena->budget;
+    require(is_over && floor >= ring->floor && (floor < ring->cursor || floor == ring->floor),
+            "rows were evicted with no need");
+    totals.evictions += floor > ring->floor;
+    ring->floor = floor;
+}
+
+static void record_arena(Snapshot *ring, const Request *request) {
+    uint64_t word = files.control.commit;
+    ArenaState before = ring->arena.state, *after = &ring->arena.state;
+    memcpy(&ring->arena, (void *)files.arena.descriptors[journal_of(word)][descriptor_of(word)],
+           sizeof ring->arena);
+    require(after->head == before.head + ring->arena.bytes && after->tail >= before.tail,
+            "the arena went back");
+    totals.sweeps += request->moves && !after->sweep;
 }
 
 /* It has no default, so a new kind of operation does not compile until it has a case here. */
@@ -57,7 +76,7 @@ static void apply(Snapshot *ring, const Request *request) {
     case APPEND: apply_append(ring, request); break;
     case EDIT: apply_edit(ring, request); break;
     case RESTART: apply_restart(ring); break;
-    case EVICT: apply_eviction(ring, request); break;
+    case EVICT: apply_eviction(ring); break;
     case CLAIM:
     case SHUTDOWN: break;
     }
@@ -83,6 +102,7 @@ void record_commit(void) {
     after->slots = slots_written(before, current->request);
     after->has_receipt = current->request->receipt;
     apply(after, current->request);
+    if (arena) record_arena(after, current->request);
     current->commits++;
     totals.commits++;
 }
@@ -106,6 +126,7 @@ static bool has_row(const Snapshot *ring, const Batch *batch, uint64_t r) {
 void check_rows(const Batch *batch, uint64_t since) {
     for (uint64_t r = 0; r < batch->count; r++) {
         require(is_whole(&batch->rows, r), "a row is torn");
+        require(!arena || has_its_values(&batch->rows, r), "a row has other values");
         bool was_there = false;
         for (const Snapshot *ring = &snapshots[since]; ring <= latest(); ring++)
             was_there |= has_row(ring, batch, r);
@@ -127,12 +148,14 @@ void check_dead_slot(const Batch *batch, uint64_t since) {
     require(was_dead, "a live row could not be read");
 }
 
-/* G4: a write waits only for an operation that it would follow to the same slot or receipt. */
+/* G4: a write waits only for an operation that it would follow to the same slot, receipt or block.
+ */
 void check_wait(const Request *request, uint64_t awaited, uint64_t since) {
     const Snapshot *other = &snapshots[awaited];
     bool is_needed = request->receipt && other->has_receipt;
     for (uint64_t n = since > awaited ? since : awaited; n <= last_operation; n++)
         is_needed |= slots_written(&snapshots[n], request) & other->slots;
+    is_needed |= other->arena.bytes && first_position(&other->arena) < latest()->arena.state.tail;
     require(is_needed, "a write waited for slots that it does not need");
     totals.waits++;
 }

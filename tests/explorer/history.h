@@ -14,6 +14,7 @@ typedef struct {
     /* What the operation that led here writes: a bit for each slot, and whether the receipt. */
     unsigned slots;
     bool has_receipt;
+    ArenaChange arena; /* as the operation describes it */
 } Snapshot;
 
 extern uint64_t last_operation;

@@ -58,6 +58,7 @@ void *copy_by_words(void *to, const void *from, size_t bytes, int line);
 #define atomic_store_explicit(p, v, order) atomic_store(p, v)
 #define atomic_thread_fence(order) ((void)0)
 #define memcpy(to, from, bytes) copy_by_words(to, from, bytes, __LINE__)
+#define memcmp(one, other, bytes) (before_access(__LINE__), memcmp(one, other, bytes))
 
 /* The scheduler would miss these, so code that starts to use one must first define it above. */
 #undef atomic_compare_exchange_strong_explicit

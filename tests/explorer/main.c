@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "calls.h"
 #include "fake_files.h"
 #include "fake_os.h"
 #include "history.h"
@@ -32,6 +33,7 @@ static void explore(uint64_t seed) {
     reset_history();
     reset_scheduler();
     reset_workloads();
+    reset_calls();
 
     survivor = start_process();
     run_alone(survivor, append_first_rows);
@@ -43,6 +45,7 @@ static void explore(uint64_t seed) {
     await_exits();
     run_alone(survivor, overwrite_everything);
     inspect();
+    totals.reused_blocks += files.arena.window / MAX_BLOCKS - files.arena.window % MAX_BLOCKS;
 }
 
 #define PRINT_TOTAL(name) printf(#name " %" PRIu64 "\n", totals.name)
@@ -65,4 +68,8 @@ int main(int argc, char **argv) {
     PRINT_TOTAL(marked_deaths);
     PRINT_TOTAL(unmarked_deaths);
     PRINT_TOTAL(takeovers);
+    PRINT_TOTAL(shared_frames);
+    PRINT_TOTAL(reused_blocks);
+    PRINT_TOTAL(sweeps);
+    PRINT_TOTAL(evictions);
 }

@@ -10,15 +10,18 @@ from tests.builds import NATIVE
 HERE = Path(__file__).parent
 # The fakes stand in for the files that call the system, and nothing here calls Python.
 FAKED = {"mapping.c", "os.c", "read_parallel.c", "token.c"}
+PILE = NATIVE / "values/pile.c"  # it has no hooks, as piles are freed between schedules too
 
 # A fortified longjmp refuses to go to another stack.
 FLAGS = "-std=gnu2x", "-O1", "-g", "-U_FORTIFY_SOURCE", "-iquote", NATIVE
+# Blocks of a few values, so that a short schedule uses them again.
+SMALL_ARENA = "-DMAX_BLOCKS=32", "-DBLOCKS_PER_DOUBLING=4", "-DBLOCK_UNIT=16"
 HOOKS = "-include", HERE / "hooks.h"
 WARNINGS = "-Wall", "-Wextra", "-Werror=switch"
 
 
 def _compile(folder, *arguments):
-    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *arguments]
+    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *SMALL_ARENA, *arguments]
     subprocess.run(command, cwd=folder, check=True, timeout=120)
 
 
@@ -32,10 +35,10 @@ class Explorer:
         real = [
             source
             for source in NATIVE.glob("*/*.c")
-            if source.name not in FAKED and source.parent.name != "bindings"
+            if source.name not in FAKED and source.parent.name != "bindings" and source != PILE
         ]
         _compile(folder, *HOOKS, "-c", *real)
-        _compile(folder, *WARNINGS, "-c", *HERE.glob("*.c"))
+        _compile(folder, *WARNINGS, "-c", PILE, *HERE.glob("*.c"))
         return cls(folder, sorted(folder.glob("*.o")))
 
     def with_source(self, source):

@@ -32,9 +32,12 @@ static Request append_of(NewRows *new, uint64_t count) {
         .kind = APPEND, .rows = count, .sources = new->sources, .priorities = new->priorities};
 }
 
+static void evict(void);
+
 static void append(void) {
     NewRows new;
     write_or_wait(append_of(&new, 1 + below(one_in(3) ? table->capacity : 2)));
+    if (arena && arena->budget != NO_BOUND) evict();
 }
 
 /* Tasks that do this at once are servers to which one remote writer has sent the same batch. */
@@ -74,7 +77,31 @@ static void edit(void) { edit_some_rows(false); }
 static void edit_conditionally(void) { edit_some_rows(true); }
 static void restart(void) { write_or_wait((Request){.kind = RESTART, .written = -1}); }
 static void claim(void) { write_or_wait((Request){.kind = CLAIM, .taken = 1}); }
-static void evict(void) { write_or_wait((Request){.kind = EVICT, .ticket = latest()->floor + 1}); }
+
+/* One step of a sweep. */
+static void move(void) {
+    if (!arena) return;
+    State state;
+    Batch batch = {0};
+    uint64_t since = checked_state(&state), sweep = latest()->arena.state.sweep, tickets[MAX_ROWS];
+    uint64_t ticket = sweep > state.floor ? sweep : state.floor, end = ticket + 1 + below(3);
+    for (; ticket < end && ticket < state.cursor; ticket++) {
+        tickets[batch.count] = ticket;
+        batch.slots[batch.count++] = (int64_t)(ticket % table->capacity);
+    }
+    if (!batch.count || !checked_read(&batch)) return;
+    char *sources[COLUMNS] = {[FRAMES] = (char *)batch.rows.frames, (char *)batch.rows.texts};
+    write_or_wait((Request){.kind = EDIT,
+                            .rows = batch.count,
+                            .sources = sources,
+                            .tickets = tickets,
+                            .since = since,
+                            .moves = true});
+}
+
+static void evict(void) {
+    if (checked_write((Request){.kind = EVICT}, &(Reply){0}) == DISPLACED) move();
+}
 
 static void add_column(void) {
     size_t late = files.control.late;
@@ -106,7 +133,8 @@ static bool draw_by_priority(Batch *batch) {
                  .generations = batch->generations,
                  .targets = targets,
                  .weights = weights,
-                 .late = aim_at(batch, targets)};
+                 .late = aim_at(batch, targets),
+                 .pile = &pile};
     SamplerParams rule = {.length = 1, .strict = true, .alpha = 1};
     if (!current->index) current->index = index_new(table, true, NULL);
 
@@ -148,6 +176,7 @@ static void (*const operations[])(void) = {
     restart,
     claim,
     evict,
+    move,
     add_column,
     add_column,
     settle,

@@ -10,7 +10,6 @@ from tests.processes import DEADLINE, innermost, is_stopped, output_of, wait_for
 VICTIM = """
     import os, sys
     sys.path.insert(0, sys.argv[1])
-    from tests.native.file_steps import stop_before
     from tests.ring import draws, values
     from tests.ring.rows import *
     ring = reopen("ring")

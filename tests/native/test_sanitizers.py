@@ -12,9 +12,10 @@ LEFT_OUT = (
     "1024 or creator or small_ring or empty_is or (edit_is and finish) or recovered_by"
     " or paused_append or during_a_pause or killed_append_is_whole"
 )
-STEPS = "tests/native/test_steps.py", "tests/native/test_heap_steps.py"
+STEPS = "tests/native/test_steps.py", "tests/native/test_arena_steps.py"
 SELECTIONS = {
     "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
+    "values": ("tests/replay/test_dedup.py", "tests/net/test_frames.py", "-k", "not killed"),
     "calls": ("tests/layout/test_input.py", "tests/tensors/test_samples.py", "-k", "not compile"),
 }
 

@@ -25,7 +25,8 @@ REQUESTS = [  # with the size of its payload
     (["update", 2, True], 192),
     (["priorities", 2], 64),
     (["wait", 1, None], 0),
-    (["heap"], 0),
+    (["memory"], 0),
+    (["reserve", 64], 0),
     (["maximum", 2], 0),
 ]
 ODD = st.sampled_from([None, True, -1, 0, 1, 3, 9, 2**31, 2**63, 2**64 + 1, 0.5, "x", [], [1], {}])

@@ -8,7 +8,7 @@ from torchrl.data import RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
 
 from trl_shared import SharedReplayBuffer, SharedStorage, attach
 
-SETTINGS = "ndim", "compress", "heap_size", "new_keys", "optional", "dtypes"
+SETTINGS = "ndim", "dedup", "compress", "heap_size", "new_keys", "optional", "dtypes"
 
 _names = (f"buffer-{number}" for number in itertools.count())
 

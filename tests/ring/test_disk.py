@@ -119,7 +119,7 @@ def test_handle_on_a_removed_buffer_cannot_reach_its_successor(tmp_path):
     shutil.rmtree(tmp_path)
     (new := SharedReplayBuffer(8, path=tmp_path)).extend({"text": ["one", "two"]})
     with pytest.raises(FileNotFoundError, match="were removed"):
-        old.add({"text": "bad"})
+        old.add({"text": "more than its arena has room for" * 1000})
     assert new["text"] == ["one", "two"]
 
 

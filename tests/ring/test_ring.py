@@ -59,14 +59,14 @@ def test_ring_is_a_bounded_list(capacity, words, piece_bytes, steps):
 def test_every_state_between_pieces_is_a_whole_ring(monkeypatch):
     monkeypatch.setattr(schema, "PIECE_BYTES", 160)
     ring = make_ring(5)
-    commit, seen = ring._commit, []
+    commit, seen = ring.commit, []
 
     def commit_and_look(*arguments):
         ticket = commit(*arguments)
         seen.append(contents(ring)[0])
         return ticket
 
-    monkeypatch.setattr(ring, "_commit", commit_and_look)
+    monkeypatch.setattr(ring, "commit", commit_and_look)
     append(ring, range(1, 8))
     assert seen == [[1, 2], [1, 2, 3, 4], [2, 3, 4, 5, 6], [3, 4, 5, 6, 7]]
 

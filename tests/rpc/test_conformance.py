@@ -11,8 +11,9 @@ import pytest
 from tests.builds import ROOT, run_tests
 from tests.processes import Processes
 from tests.replay import (
+    test_arena,
     test_conformance,
-    test_heap,
+    test_dedup,
     test_late_columns,
     test_limits,
     test_transforms,
@@ -77,11 +78,12 @@ class TestMethods(Remote, module=test_conformance):
     pass
 
 
-class TestHeap(Remote, module=test_heap):
-    @pytest.fixture(autouse=True)
-    def _servers_files(self, servers, monkeypatch):
-        measure = functools.partial(servers.call_with_buffer, test_heap.heap_files)
-        monkeypatch.setattr(test_heap, "heap_files", lambda _: measure())
+class TestArena(Remote, module=test_arena):
+    pass
+
+
+class TestDedup(Remote, module=test_dedup):
+    pass
 
 
 class TestLateColumns(Remote, module=test_late_columns):

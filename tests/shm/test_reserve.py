@@ -5,10 +5,12 @@ import os
 import resource
 import signal
 
+import numpy as np
 import pytest
 
 from tests.processes import can_unshare, output_of
 from tests.ring.rows import append, contents, make_ring
+from trl_shared import SharedReplayBuffer
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Column, Schema, Settings
 from trl_shared.shm.reserve import memory_limits
@@ -119,3 +121,48 @@ def test_memory_limits_count_cache_as_free(tmp_path, membership):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert [free for free, _, _ in memory_limits(tmp_path)] == [4096, 350]
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_twin", "advice"),
+    [
+        ((4, 84, 84), True, "dedup={'pixels': -3} stores each once; compress=['pixels']"),
+        ((84, 84, 4), False, "dedup={'pixels': -1} stores each once; compress=['pixels']"),
+        ((9000,), True, "dedup=['pixels'] stores it once"),
+    ],
+)
+def test_buffer_that_is_too_large_is_told_what_would_help(shape, has_twin, advice):
+    row = {"next": {"pixels": np.zeros(shape)}} if has_twin else {}
+    with pytest.raises(OSError, match="the buffer needs") as raised:
+        SharedReplayBuffer(10**10).add(row | {"pixels": np.zeros(shape)})
+    assert advice in str(raised.value)
+
+
+@needs_mounts
+def test_arena_with_no_more_room_refuses_writes_and_loads_and_changes_nothing(processes, tmp_path):
+    program = f"""
+        import pytest
+        from trl_shared import SharedReplayBuffer
+        rows = {{"text": ["a" * 100_000] * 10}}
+        with SharedReplayBuffer(2000, scratch_dir={str(tmp_path)!r}) as large:
+            for _ in range(80):
+                large.extend(rows)
+            state = large.state_dict()
+
+        rb = SharedReplayBuffer(2000)
+        with pytest.raises(OSError):
+            while True:
+                rb.extend(rows)
+        before = rb.stats()
+        assert before["heap_bytes"] > 60 << 20
+        for _ in range(20):
+            with pytest.raises(OSError, match="needs .* has .* free.*--shm-size.*heap_size="):
+                rb.extend(rows)
+        with pytest.raises(OSError, match="needs"):
+            rb.load_state_dict(state)
+        assert (rb.stats(), set(rb["text"])) == (before, set(rows["text"]))
+        rb.empty()
+        for _ in range(50):
+            rb.extend(rows)
+    """
+    assert output_of(processes.program(program, wrapper=CONTAINER, warm=True)) == ""

@@ -12,7 +12,8 @@ CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
 RECEIPT_EXPIRED: Final[int]
-STALE: Final[int]
+FULL: Final[int]
+DISPLACED: Final[int]
 SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
 OUTDATED: Final[int]
@@ -31,6 +32,14 @@ SHARD_WRITERS: Final[int]
 REMOTE_WRITERS: Final[int]
 EVICTED: Final[int]
 
+# A codec's flags.
+ARRAY: Final[int]
+COMPRESSED: Final[int]
+SHARED: Final[int]
+
+ARENA_FILE: Final[int]
+ARENA_CONTROL_BYTES: Final[int]
+BLOCK_UNIT: Final[int]
 RECEIPTS: Final[int]
 RECEIPT_BYTES: Final[int]
 SEQUENCE_BITS: Final[int]
@@ -40,6 +49,9 @@ MAX_EPISODE_CELLS: Final[int]
 PRIORITY_HEADER_BYTES: Final[int]
 FORMAT_VERSION: Final[int]
 CONTROL_BYTES: Final[int]
+
+_Codec = Any  # a tuple of the fields of `Codec` in values.h
+_Column = tuple[int, int, _Codec]  # its width, the column that it widens or -1, and its codec
 
 def format(folder: bytes, /) -> int:
     """Writes the header to the control file in `folder`, which has zeros or format 2."""
@@ -68,9 +80,6 @@ def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
 def add_to(address: int, amount: int, /) -> int:
     """Adds to a signed 64-bit integer atomically, and returns the sum."""
 
-def raise_to(address: int, value: int, /) -> None:
-    """Makes a 64-bit word at least `value`, atomically."""
-
 def find_bad_priority(priorities: int, count: int, /) -> int:
     """The position of the first of `count` floats that is negative or not finite, or -1."""
 
@@ -80,6 +89,34 @@ def pack(data: Any, addresses: list[int], sizes: list[int], outward: bool, /) ->
 
 def view(address: int, size: int, /) -> memoryview:
     """That memory itself, for as long as its owner keeps it."""
+
+def use_lz4(compress: int, decompress: int, /) -> None:
+    """Takes the addresses of LZ4_compress_default and LZ4_decompress_safe."""
+
+def new_pile(room: int = 0, size: int = 0, /) -> object:
+    """Owns the values that reads copy, until it dies. They go to `room` first, end to end."""
+
+def pile_size(pile: object, /) -> int: ...
+def rebase(extents: int, count: int, old: int, new: int, size: int, /) -> int:
+    """Points extents into `size` bytes at `new` rather than at `old`; returns their total length.
+
+    Raises:
+        ValueError: one lies outside those bytes.
+    """
+
+def encode(
+    sources: list[tuple[int, _Codec, int]], rows: int, encoded: bool, /
+) -> tuple[object, int]:
+    """The distinct values of some columns, each a number, a codec and an address; and their bytes.
+
+    The result points into the columns.
+    """
+
+def join(values: object, extents: list[int], data: int, /) -> None:
+    """Copies the values to `data`, and writes each source's extents, as offsets in it."""
+
+def decode(codec: _Codec, extents: int, count: int, arrays: int, /) -> bool:
+    """Writes the arrays that `count` extents stand for. False if a value is damaged."""
 
 def match_batch(
     kinds: tuple[Any, type, type, str, Any],
@@ -107,7 +144,8 @@ class Core:
     Writes never wait; they return (outcome, value, detail), as `Reply` in ring.h explains.
     `sources` and `targets` hold an address per column of some version of the schema, 0 for none.
     `streams` is the address of the rows' stream ids, or 0. A write takes `rows` rows of them, from
-    row `start` on. `lease` is the address of a `Lease`, or 0.
+    row `start` on. `values` is what `encode` gave for those rows, or None if there is no arena. A
+    read needs a `pile` if it has a target for text, or for arrays that it leaves `encoded`.
     """
 
     def open(self, folder: bytes, /) -> int: ...
@@ -118,11 +156,30 @@ class Core:
         lanes: int,
         log_length: int,
         max_journal: int,
-        widths: list[int],
+        sizes: list[_Column],
         /,
     ) -> int: ...
-    def bind_late(self, columns: bytes, first: int, sizes: list[tuple[int, int]], /) -> int:
-        """Maps the late columns after the first `first`: each a width, and what it widens or -1."""
+    def bind_late(self, columns: bytes, first: int, sizes: list[_Column], /) -> int:
+        """Maps the late columns after the first `first`."""
+
+    def bind_arena(
+        self,
+        folder: bytes,
+        capacity: int,
+        budget: int,
+        reach: int,
+        hint_count: int,
+        is_queue: bool,
+        late: int,
+        /,
+    ) -> int:
+        """Call it before binding the first column that has extents. ring.h has the fields."""
+
+    def adopt_arena(self, tail: int, head: int, /) -> int:
+        """For a migration; see arena.h."""
+
+    def arena(self) -> tuple[int, int, int, int]:
+        """The bytes from its tail to its head, those displaced, the sweep, and its file's size."""
 
     def late(self) -> int:
         """How many late columns some process has mapped."""
@@ -130,7 +187,7 @@ class Core:
     def append(
         self,
         sources: list[int],
-        lease: int,
+        values: object,
         priorities: int,
         start: int,
         rows: int,
@@ -145,7 +202,15 @@ class Core:
         /,
     ) -> tuple[int, int, int]: ...
     def edit(
-        self, sources: list[int], lease: int, start: int, rows: int, tickets: int, since: int, /
+        self,
+        sources: list[int],
+        values: object,
+        start: int,
+        rows: int,
+        tickets: int,
+        since: int,
+        moves: bool = False,
+        /,
     ) -> tuple[int, int, int]: ...
     def restart(
         self, ticket: int, written: int, inserted: int, taken: int, /
@@ -153,7 +218,9 @@ class Core:
     def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
     def shutdown(self) -> tuple[int, int, int]: ...
     def reopen(self) -> tuple[int, int, int]: ...
-    def evict(self, floor: int, is_queue: bool, /) -> tuple[int, int, int]: ...
+    def evict(self) -> tuple[int, int, int]:
+        """Drops the oldest rows, until the arena is within its budget."""
+
     def settle(self) -> tuple[int, int, int]: ...
     def seal(self, at_least: int, /) -> int:
         """Raises the seal, and returns it."""
@@ -168,6 +235,8 @@ class Core:
         streams: int,
         generations: int,
         done: int,
+        pile: object,
+        encoded: bool,
         /,
     ) -> tuple[int, int]:
         """Reads from index number `done` on, and returns (outcome, the new `done`)."""
@@ -194,7 +263,7 @@ class Core:
         """Adds to a counter, and returns its new value."""
 
     def count_sample(self, rows: int, calls: int = 1, /) -> None: ...
-    def journal_grew(self, journal: int, size: int, /) -> None: ...
+    def file_grew(self, file: int, size: int, /) -> None: ...
     def await_finish(self, word: int, seconds: float, /) -> None: ...
     def await_goal(self, number: int, taken: bool, count: int, seconds: float, /) -> None:
         """Sleeps until the state's `taken`, or else its `inserted`, reaches `count`."""
@@ -217,6 +286,8 @@ class Core:
         weights: int,
         doubles: bool,
         lengths: int,
+        pile: object,
+        encoded: bool,
         /,
     ) -> tuple[int, float, float]:
         """Returns (outcome, mass, least weight). With a `count` of 0, only catches up."""

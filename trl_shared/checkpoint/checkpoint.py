@@ -48,6 +48,11 @@ class Checkpoint(ABC):
     counts: dict[str, int] = field(default_factory=dict)
     handle: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def value_bytes(self) -> int:
+        """What the values of its coded columns take, as they are stored."""
+        return 0
+
     @abstractmethod
     def read(self, start: int, stop: int) -> tuple[list[Any], Any, Any]:
         """Those rows' columns, and arrays of their stream ids and float32 priorities.

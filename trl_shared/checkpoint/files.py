@@ -72,7 +72,8 @@ class FolderFiles(Files):
             for parent in reversed(PurePosixPath(name).parents[:-1]):
                 (self.folder / parent).mkdir(exist_ok=True)
         with open(path, "ab") as file:
-            start = file.tell()
+            if not (start := file.tell()):  # a new file changes the folder's time
+                self._identity = _identity(self.folder)
             if (start + file.write(data)) // _WRITE_BACK > start // _WRITE_BACK:
                 # This starts the disk now, so that the last sync has little left to wait for.
                 os.posix_fadvise(

@@ -13,11 +13,11 @@ from trl_shared.checkpoint.checkpoint import COUNTERS, Checkpoint, Part, Progres
 from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.keys import describe
 from trl_shared.ring import growth
-from trl_shared.ring.blobs import Blobs
+from trl_shared.ring.blobs import Blobs, text_bytes
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.scan import ChunkSizer
-from trl_shared.ring.schema import ADD, Name, Schema, name_of_key
+from trl_shared.ring.schema import ADD, Codec, Name, Schema, name_of_key
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 from trl_shared.tensors.threads import on_one_thread
@@ -43,6 +43,11 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
             shard.grow(_layout_for(Rows(shard), source.layout).schema)
         layouts.append(TensorLayout(shard.require_schema(), store.settings))
     rows.refresh()
+    if _codecs(layout) == _codecs(source.layout):  # or else their size is not known
+        saved = max(1, sum(part.rows for part in source.parts))
+        for shard, plan in zip(store.rings, plans, strict=True):
+            if size := source.value_bytes * plan.rows // saved:
+                shard.reserve_values(size)
 
     ends, done = itertools.accumulate(part.rows for part in parts), 0
     total = sum(plan.rows for plan in plans)
@@ -57,6 +62,12 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
         shard.running_maximum(source.maximum)
         for count in _fill(shard, layout, source, range(end - plan.rows, end)):
             progress(done := done + count, total)
+    rows.warn_of_eviction()
+
+
+def _codecs(layout: TensorLayout) -> dict[Name, Codec]:
+    schema = layout.schema
+    return {name: schema.codecs[c] for name, c in _by_name(layout).items() if c in schema.coded}
 
 
 def _layout_for(rows: Rows, saved: TensorLayout) -> TensorLayout:
@@ -74,7 +85,7 @@ def _layout_for(rows: Rows, saved: TensorLayout) -> TensorLayout:
             fits = mine not in layout.required
         else:
             column, stored = (
-                replace(c, codec="")
+                replace(c, codec="", stack_dim=None)
                 for c in (layout.schema.columns[mine], saved.schema.columns[other])
             )
             if column.may_widen and column.widened() == stored:
@@ -194,11 +205,11 @@ def _cast(values: Any, dtype: Any) -> Any:
 def _append(
     ring: Ring, layout: TensorLayout, columns: list[Any], streams: Any, priorities: Any
 ) -> int:
-    """Returns how many bytes went to the heap."""
-    tensors = layout.encode(columns, len(streams), blobs := Blobs())
+    """Returns the bytes of their text."""
+    tensors = layout.encode(columns, blobs := Blobs())
     addresses = [tensor.data_ptr() for tensor in tensors]
     ring.restore(addresses, len(streams), streams.ctypes.data, priorities.ctypes.data, blobs)
-    return sum(map(len, blobs.values()))
+    return text_bytes(layout.schema, addresses, len(streams))
 
 
 def _renamed(shard: Ring, streams: Any, fresh: dict[int, int]) -> Any:

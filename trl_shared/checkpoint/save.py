@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.scan import scan
 from trl_shared.ring.schema import Schema
 from trl_shared.ring.sharded.shards import Shards
+from trl_shared.ring.value_log import ValueLog
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 
 VERSION = 2
 STREAMS, PRIORITIES, HANDLE = "trl_shared.streams", "trl_shared.priorities", "trl_shared.handle"
-ENDS = ".ends"  # beside a heap's column: where each of its values ends
+VALUES = "trl_shared.values"  # of all coded columns, whose own files hold extents
 
 # Each retry saves fewer of the oldest rows, which writers overwrite first.
 _SHARES = 1, 63 / 64, 7 / 8, 3 / 4, *(2**-n for n in range(1, 25))
@@ -44,6 +46,10 @@ class _Checksummed:
             checksum.update(view := view.cast("B"))
             self._target.append(name, view)
             self.known[name] = size + len(view), checksum
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        data = np.empty(size, np.uint8)
+        return data[: self._target.read(name, offset, data)].tobytes()
 
     def mark(self) -> dict[str, tuple[int, xxh3_128]]:
         return {name: (size, checksum.copy()) for name, (size, checksum) in self.known.items()}
@@ -131,17 +137,16 @@ def _copy(
     progress: Progress,
 ) -> bool:
     """False if a row had gone by the time that it was read."""
+    convert = Conversion(convert.source.encoded, schema := convert.target.encoded)
+    log = ValueLog(partial(files.append, VALUES), partial(files.read, VALUES), files.size(VALUES))
     try:
         for chunk in scan(ring, convert.source, tickets):
             if chunk.lapped:
                 return False
             columns = convert(chunk.columns, len(chunk.tickets))
-            for number, (name, data) in enumerate(zip(names, columns, strict=True)):
-                if number in convert.target.coded:
-                    extents = data.view(np.int64).reshape(-1, 2)
-                    files.append(name + ENDS, files.size(name) + np.cumsum(extents[:, 1]))
-                    data = chunk.blobs.join([extents])
-                files.append(name, data)
+            extents = log.add(schema, [data.ctypes.data for data in columns], len(chunk.tickets))
+            for number, name in enumerate(names):
+                files.append(name, extents.get(number, columns[number]))
             files.append(STREAMS, chunk.streams)
             files.append(PRIORITIES, chunk.priorities)
             progress(chunk.tickets.stop - tickets.start, len(tickets))

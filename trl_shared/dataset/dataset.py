@@ -5,27 +5,27 @@ import errno
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import is_tensor_collection
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from trl_shared.checkpoint.as_data import data_in
 from trl_shared.dataset import files
+from trl_shared.dataset.columns import are_equal, as_columns
 from trl_shared.dataset.files import DatasetColumns
 from trl_shared.dataset.loader import is_collated_by_default
 from trl_shared.layout import tree
-from trl_shared.layout.keys import as_key, describe
-from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm
+from trl_shared.layout.keys import as_key
+from trl_shared.layout.layout import SCHEMA_ERRORS
+from trl_shared.layout.settings import Wanted
 from trl_shared.ring import packed
-from trl_shared.ring.packed import Bytes
-from trl_shared.ring.schema import MAX_SIZE, Settings
+from trl_shared.ring.blobs import Blobs, decode
+from trl_shared.ring.schema import MAX_SIZE
 from trl_shared.rows import indexing
+from trl_shared.rows.backend import TORCH
 from trl_shared.rows.layout import TensorLayout, build
 from trl_shared.runtime import callables
 from trl_shared.runtime.arguments import whole_number
@@ -36,7 +36,6 @@ from trl_shared.shm.segment import Segment
 from trl_shared.tensors.torch_private import CPU
 
 _Path = str | os.PathLike[str]
-_COMPARED_BYTES = 4 << 20  # at a time
 
 
 class SharedDataset(Dataset[Any]):
@@ -60,10 +59,10 @@ class SharedDataset(Dataset[Any]):
             raise TypeError("make a dataset with SharedDataset.create(data) or SharedDataset.open")
         folder = _home.of_kind(files.KIND).path if isinstance(_home, Segment) else _home
         record = _home.record if isinstance(_home, Segment) else _own_record(folder)
-        self._home, self._id = _home, record and record.get("id")
+        self._home, self._folder, self._id = _home, folder, record and record.get("id")
         if _id not in (None, self._id):
             raise FileNotFoundError(errno.ENOENT, "this dataset was replaced; open it anew", folder)
-        rows = files.mapped(folder, record) if record else _as_columns(folder)
+        rows = files.mapped(folder, record) if record else as_columns(folder)
         self._columns: DatasetColumns | None = rows
         self._maker: int | None = None
         try:
@@ -78,6 +77,8 @@ class SharedDataset(Dataset[Any]):
         *,
         name: str | None = None,
         path: _Path | None = None,
+        dedup: Any = None,
+        compress: Any = None,
         timeout: float | None = None,
     ) -> "SharedDataset":
         """Makes a dataset, or opens the one that has this name or path.
@@ -91,6 +92,7 @@ class SharedDataset(Dataset[Any]):
             name: it then lasts until `unlink()` or a reboot. With neither name nor path, it lasts
                 until its last user ends.
             path: a folder for it, perhaps on a disk.
+            dedup, compress: as in `SharedStorage`. A checkpoint's shared frames stay shared.
             timeout: seconds to wait for another process that is loading it.
 
         Raises:
@@ -99,11 +101,12 @@ class SharedDataset(Dataset[Any]):
         if name is not None and path is not None:
             raise ValueError("a dataset has a name or a path; leave one of them out")
         deadline, home = Deadline(timeout), None if path is None else Path(path).resolve()
-        given = None if callable(data) else _as_columns(data)
+        settings = Wanted.of(TORCH, 1, dedup=dedup, compress=compress).settings
+        given = None if callable(data) else as_columns(data, settings)
         loader = callables.fingerprint(None if given else data)
 
         def load() -> DatasetColumns:
-            return (given or _as_columns(data()))._replace(loader=loader)
+            return (given or as_columns(data(), settings))._replace(loader=loader)
 
         if home is None:
             segment = files.in_memory(load, name, deadline)
@@ -112,7 +115,7 @@ class SharedDataset(Dataset[Any]):
             is_new, dataset = files.on_disk(load, home, deadline), cls(home)
         if is_new:
             dataset._maker = os.getpid()
-        elif given and not _are_equal(given, dataset._rows):
+        elif given and not are_equal(given, dataset._rows):
             raise ValueError(
                 f"the dataset {name or str(home)!r} exists, with other rows; unlink() it first, or "
                 "use another name or path"
@@ -157,7 +160,9 @@ class SharedDataset(Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         """A copy of a row; of the rows that a slice, an array or a mask picks; or of a column."""
         if key := as_key(index):
-            return self._read(indexing.slots_of(slice(None), len(self)), key)
+            column = self._read(indexing.slots_of(slice(None), len(self)), key)
+            is_text = isinstance(tree.find(self._layout.root, key), tree.Text)
+            return column.tolist() if is_text else column  # as a TensorDict does
         first, *rest = indexing.as_index(index)
         if rest or not indexing.takes_one_dimension(first):
             raise IndexError("a dataset takes one index, for its rows; index the result further")
@@ -170,8 +175,9 @@ class SharedDataset(Dataset[Any]):
             return self[indices]
         # The default passes a TensorDict through, and needs anything else as a list of rows.
         tensors = self._take(indexing.slots_of(indexing.as_index(indices)[0], len(self)), root)
-        rows = zip(*map(Tensor.unbind, tensors), strict=True)
-        return [build(root, row, torch.Size()) for row in rows]
+        rows = zip(*(t.unbind() if isinstance(t, Tensor) else t for t in tensors), strict=True)
+        lanes = torch.Size(self._layout.lanes)
+        return [build(root, dict(zip(root.columns, row, strict=True)), lanes) for row in rows]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -190,16 +196,28 @@ class SharedDataset(Dataset[Any]):
 
     def _read(self, slots: Tensor, key: tuple[str, ...] = ()) -> Any:
         tensors = self._take(slots, node := tree.find(self._layout.root, key))
-        return build(node, dict(zip(node.columns, tensors, strict=True)), slots.shape)
+        return build(
+            node, dict(zip(node.columns, tensors, strict=True)), slots.shape + self._layout.lanes
+        )
 
-    def _take(self, slots: Tensor, node: tree.Node) -> list[Tensor]:
-        columns = self._rows.columns
+    def _take(self, slots: Tensor, node: tree.Node) -> list[Any]:
+        schema, columns, values, _ = self._rows
         tensors = self._layout.allocate((*slots.shape,), node.columns)
-        flat = slots.numpy().reshape(-1)
+        flat, blobs = slots.numpy().reshape(-1), Blobs()
         for column, tensor in zip(node.columns, tensors, strict=True):
-            target = packed.rows_at(tensor.data_ptr(), flat.size, columns[column].shape[1])
-            columns[column].take(flat, 0, target, "clip")  # "raise" would copy twice
-        return tensors
+            target = None  # for the extents of an array
+            if column in schema.texts or column not in schema.coded:
+                target = packed.rows_at(tensor.data_ptr(), flat.size, schema.widths[column])
+            taken = columns[column].take(flat, 0, target, "clip")  # "raise" would copy twice
+            if column in schema.coded:
+                extents = taken.view(np.int64).reshape(-1, 2)
+                try:
+                    blobs.point_into(values, extents.ctypes.data, len(extents))
+                except ValueError as error:
+                    raise files.damaged(self._folder, error) from None
+                if target is None:
+                    decode(schema, column, extents, tensor.data_ptr())
+        return self._layout.decode(tensors, blobs, node.columns)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a SharedDataset is read-only; create another from the changed rows")
@@ -250,48 +268,3 @@ def _find(name: Any) -> Segment:
 
 def _own_record(folder: Path) -> dict[str, Any] | None:
     return files.read_own(folder) if (folder / RECORD).is_file() else None
-
-
-def _as_columns(data: Any) -> DatasetColumns:
-    """On the data's own memory, where that is laid out as needed."""
-    form = BatchForm(tensordicts=True)
-    if isinstance(data, str | os.PathLike):
-        data = data_in(Path(data))
-        form = BatchForm(tensordicts=_fits_a_tensordict(data))
-    if isinstance(data, list) and not data:
-        raise _no_rows()
-    layout = TensorLayout.infer(data, Settings(1), form)
-    if layout.schema.coded:
-        key = layout.leaves[layout.schema.coded[0]].key
-        raise TypeError(f"{describe(key)} holds text, which a dataset cannot; leave it out")
-    tensors, count = layout.columns_of(data, form)
-    if not count:
-        raise _no_rows()
-    return DatasetColumns(
-        replace(layout.schema, capacity=count), [_bytes_of(t, count) for t in tensors]
-    )
-
-
-def _fits_a_tensordict(data: Any) -> bool:
-    """A buffer's dicts may hold tuples too, and have numbers as keys."""
-    if isinstance(data, dict):
-        return all(type(key) is str and _fits_a_tensordict(value) for key, value in data.items())
-    return isinstance(data, Tensor) or is_tensor_collection(data)
-
-
-def _no_rows() -> ValueError:
-    return ValueError("a dataset needs at least one row, and this data has none")
-
-
-def _bytes_of(tensor: Tensor, rows: int) -> Bytes:
-    flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-    return flat.reshape(rows, flat.size // rows)
-
-
-def _are_equal(one: DatasetColumns, other: DatasetColumns) -> bool:
-    step = _COMPARED_BYTES // max(1, *one.schema.widths) + 1
-    return one.schema == other.schema and all(
-        np.array_equal(ours[start : start + step], theirs[start : start + step])
-        for ours, theirs in zip(one.columns, other.columns, strict=True)
-        for start in range(0, len(ours), step)
-    )

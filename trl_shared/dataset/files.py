@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import secrets
@@ -14,7 +15,8 @@ import numpy as np
 
 from trl_shared.ring import packed
 from trl_shared.ring.packed import Bytes
-from trl_shared.ring.schema import Schema, Settings
+from trl_shared.ring.schema import MAX_SIZE, Schema, Settings
+from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.durable import rename_if_free, write_folder
 from trl_shared.shm.file_lock import run_locked
@@ -24,7 +26,7 @@ from trl_shared.shm.reserve import reserve
 from trl_shared.shm.segment import Segment, lock_for
 
 KIND = "dataset"
-VERSION = 1
+VERSION = 2
 _ROWS = "rows"
 
 _T = TypeVar("_T")
@@ -32,7 +34,8 @@ _T = TypeVar("_T")
 
 class DatasetColumns(NamedTuple):
     schema: Schema
-    columns: list[Bytes]  # each of the shape (rows, width)
+    columns: list[Bytes]  # each of the shape (rows, width), with offsets in its extents
+    values: Bytes
     loader: str | None = None  # the fingerprint of the function that made it
 
 
@@ -41,8 +44,10 @@ def mapped(folder: Path, record: dict[str, Any]) -> DatasetColumns:
     check_version(folder, record, VERSION)
     try:
         stored = record["schema"]
-        schema = Schema.from_record(stored, Settings.checked(stored["capacity"], 1))
-        sizes, offsets = _places(schema)
+        cells, ndim = stored["capacity"] * math.prod(stored["lanes"]), len(stored["lanes"]) + 1
+        schema = Schema.from_record(stored, Settings.checked(cells, ndim))
+        value_bytes = whole_number("value_bytes", record.get("value_bytes", 0), 0, MAX_SIZE << 4)
+        sizes, offsets = _places(schema, value_bytes)
         with open(open_own(folder / _ROWS, os.O_RDONLY), "rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if len(data) != offsets[-1] + 1:
@@ -51,9 +56,10 @@ def mapped(folder: Path, record: dict[str, Any]) -> DatasetColumns:
         raise damaged(folder, error) from None
     columns = [
         np.frombuffer(data, np.uint8, size, offset).reshape(schema.capacity, width)
-        for size, offset, width in zip(sizes, offsets, schema.widths, strict=False)
+        for size, offset, width in zip(sizes, offsets, schema.encoded.widths, strict=False)
     ]
-    return DatasetColumns(schema, columns, record.get("loader"))
+    values = np.frombuffer(data, np.uint8, sizes[-1], offsets[-2])
+    return DatasetColumns(schema, columns, values, record.get("loader"))
 
 
 def damaged(folder: Path, cause: object) -> OSError:
@@ -116,17 +122,18 @@ def _alone(lock: Path, deadline: Deadline, work: Callable[[], _T]) -> _T:
 
 
 def _create_files(dataset: DatasetColumns, folder: Path) -> dict[str, Any]:
-    offsets = _places(dataset.schema)[1]
+    offsets = _places(dataset.schema, dataset.values.size)[1]
     reserve(folder, {_ROWS: offsets[-1] + 1})  # an empty file could not be mapped
     with open(open_own(folder / _ROWS, os.O_WRONLY), "wb") as file:
-        for column, offset in zip(dataset.columns, offsets, strict=False):
+        for column, offset in zip([*dataset.columns, dataset.values], offsets, strict=False):
             file.seek(offset)
             file.write(column.data)
         os.fchmod(file.fileno(), 0o400)
     record = {"kind": KIND, "format": VERSION, "id": secrets.token_hex(16)}
+    record["value_bytes"] = dataset.values.size
     return record | {"schema": dataset.schema.to_record(), "loader": dataset.loader}
 
 
-def _places(schema: Schema) -> tuple[list[int], list[int]]:
-    sizes = [schema.capacity * width for width in schema.widths]
+def _places(schema: Schema, value_bytes: int) -> tuple[list[int], list[int]]:
+    sizes = [*(schema.capacity * width for width in schema.encoded.widths), value_bytes]
     return sizes, packed.offsets(sizes)

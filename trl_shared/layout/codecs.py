@@ -1,122 +1,103 @@
-"""How each kind of column turns its arrays into what a ring holds, and back."""
+"""Chooses the columns that are compressed, and those whose frames rows share."""
 
 import difflib
-import errno
 import math
 import warnings
 from dataclasses import replace
 from itertools import chain, starmap
-from typing import Any
-
-import numpy as np
-from lz4 import block
 
 from trl_shared.layout.keys import describe
-from trl_shared.layout.tree import Leaf
-from trl_shared.ring import packed
-from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.growth import keys_of
-from trl_shared.ring.schema import ADD, LZ4, TEXT, Column, Name, Schema, Settings, name_of_key
+from trl_shared.ring.schema import (
+    ADD,
+    EXTENT_BYTES,
+    FRAMES,
+    LZ4,
+    LZ4_FRAMES,
+    TEXT,
+    Column,
+    Name,
+    Schema,
+    Settings,
+    name_of_key,
+    twins_of,
+)
 
-
-class Codec:
-    """For a plain column, whose array's bytes are what the ring holds."""
-
-    def __init__(self, leaf: Leaf, column: Column, lanes: tuple[int, ...], dtype: Any) -> None:
-        self._leaf, self._column, self._lanes, self._dtype = leaf, column, lanes, dtype
-        self._backend = leaf.backend
-
-    def in_ring(self) -> tuple[Any, tuple[int, ...]]:
-        """The dtype and the shape of one encoded row."""
-        return self._dtype, self._column.shape
-
-    def encode(self, array: Any, rows: int, blobs: Blobs) -> Any:
-        return array
-
-    def decode(self, encoded: Any, blobs: Blobs) -> Any:
-        return encoded
-
-
-class TextCodec(Codec):
-    """An extent for each value."""
-
-    def in_ring(self) -> tuple[Any, tuple[int, ...]]:
-        return self._dtype, (*self._column.shape, 2)
-
-    def encode(self, array: Any, rows: int, blobs: Blobs) -> Any:
-        return self._backend.from_numpy(blobs.put(array.flat()))
-
-    def decode(self, encoded: Any, blobs: Blobs) -> Any:
-        return self._backend.texts(_values(encoded, blobs), encoded.shape[:-1])
-
-
-class Lz4Codec(Codec):
-    """An extent for each transition."""
-
-    def in_ring(self) -> tuple[Any, tuple[int, ...]]:
-        return self._backend.dtype_named("int64"), (*self._lanes, 2)
-
-    def encode(self, array: Any, rows: int, blobs: Blobs) -> Any:
-        values = (
-            block.compress(step, store_size=False)
-            for step in self._steps(array, rows * math.prod(self._lanes))
-        )
-        return self._backend.from_numpy(blobs.put(values))
-
-    def decode(self, encoded: Any, blobs: Blobs) -> Any:
-        values = _values(encoded, blobs)
-        shape = *encoded.shape[:-1], *self._column.shape[len(self._lanes) :]
-        array = self._backend.empty(shape, self._dtype)
-        try:
-            for step, value in zip(self._steps(array, len(values)), values, strict=True):
-                step.data[:] = block.decompress(value, step.size) if value else bytes(step.size)
-        except (block.LZ4BlockError, ValueError):
-            what = describe(self._leaf.key)
-            message = f"a compressed value of {what} is damaged; load a checkpoint, or empty()"
-            raise OSError(errno.EBADMSG, message) from None
-        return array
-
-    def _steps(self, array: Any, count: int) -> packed.Bytes:
-        width = self._column.width // math.prod(self._lanes)
-        return packed.rows_at(self._backend.address(array), count, width)
-
-
-CODECS: dict[str, type[Codec]] = {"": Codec, TEXT: TextCodec, LZ4: Lz4Codec}
+_EXAMPLES = {"compress": "['pixels', ('next', 'pixels')]", "dedup": "{'pixels': -3}"}
 
 
 def with_codecs(schema: Schema, settings: Settings, checks: bool = True) -> Schema:
-    """The same rows, with the columns that `settings` names compressed, and no others."""
+    """The same rows, with the codecs that `settings` asks for, and no others."""
     names, widened = list(map(name_of_key, keys_of(schema))), {*chain(*schema.widened.items())}
-    for wanted in settings.compress:
-        if checks and not any(name[: len(wanted)] == wanted for name in names):
-            _check_absent(wanted, names, settings)
+    dims = {twin: dim for name, dim in settings.dedup for twin in twins_of(name)}
+    dims |= settings.dedup
+    if checks:
+        for wanted in settings.compress:
+            _check_present("compress", [wanted], names, settings.compress, settings)
+        for wanted, _ in settings.dedup:
+            _check_present("dedup", twins_of(wanted), names, tuple(dims), settings)
 
     def coded(number: int, column: Column) -> Column:
         if column.codec == TEXT or number in widened:
             return column
-        is_named = any(names[number][: len(wanted)] == wanted for wanted in settings.compress)
-        return replace(column, codec=LZ4 * is_named, may_widen=column.may_widen and not is_named)
+        name, shape = names[number], column.shape[len(schema.lanes) :]
+        is_compressed = any(
+            _is_under(twin, wanted)
+            for twin in _sharers_with(name, settings)
+            for wanted in settings.compress
+        )
+        codec, dim = LZ4 * is_compressed, None
+        if outer := max((key for key in dims if _is_under(name, key)), key=len, default=None):
+            stack_dim = _stack_dim(dims[outer], shape, name, name == outer)
+            frames = 1 if stack_dim is None else shape[stack_dim]
+            # A smaller frame would take less room than the extent that points to it.
+            if column.itemsize * math.prod(shape) > EXTENT_BYTES * frames:
+                codec, dim = LZ4_FRAMES if is_compressed else FRAMES, stack_dim
+        return replace(column, codec=codec, stack_dim=dim, may_widen=column.may_widen and not codec)
 
     return replace(schema, columns=tuple(starmap(coded, enumerate(schema.columns))))
 
 
-def _check_absent(wanted: Name, names: list[Name], settings: Settings) -> None:
-    """The key may come later, unless it looks like a misspelling of one that is there."""
-    siblings = {
-        name[len(wanted) - 1]
-        for name in names
-        if name[: len(wanted) - 1] == wanted[:-1] and len(name) >= len(wanted)
-    }
-    others = {name for name in siblings if (*wanted[:-1], name) not in settings.compress}
+def _is_under(name: Name, outer: Name) -> bool:
+    return name[: len(outer)] == outer
+
+
+def _sharers_with(name: Name, settings: Settings) -> list[Name]:
+    """Columns share frames only if all or none of them are compressed."""
+    found = [name]
+    for twins in (twins_of(key) for key, _ in settings.dedup):
+        for own in twins:
+            if _is_under(name, own):
+                found += [(*twin, *name[len(own) :]) for twin in twins]
+    return found
+
+
+def _stack_dim(dim: int | None, shape: tuple[int, ...], name: Name, is_named: bool) -> int | None:
+    """Under a key that is named, an array with fewer dimensions is one frame."""
+    if dim is not None and -len(shape) <= dim < len(shape):
+        return dim % len(shape)
+    if dim is not None and is_named:
+        raise ValueError(
+            f"dedup= stacks the frames of {describe(name)} along dimension {dim}, but one step of "
+            f"it has the shape {shape}; name one of those dimensions, or list the key with none"
+        )
+    return None
+
+
+def _check_present(
+    setting: str, wanted: list[Name], names: list[Name], named: tuple[Name, ...], settings: Settings
+) -> None:
+    """A key may come later, unless it looks like a misspelling of one that is there."""
+    if any(_is_under(name, key) for name in names for key in wanted):
+        return
+    *outer, last = wanted[0]
+    siblings = {name[len(outer)] for name in names if list(name[:-1][: len(outer)]) == outer}
+    others = {name for name in siblings if (*outer, name) not in named}
     message = (
-        f"compress= names a key that the rows lack ({describe(wanted)}); list keys of the data, as "
-        "in compress=['pixels', ('next', 'pixels')]"
+        f"{setting}= names a key that the rows lack ({describe(wanted[0])}); name keys of the "
+        f"data, as in {setting}={_EXAMPLES[setting]}"
     )
     if settings.new_keys != ADD:
         raise KeyError(message)
-    if difflib.get_close_matches(wanted[-1], others, cutoff=0.8):
+    if difflib.get_close_matches(last, others, cutoff=0.8):
         warnings.warn(message, stacklevel=2)
-
-
-def _values(encoded: Any, blobs: Blobs) -> list[bytes]:
-    return blobs.values_of(np.asarray(encoded).reshape(-1, 2))

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from trl_shared.layout import late, tree
-from trl_shared.layout.codecs import CODECS, with_codecs
+from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.splitting import BatchForm, Splitter, too_few_dimensions
@@ -56,10 +56,8 @@ class Layout:
         self.dtypes = [_dtype(self.backend, column) for column in columns]
         self.shapes = [column.shape for column in columns]
         self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
-        self.codecs = []
-        for leaf, column, dtype in zip(self.leaves, columns, self.dtypes, strict=True):
+        for leaf, column in zip(self.leaves, columns, strict=True):
             leaf.ndim = len(column.shape)
-            self.codecs.append(CODECS[column.codec](leaf, column, self.lanes, dtype))
         keys = [leaf.key for leaf in self.leaves]
         self._columns: dict[Any, int] = {key: column for column, key in enumerate(keys)}
         self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
@@ -127,7 +125,7 @@ class Layout:
 
     @classmethod
     def fitted(cls: type[_Self], settings: Settings, schema: Schema) -> _Self:
-        """Such rows in a buffer with these settings, which say how many and what to compress."""
+        """Such rows in a buffer with these settings, which say how many and how to encode them."""
         return cls(with_codecs(schema, settings).refitted(settings), settings)
 
     def grown_for(self: _Self, source: late.Source, integers: Container[Key] = ()) -> _Self:
@@ -212,20 +210,30 @@ class Layout:
             array = self.backend.narrowed(array, dtype)
         return self.backend.conform(array, dtype, shape, key, row)
 
+    def shape_in_ring(self, column: int) -> tuple[int, ...]:
+        """Of one row. Text has an extent for each value."""
+        return self.shapes[column] + (2,) * (column in self.schema.texts)
+
     def encode(
-        self, arrays: list[Any], rows: int, blobs: Blobs, columns: Iterable[int] | None = None
+        self, arrays: list[Any], blobs: Blobs, columns: Collection[int] | None = None
     ) -> list[Any]:
         """The arrays of all columns, or of these, as a ring takes them."""
-        codecs = self.codecs if columns is None else map(self.codecs.__getitem__, columns)
-        return [codec.encode(a, rows, blobs) for codec, a in zip(codecs, arrays, strict=True)]
+        texts, from_numpy = self.schema.texts, self.backend.from_numpy
+        pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)
+        return [from_numpy(blobs.put(a.flat())) if c in texts else a for c, a in pairs]
 
     def decode(
-        self, arrays: list[Any], blobs: Blobs, columns: Iterable[int] | None = None
+        self, arrays: list[Any], blobs: Blobs, columns: Collection[int] | None = None
     ) -> list[Any]:
-        if not self.schema.coded:
+        if not (texts := self.schema.texts):
             return arrays
-        codecs = self.codecs if columns is None else map(self.codecs.__getitem__, columns)
-        return [codec.decode(array, blobs) for codec, array in zip(codecs, arrays, strict=True)]
+
+        def decoded(extents: Any) -> Any:
+            values = blobs.values_of(np.asarray(extents).reshape(-1, 2))
+            return self.backend.texts(values, extents.shape[:-1])
+
+        pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)
+        return [decoded(array) if column in texts else array for column, array in pairs]
 
 
 def _time_first(array: Any, time_dim: int, key: Key) -> Any:

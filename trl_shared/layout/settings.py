@@ -23,6 +23,8 @@ class Wanted(NamedTuple):
             given[name] = _keys(name, given[name])
         if "dtypes" in given:
             given["dtypes"] = _dtypes(backend, given["dtypes"])
+        if "dedup" in given:
+            given["dedup"] = _stacks(given["dedup"])
         return cls(Settings.checked(max_size, **given), [n for n in keywords if n not in given])
 
 
@@ -40,6 +42,19 @@ def _keys(name: str, value: Any) -> list[Key | None]:
             f"{name} must list keys, as in ['pixels', ('next', 'pixels')], not {value!r}"
         )
     return keys
+
+
+def _stacks(value: Any) -> list[tuple[Key | None, Any]]:
+    """Each key of `dedup`, and the dimension of its stack if it has one."""
+    try:
+        if isinstance(value, Mapping):
+            return list(zip(_keys("dedup", list(value)), value.values(), strict=True))
+        return [(key, None) for key in _keys("dedup", value)]
+    except TypeError:
+        raise TypeError(
+            "dedup must map keys to the dimensions of their stacks, as in {'pixels': -3}, or list "
+            f"keys, as in ['observation'], not {value!r}"
+        ) from None
 
 
 def _dtypes(backend: Backend, value: Any) -> list[tuple[Key, str]]:

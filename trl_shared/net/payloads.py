@@ -1,4 +1,7 @@
-"""The sizes of the pieces in each payload, on which client and service must agree."""
+"""The sizes of the pieces in each payload, on which client and service must agree.
+
+Rows travel encoded, with offsets in their extents. Their distinct values follow the other pieces.
+"""
 
 from typing import NamedTuple
 
@@ -7,9 +10,9 @@ import numpy as np
 from trl_shared.net.frames import check_size
 from trl_shared.ring import packed
 from trl_shared.ring import schema as schemas
-from trl_shared.ring.blobs import Blobs, Extents, size_of
+from trl_shared.ring.blobs import Blobs, Values, coded_among, decode, extents_at
 from trl_shared.ring.packed import Bytes
-from trl_shared.ring.schema import PRIORITY_BYTES, WORD, Schema
+from trl_shared.ring.schema import EXTENT_BYTES, PRIORITY_BYTES, WORD, Schema
 
 RESTORED = 0  # in place of a batch's stream: each row has its own, and no rate limit holds them
 
@@ -29,15 +32,16 @@ def most_rows(schema: Schema) -> int:
 
 
 def of_append(schema: Schema, batch: Batch) -> list[int]:
-    """The columns, the stream ids, the priorities, then the values of the heap's columns."""
+    """The columns, the stream ids, the priorities, then the values."""
     streams = WORD if batch.stream == RESTORED else 0
     priorities = PRIORITY_BYTES * schema.lane_count if batch.has_priorities else 0
-    return [*[batch.rows * w for w in (*schema.widths, streams, priorities)], batch.blob_bytes]
+    widths = *schema.encoded.widths, streams, priorities
+    return [*[batch.rows * width for width in widths], batch.blob_bytes]
 
 
 def of_rows(schema: Schema, columns: list[int], rows: int, parts: int = 1) -> list[int]:
     """Some columns, then the tickets or the generations. Stream ids are the last column."""
-    widths = [*schema.widths, WORD]
+    widths = [*schema.encoded.widths, WORD]
     return [*(rows * (widths[column] // parts) for column in columns), rows * WORD]
 
 
@@ -46,18 +50,60 @@ def of_update(count: int, has_generations: object) -> list[int]:
     return [WORD * count, WORD * count if has_generations else 0, PRIORITY_BYTES * count]
 
 
-def attach(data: Bytes, blobs: Blobs, columns: list[Extents]) -> Bytes:
-    """In reads and edits, the values of a heap's columns follow the rest of the payload."""
-    if not columns:
-        return data
-    check_size(data.size + size_of(columns))
-    return np.concatenate([data, blobs.join(columns)])
+def encode(
+    schema: Schema, addresses: list[int], count: int, blobs: Blobs, parts: int = 1, head: int = 0
+) -> tuple[list[int], Bytes]:
+    """The addresses of the rows as they travel, and their values after `head` blank bytes."""
+    values, addresses = Values(schema, addresses, count, parts), list(addresses)
+    check_size(head + values.size)
+    data = np.empty(head + values.size, np.uint8)
+    empty = (c for c in schema.coded if not schema.widths[c])  # such an array has no address
+    blank = {c: np.zeros((count * schema.codecs[c].extents, 2), np.int64) for c in empty}
+    for column, extents in (blank | values.join(data[head:])).items():
+        blobs.append(extents)
+        addresses[column] = extents.ctypes.data
+    return addresses, data
 
 
-def unpack(
-    data: Bytes, addresses: list[int], sizes: list[int], blobs: Blobs, columns: list[Extents]
-) -> None:
-    """Undoes `attach` and `packed.pack`. `columns` lie at some of the addresses."""
-    size = packed.packed_size(sizes)
-    packed.unpack(data[:size], addresses, sizes)
-    blobs.split(data[size:], columns)
+def pack(
+    schema: Schema, addresses: list[int], sizes: list[int], count: int, parts: int = 1
+) -> Bytes:
+    """There is an address and a size for each column, and then for the other pieces."""
+    head, blobs = packed.packed_size(sizes), Blobs()
+    addresses, data = encode(schema, addresses, count, blobs, parts, head)
+    packed.pack(addresses, sizes, data[:head])
+    return data
+
+
+def unpack(data: Bytes, schema: Schema, targets: list[int], sizes: list[int], blobs: Blobs) -> None:
+    """Undoes `pack`, for targets that are as `schema` has them."""
+    head, coded = packed.packed_size(sizes), coded_among(schema, targets)
+    arrays = [c for c in coded if not (schema.is_encoded or c in schema.texts)]
+    own = {c: np.empty((sizes[c] // EXTENT_BYTES, 2), np.int64) for c in arrays}
+    addresses = [own[c].ctypes.data if c in own else target for c, target in enumerate(targets)]
+    packed.unpack(data[:head], addresses, sizes)
+    for column in coded:
+        blobs.point_into(data[head:], addresses[column], sizes[column] // EXTENT_BYTES)
+        if column in own:
+            decode(schema, column, own[column], targets[column])
+
+
+def received(
+    schema: Schema, sources: list[int], count: int, values: Bytes, blobs: Blobs
+) -> list[int]:
+    """The addresses of a write's encoded rows. Its payload stays as it is, for another attempt."""
+    sources, unshared = list(sources), 0
+    for column in coded_among(schema, sources):
+        blobs.append(extents := extents_at(schema, column, sources[column], count).copy())
+        sources[column] = extents.ctypes.data
+        size = blobs.point_into(values, sources[column], len(extents))
+        unshared += 0 if column in schema.shared else size
+    if unshared > values.size:
+        raise ValueError(f"the values' lengths add up to more than their {values.size:,} bytes")
+    return sources
+
+
+def by_column(schema: Schema, addresses: list[int], rows: int, parts: int = 1) -> list[int]:
+    """As `of_rows`, but with a size for every address; 0 for the columns that have none."""
+    sizes = of_rows(schema, list(range(len(addresses))), rows, parts)
+    return [*(size * bool(at) for size, at in zip(sizes, addresses, strict=False)), sizes[-1]]

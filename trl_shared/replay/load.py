@@ -95,7 +95,7 @@ def _options(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
     if source.layout is None and not source.defaults and "max_size" not in given:
         raise ValueError("this checkpoint has no rows, and does not tell its size; pass max_size")
     options = asdict(source.settings) | {"batch_size": source.handle.get("batch_size")}
-    options["dtypes"] = dict(source.settings.dtypes)
+    options |= {"dtypes": dict(source.settings.dtypes), "dedup": dict(source.settings.dedup)}
     options |= {key: source.defaults.get(key) for key in ("fields", "dim_extend")}
     if key := source.defaults.get("priority_key"):
         options["priority_key"] = key if isinstance(key, str) else tuple(key)

@@ -61,10 +61,12 @@ class SharedStorage(Checkpointed, TensorStorage):
             that checkpoint is loaded, or if nothing was ever saved there, the buffer starts empty.
             One that the last run shut down becomes writable again.
         timeout: seconds to wait for another process that is loading this buffer.
+        dedup: keys whose equal frames are stored once, each with the dimension of its stack, as in
+            `{"pixels": -3}`; or a list of keys whose whole value is one frame. A key covers
+            `("next", key)` and `"next_" + key` too. Rows come back bit for bit.
         compress: keys whose tensors are stored compressed, with no loss.
-        heap_size: the bytes that text and compressed values may take before the oldest rows go.
-            By default all that compressed values could need, 4 KiB per transition for text, and
-            1 GiB more. Memory is taken only as it is used.
+        heap_size: the bytes that text, frames and compressed values may take before the oldest
+            rows are evicted. By default they take what `max_size` rows need, as they come.
         new_keys: what a key that the buffer lacks does. "add", the default, gives it a column,
             with one warning; rows written without the key read as zeros, or None for text.
             "ignore" drops it with one warning, and "error" raises `KeyError`.
@@ -100,6 +102,7 @@ class SharedStorage(Checkpointed, TensorStorage):
         name: str | None = None,
         path: str | os.PathLike[str] | None = None,
         ndim: int | None = None,
+        dedup: Any = None,
         compress: Any = None,
         heap_size: int | None = None,
         new_keys: str | None = None,
@@ -122,6 +125,7 @@ class SharedStorage(Checkpointed, TensorStorage):
             TORCH,
             max_size,
             ndim=ndim,
+            dedup=dedup,
             compress=compress,
             heap_size=heap_size,
             new_keys=new_keys,

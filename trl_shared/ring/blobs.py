@@ -1,77 +1,113 @@
-"""The values of a heap's columns, on their way to or from a ring.
+"""The values of an arena's columns, on their way to or from a ring.
 
-Such a column's memory holds *extents* of two 64-bit integers: a number and a length. In the ring
-the number is an offset in the heap. Anywhere else it is a key in the `Blobs` that travels with the
-addresses, so extents can be gathered and scattered like any other column.
+Text passes as *extents* of two 64-bit integers, an address and a length, which can be gathered and
+scattered like any other column. Compressed and shared arrays pass as plain arrays, and the ring
+converts them. Servers and checkpoints only move those, so they take them *encoded*: as extents too,
+which point to the values as they are stored.
 """
 
+import ctypes
+import errno
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 import numpy as np
+from lz4.block import _block
 from numpy.typing import NDArray
 
+from trl_shared._native import core
 from trl_shared.ring import packed
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import WORD, Schema
 
 Extents = NDArray[np.int64]  # of the shape (count, 2)
 
-_keys = itertools.count(1)  # atomic, as the threads of one call on shards share its Blobs
+# The extension calls liblz4 itself, without the GIL.
+_lz4 = ctypes.CDLL(_block.__file__)
+core.use_lz4(
+    ctypes.cast(_lz4.LZ4_compress_default, ctypes.c_void_p).value or 0,
+    ctypes.cast(_lz4.LZ4_decompress_safe, ctypes.c_void_p).value or 0,
+)
 
 
-class Blobs(dict[int, bytes]):
-    """The variable-length values of one call."""
+class Blobs(list[object]):
+    """Keeps alive the memory that one call's extents point to."""
 
-    def __missing__(self, key: int) -> bytes:
-        """An extent of zeros is that of a row without the value."""
-        if key:
-            raise KeyError(key)
-        return b""
+    encoded = False
 
-    def put(self, values: Iterable[bytes]) -> Extents:
-        added = dict(zip(_keys, values, strict=False))
-        self.update(added)
-        pairs = [(key, len(value)) for key, value in added.items()]
-        return np.array(pairs, np.int64).reshape(-1, 2)
+    def form_of(self, schema: Schema) -> Schema:
+        return schema.encoded if self.encoded else schema
+
+    def new_pile(self) -> object:
+        self.append(pile := core.new_pile())
+        return pile
+
+    def put(self, values: list[bytes]) -> Extents:
+        data = np.frombuffer(b"".join(values), np.uint8)
+        self.append(data)
+        starts = itertools.accumulate(lengths := list(map(len, values)), initial=data.ctypes.data)
+        return np.array([*zip(starts, lengths, strict=False)], np.int64).reshape(-1, 2)
+
+    def point_into(self, data: Bytes, extents: int, count: int) -> int:
+        """Turns offsets in `data` into addresses, as `core.rebase` does."""
+        self.append(data)
+        return core.rebase(extents, count, 0, data.ctypes.data, data.size)
 
     def values_of(self, extents: Extents) -> list[bytes]:
-        return list(map(self.__getitem__, extents[:, 0].tolist()))
+        return [core.view(address, length).tobytes() for address, length in extents.tolist()]
 
-    def join(self, columns: list[Extents]) -> Bytes:
-        values = (value for extents in columns for value in self.values_of(extents))
-        return np.frombuffer(b"".join(values), np.uint8)
 
-    def split(self, data: Bytes, columns: list[Extents]) -> None:
-        """Undoes `join`: points the extents to the parts of `data` that their lengths mark off."""
-        if size_of(columns) != data.size or any((extents[:, 1] < 0).any() for extents in columns):
-            raise ValueError(f"the values' lengths do not add up to their {data.size} bytes")
-        whole, start = data.tobytes(), 0
-        for extents in columns:
-            ends = list(itertools.accumulate(extents[:, 1].tolist(), initial=start))
-            extents[:], start = self.put(whole[a:b] for a, b in itertools.pairwise(ends)), ends[-1]
+class EncodedBlobs(Blobs):
+    encoded = True
 
 
 class _NoBlobs(Blobs):
-    def put(self, values: Iterable[bytes]) -> NoReturn:
-        raise TypeError("a call on a heap's column needs a Blobs of its own")
+    def new_pile(self) -> None:
+        """The extension then refuses to read text."""
 
 
-NO_BLOBS: Blobs = _NoBlobs()  # for a call that touches no column of a heap
+NO_BLOBS: Blobs = _NoBlobs()  # for a call that has no extents
 
 
-def extents_in(
-    schema: Schema, addresses: Sequence[int], count: int, parts: int = 1, start: int = 0
-) -> list[Extents]:
-    """For each coded column that has an address: `count` of its rows, or of their parts."""
-    places = ((addresses[c], schema.widths[c] // parts) for c in schema.coded if c < len(addresses))
-    return [
-        packed.integers_at(address + start * width, count * width // WORD).reshape(-1, 2)
-        for address, width in places
-        if address
-    ]
+def extents_at(schema: Schema, column: int, address: int, count: int) -> Extents:
+    """The memory itself of `count` encoded rows."""
+    words = count * schema.file_widths[column] // WORD
+    return packed.integers_at(address, words).reshape(-1, 2)
 
 
-def size_of(columns: list[Extents]) -> int:
-    return sum(sum(extents[:, 1].tolist()) for extents in columns)
+def coded_among(schema: Schema, addresses: Sequence[int]) -> list[int]:
+    return [column for column in schema.coded if column < len(addresses) and addresses[column]]
+
+
+def text_bytes(schema: Schema, addresses: Sequence[int], count: int) -> int:
+    columns = (c for c in coded_among(schema, addresses) if c in schema.texts)
+    return sum(int(extents_at(schema, c, addresses[c], count)[:, 1].sum()) for c in columns)
+
+
+class Values:
+    """The distinct values of `count` rows from `start`, or of their parts, as they are stored.
+
+    It points into the rows, which `schema` describes as encoded or not.
+    """
+
+    def __init__(
+        self, schema: Schema, addresses: Sequence[int], count: int, parts: int = 1, start: int = 0
+    ) -> None:
+        self.columns = coded_among(schema, addresses)
+        codecs, widths = schema.codecs_by_lane if parts > 1 else schema.codecs, schema.widths
+        sources = [(c, codecs[c], addresses[c] + start * widths[c] // parts) for c in self.columns]
+        self._counts = [count * codecs[c].extents for c in self.columns]
+        self.native, self.size = core.encode(sources, count, schema.is_encoded)
+
+    def join(self, data: Bytes) -> dict[int, Extents]:
+        """Fills `data`, which has `size` bytes. Returns each column's extents, as offsets in it."""
+        found = [np.empty((count, 2), np.int64) for count in self._counts]
+        core.join(self.native, [extents.ctypes.data for extents in found], data.ctypes.data)
+        return dict(zip(self.columns, found, strict=True))
+
+
+def decode(schema: Schema, column: int, extents: Extents, arrays: int) -> None:
+    """Writes the arrays that the extents of whole transitions stand for."""
+    if not core.decode(schema.codecs[column], extents.ctypes.data, len(extents), arrays):
+        message = "a compressed value or a frame is damaged; load a checkpoint, or empty()"
+        raise OSError(errno.EBADMSG, message)

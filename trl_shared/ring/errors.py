@@ -55,5 +55,9 @@ class NoRoom(TimeoutError):
     """A write's time ran out while a limit held it back."""
 
 
+class ArenaFull(Exception):
+    """A queue's `heap_size` has no room for a write, beside the rows that are still to be taken."""
+
+
 def closed_handle() -> ValueError:
     return ValueError("this handle on the buffer is closed; attach or unpickle another")

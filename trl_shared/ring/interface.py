@@ -2,7 +2,7 @@
 
 Rows are passed as one address per column, of memory that holds them contiguously, or 0 to leave a
 column out. Slots, cells, tickets, generations and stream ids are passed by address too, as 64-bit
-integers, and priorities as 32-bit floats. blobs.py explains the columns that are in a heap.
+integers, and priorities as 32-bit floats. blobs.py explains the columns that are in an arena.
 
 The number of addresses says which version of the schema a call is for. A write for an earlier one
 is still right, and gives its rows zeros in the other columns. A read raises `Outgrown`.
@@ -59,6 +59,14 @@ class Counts(NamedTuple):
     def waiting(self) -> int:
         """In a queue, the rows that nobody has taken yet."""
         return max(0, self.inserted - self.taken)  # a load sets `taken` first
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    files: int
+    values: int  # in the arena, from its tail to its head
+    room: int  # for those: `heap_size`, or else what the arena has taken
 
 
 class Store(ABC):
@@ -188,8 +196,18 @@ class Store(ABC):
         """The slots of the newest row, if any, and of the next, where this handle appends."""
 
     @abstractmethod
-    def heap_use(self) -> tuple[int, int]:
-        """The bytes that the heap holds, and its budget."""
+    def memory(self) -> Memory: ...
+
+    def has_evicted(self) -> bool:
+        """Whether `heap_size` has cost any rows. It asks a server only if some are missing."""
+        for ring in self.rings:
+            counts = ring.counts(cached=True)
+            is_short = (
+                counts.size < counts.inserted and counts.size < ring.require_schema().capacity
+            )
+            if is_short and not ring.is_queue and ring.count(core.EVICTED):
+                return True
+        return False
 
     @abstractmethod
     def count(self, counter: int, amount: int = 0) -> int:
@@ -340,6 +358,10 @@ class Ring(Store):
         self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
     ) -> None:
         """Appends rows that bring their stream ids, whatever the rate limit."""
+
+    @abstractmethod
+    def reserve_values(self, size: int) -> None:
+        """Makes sure that an emptied arena has memory for about so many bytes."""
 
     @abstractmethod
     def read_priorities(self, cells: int, count: int, priorities: int) -> None: ...

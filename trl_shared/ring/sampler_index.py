@@ -75,22 +75,29 @@ class Output(ABC):
         """Uses a reply's packed bytes in place of `allocate` and a copy, if it can."""
         return False
 
-    def widths(self, length: int) -> list[int]:
-        """The bytes that one slice takes at each address."""
-        lanes = self.schema.lane_count
-        per_step = *(width // lanes for width in self.schema.widths), WORD, WORD, self.weight_bytes
+    def widths(self, length: int, form: Schema | None = None) -> list[int]:
+        """The bytes that one slice takes at each address, or would take in another form."""
+        lanes, widths = self.schema.lane_count, (form or self.schema).widths
+        per_step = *(width // lanes for width in widths), WORD, WORD, self.weight_bytes
         return [*(length * size for size in per_step), WORD * self.has_lengths]
 
 
 class PackedOutput(Output):
-    """One run of bytes, as a reply carries them."""
+    """One run of bytes, as a reply carries them. With no `addresses`, call `reserve`."""
 
-    def __init__(self, schema: Schema, weight_bytes: int, has_lengths: bool, blobs: Blobs) -> None:
-        self.schema, self.blobs = schema, blobs
+    def __init__(
+        self,
+        schema: Schema,
+        weight_bytes: int,
+        has_lengths: bool,
+        blobs: Blobs,
+        addresses: list[int] | None = None,
+    ) -> None:
+        self.schema, self.blobs, self._addresses = schema, blobs, addresses or []
         self.weight_bytes, self.has_lengths = weight_bytes, has_lengths
 
     def reserve(self, sizes: list[int]) -> None:
-        self.data, (*rest, weights, lengths) = packed.blank(sizes)
+        self._data, (*rest, weights, lengths) = packed.blank(sizes)
         self._addresses = [*rest, self.weight_bytes and weights, self.has_lengths * lengths]
 
     def allocate(self) -> list[int]:

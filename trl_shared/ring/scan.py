@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trl_shared.ring.blobs import Blobs, extents_in, size_of
+from trl_shared.ring.blobs import Blobs, EncodedBlobs, Values
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import Schema
@@ -14,19 +14,21 @@ STEP_BYTES = 2 << 20  # moved at a time, which bounds the extra memory
 
 
 class ChunkSizer:
-    """How many rows to move at a time. With a heap, only those moved so far tell their size."""
+    """How many rows to move at a time. For extents, only those moved so far tell their size."""
 
     def __init__(self, schema: Schema) -> None:
-        self.most = min(schema.capacity, STEP_BYTES // (schema.raw_width + 16) + 1)
-        self.rows = 1 if schema.coded else self.most
+        # Encoded rows are smaller than raw ones, but may stop being so at any row.
+        width = max(sum(schema.widths), schema.raw_width // 16) + 16
+        self.most = min(schema.capacity, STEP_BYTES // width + 1)
+        self.rows = 1 if schema.texts or schema.is_encoded else self.most
 
-    def learn(self, heap_bytes: int) -> None:
-        fitting = self.rows * STEP_BYTES // max(1, heap_bytes)
+    def learn(self, value_bytes: int) -> None:
+        fitting = self.rows * STEP_BYTES // max(1, value_bytes)
         self.rows = max(1, min(self.most, 2 * self.rows, fitting))
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows. Its memory is used again for the next chunk."""
+    """Consecutive rows, encoded. Its memory is used again for the next chunk."""
 
     tickets: range
     columns: list[Bytes]
@@ -42,12 +44,13 @@ class Chunk(NamedTuple):
 
 def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
     """Raises `DeadSlot` if the rows go meanwhile, and `Outgrown` if the schema grows."""
+    schema = schema.encoded
     sizer, lanes, widths = ChunkSizer(schema), schema.lane_count, schema.widths
     memory = [np.empty(sizer.most * width, np.uint8) for width in widths]
     addresses, streams = [column.ctypes.data for column in memory], np.empty(sizer.most, np.int64)
     while tickets:
         lap, slot = divmod(tickets.start, schema.capacity)
-        count, blobs = min(sizer.rows, len(tickets), schema.capacity - slot), Blobs()
+        count, blobs = min(sizer.rows, len(tickets), schema.capacity - slot), EncodedBlobs()
         slots, generations = np.arange(slot, slot + count), np.empty(count, np.int64)
         cells = np.arange(slot * lanes, (slot + count) * lanes)
         priorities = np.empty(cells.size, np.float32)
@@ -64,6 +67,6 @@ def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
         )
         lapped = int(np.flatnonzero(generations > lap).max(initial=-1)) + 1
         columns = [column[: count * width] for column, width in zip(memory, widths, strict=True)]
-        sizer.learn(size_of(extents_in(schema, addresses, count)))
+        sizer.learn(Values(schema, addresses, count).size)
         yield Chunk(tickets[:count], columns, streams[:count], priorities, blobs, lapped)
         tickets = tickets[count:]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from trl_shared._native import core
 from trl_shared.runtime.arguments import whole_number
@@ -23,7 +23,14 @@ WORD = 8
 PRIORITY_BYTES = 4
 MAX_PRIORITY = float.fromhex("0x1.fffffep127")  # the largest float32
 EXTENT_BYTES = 16
-TEXT, LZ4 = "text", "lz4"  # with an extent for each element, and for each transition
+MAX_COMPRESSED = 0x7E000000  # the most bytes that LZ4 takes at once
+TEXT, LZ4, FRAMES, LZ4_FRAMES = "text", "lz4", "frames", "lz4 frames"
+_FLAGS = {
+    TEXT: 0,
+    LZ4: core.ARRAY | core.COMPRESSED,
+    FRAMES: core.ARRAY | core.SHARED,
+    LZ4_FRAMES: core.ARRAY | core.SHARED | core.COMPRESSED,
+}
 ADD, IGNORE, ERROR = "add", "ignore", "error"  # what to do with a new key
 
 Name = tuple[str, ...]  # a nested key, as settings have it
@@ -40,6 +47,7 @@ class Settings:
     new_keys: str = ADD
     optional: tuple[Name, ...] = ()
     dtypes: tuple[tuple[Name, str], ...] = ()
+    dedup: tuple[tuple[Name, int | None], ...] = ()  # with the dimension of each key's stack
 
     @classmethod
     def checked(
@@ -51,6 +59,7 @@ class Settings:
         new_keys: Any = ADD,
         optional: Any = (),
         dtypes: Any = (),
+        dedup: Any = (),
     ) -> "Settings":
         if new_keys not in (ADD, IGNORE, ERROR):
             raise ValueError(f'new_keys must be "add", "ignore" or "error", not {new_keys!r}')
@@ -64,6 +73,7 @@ class Settings:
             new_keys,
             tuple(sorted(set(map(name_of_key, optional)))),
             tuple(sorted((name_of_key(key), str(dtype)) for key, dtype in dtypes)),
+            tuple(sorted({name_of_key(key): _dimension(dim) for key, dim in dedup}.items())),
         )
 
 
@@ -71,14 +81,35 @@ def name_of_key(key: Iterable[Any]) -> Name:
     return tuple(map(str, key))
 
 
+def twins_of(name: Name) -> list[Name]:
+    """The key itself, and then those that its value has one step later."""
+    nexts = ((*name[:n], f"next_{name[n]}", *name[n + 1 :]) for n in range(len(name)))
+    return [name, ("next", *name), *nexts]
+
+
+def _dimension(dim: Any) -> int | None:
+    return None if dim is None else whole_number("a dimension in dedup", dim, -64, 63)
+
+
+class Codec(NamedTuple):
+    """How the extension divides a column's rows into values; see `values.h`."""
+
+    extents: int = 0
+    flags: int = 0
+    stack: int = 0
+    frame: int = 0
+    runs: int = 0
+
+
 @dataclass(frozen=True)
 class Column:
     dtype: str
     itemsize: int
     shape: tuple[int, ...]  # of one row, lanes included
-    codec: str = ""  # if it has one, the ring holds extents of the heap
+    codec: str = ""  # if it has one, the ring holds extents of the arena
     # Its first values were Python's integers, so a float makes it float32.
     may_widen: bool = field(default=False, compare=False)
+    stack_dim: int | None = None  # among one transition's dimensions, if it has several frames
 
     def widened(self) -> "Column":
         return Column("float32", 4, self.shape)
@@ -86,6 +117,28 @@ class Column:
     @property
     def width(self) -> int:
         return self.itemsize * math.prod(self.shape)
+
+    def codec_for(self, lanes: tuple[int, ...]) -> Codec:
+        if self.codec in ("", TEXT):
+            return Codec(math.prod(self.shape) * bool(self.codec))
+        step, dim = self.shape[len(lanes) :], self.stack_dim
+        stack, runs = (1, 1) if dim is None else (step[dim], math.prod(step[:dim]))
+        frame = self.itemsize * math.prod(step) // stack
+        return Codec(math.prod(lanes) * stack, _FLAGS[self.codec], stack, frame, runs)
+
+    def check_codec(self, lanes: tuple[int, ...]) -> None:
+        if self.codec and self.codec not in _FLAGS:
+            raise ValueError("a column has an unknown codec")
+        if self.stack_dim is not None:
+            whole_number("a dimension", self.stack_dim, 0, len(self.shape) - len(lanes) - 1)
+            if not self.width:
+                raise ValueError("a stack of frames is empty")
+        codec = self.codec_for(lanes)
+        if codec.flags & core.COMPRESSED and codec.frame > MAX_COMPRESSED:
+            raise ValueError(
+                f"a compressed value can have {MAX_COMPRESSED:,} bytes, not {codec.frame:,}; "
+                "leave its key out of compress="
+            )
 
 
 @dataclass(frozen=True)
@@ -104,6 +157,8 @@ class Schema:
     columns: tuple[Column, ...]
     structure: Any  # how the layer above nests the first write's columns, as JSON
     late: tuple[Addition, ...] = ()
+
+    is_encoded: ClassVar[bool] = False
 
     @classmethod
     def fitted(
@@ -124,6 +179,8 @@ class Schema:
                 f"with ndim={settings.ndim}, a row needs {settings.ndim - 1} leading dimensions "
                 f"that are not empty, but this one has {lanes}"
             )
+        for column in columns:
+            column.check_codec(lanes)
         return cls(-(-settings.max_size // math.prod(lanes)), lanes, columns, structure, late)
 
     @classmethod
@@ -138,11 +195,10 @@ class Schema:
                 sizes(c["shape"]),
                 c.get("codec", ""),
                 bool(c.get("may_widen")),
+                c.get("stack_dim"),
             )
             for c in record["columns"]
         )
-        if any(column.codec not in ("", TEXT, LZ4) for column in columns):
-            raise ValueError("a column has an unknown codec")
         late = tuple(Addition(**addition) for addition in record.get("late", ()))
         schema = cls.fitted(settings, sizes(record["lanes"]), columns, record["structure"], late)
         schema._check_additions()
@@ -192,12 +248,31 @@ class Schema:
     @cached_property
     def widths(self) -> list[int]:
         """What each column takes of a row at its address. Only the ring reads replaced integers."""
-        return [0 if c in self.widened else width for c, width in enumerate(self.file_widths)]
+        widths = (
+            width if self.is_encoded or column.codec == TEXT else column.width
+            for column, width in zip(self.columns, self.file_widths, strict=True)
+        )
+        return [0 if c in self.widened else width for c, width in enumerate(widths)]
+
+    @cached_property
+    def encoded(self) -> "Schema":
+        """For calls whose addresses hold the extents of all coded columns; see blobs.py."""
+        if self.is_encoded or not self.coded:
+            return self
+        return _EncodedSchema(self.capacity, self.lanes, self.columns, self.structure, self.late)
+
+    @cached_property
+    def codecs(self) -> list[Codec]:
+        return [column.codec_for(self.lanes) for column in self.columns]
+
+    @cached_property
+    def codecs_by_lane(self) -> list[Codec]:
+        return [codec._replace(extents=codec.extents // self.lane_count) for codec in self.codecs]
 
     @cached_property
     def file_widths(self) -> list[int]:
-        extents = {TEXT: lambda column: math.prod(column.shape), LZ4: lambda _: self.lane_count}
-        return [EXTENT_BYTES * extents[c.codec](c) if c.codec else c.width for c in self.columns]
+        pairs = zip(self.columns, self.codecs, strict=True)
+        return [EXTENT_BYTES * codec.extents if c.codec else c.width for c, codec in pairs]
 
     @property
     def late_width(self) -> int:
@@ -205,13 +280,25 @@ class Schema:
 
     @cached_property
     def coded(self) -> list[int]:
-        """The columns that are in the heap."""
+        """The columns whose values are in the arena."""
         return [number for number, column in enumerate(self.columns) if column.codec]
 
     @cached_property
+    def texts(self) -> list[int]:
+        return [number for number in self.coded if self.columns[number].codec == TEXT]
+
+    @cached_property
+    def shared(self) -> list[int]:
+        return [number for number in self.coded if self.codecs[number].flags & core.SHARED]
+
+    @cached_property
+    def _raw_widths(self) -> list[int]:
+        return list(map(max, self.file_widths, (column.width for column in self.columns)))
+
+    @cached_property
     def raw_width(self) -> int:
-        """Of a row before compression, but for its text. At least 1, and its width in the ring."""
-        return max(1, sum(map(max, self.file_widths, (column.width for column in self.columns))))
+        """Of a row before encoding, but for its text. At least 1, and its width in the ring."""
+        return max(1, sum(self._raw_widths))
 
     @cached_property
     def lane_count(self) -> int:
@@ -225,7 +312,7 @@ class Schema:
     def piece_rows(self, columns: Iterable[int] | None = None) -> int:
         """The most rows that one operation writes, to all columns or to these."""
         widths, staged = (
-            self.file_widths,
+            self._raw_widths,
             set(range(len(self.columns)) if columns is None else columns),
         )
         staged |= {integers for integers, floats in self.widened.items() if floats in staged}
@@ -234,14 +321,15 @@ class Schema:
 
     def journal_bytes(self, rows: int, columns: Collection[int] | None = None) -> int:
         """Roughly what a write of so many rows stages at a time, to all columns or to these."""
-        width = sum(self.widths if columns is None else (self.widths[c] for c in columns))
+        widths = self.encoded.widths
+        width = sum(widths if columns is None else (widths[c] for c in columns))
         return min(rows, self.piece_rows(columns)) * (width + WORD)
 
     @property
     def max_journal(self) -> int:
-        """Room for any piece of this or a later version, with all that a journal adds to it."""
+        """Room for any piece of this or a later version, with all but the values in its journal."""
         per_row, per_column = 2 * WORD, WORD + 64
-        width = sum(self.widths) + MAX_LATE_WIDTH
+        width = sum(self.file_widths) + MAX_LATE_WIDTH
         data = min(self.capacity * width, PIECE_BYTES + width)
         data += PRIORITY_BYTES * self.lane_count * self.piece_rows()
         columns = len(self.columns) + core.MAX_LATE + 2
@@ -256,3 +344,7 @@ class Schema:
             "edited": WORD * (len(self.columns) + 1),
             "priorities": core.PRIORITY_HEADER_BYTES + WORD * priorities,
         }
+
+
+class _EncodedSchema(Schema):
+    is_encoded = True

@@ -45,8 +45,8 @@ class TensorLayout(Layout):
     def recipes(self, lead: Shape, by_lane: bool = False) -> Recipes:
         """For rows, or with `by_lane` for single transitions, as the ring holds them."""
         if (found := self._recipes.get((lead, by_lane))) is None:
-            skip, forms = len(self.lanes) * by_lane, (codec.in_ring() for codec in self.codecs)
-            found = tuple(recipe(lead + shape[skip:], dtype) for dtype, shape in forms)
+            skip, dtypes = len(self.lanes) * by_lane, enumerate(self.dtypes)
+            found = tuple(recipe(lead + self.shape_in_ring(c)[skip:], dtype) for c, dtype in dtypes)
             remember(self._recipes, (lead, by_lane), found)
         return found
 
@@ -63,7 +63,7 @@ class TensorLayout(Layout):
     def batch_template(self, count: int, pool: Pool) -> Any:
         """The usual sample, with a column's number and allocator in place of each tensor, for
         `Core.draw` to fill. None if the rows need more work than copying."""
-        if self.lanes or self.batch_shape or self.schema.coded or not self.is_tensordict:
+        if self.lanes or self.batch_shape or self.schema.texts or not self.is_tensordict:
             return None
         if not all(map(_needs_only_copying, tree.nodes(self.root))):
             return None

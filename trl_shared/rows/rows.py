@@ -1,5 +1,6 @@
 """A store's rows as tensors."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -55,6 +56,7 @@ class Rows(CurrentLayout):
     def __init__(self, store: Store, labelled: bool = False) -> None:
         super().__init__(store)
         self.labelled, self.pool = labelled, Pool()
+        self._may_evict = any(ring.settings.heap_size for ring in store.rings)  # until it warns
 
     def __getstate__(self) -> dict[str, Any]:
         return {"ring": self.store, "labelled": self.labelled}
@@ -102,11 +104,23 @@ class Rows(CurrentLayout):
             layout = self.layout_of(tensors) if count else None
         slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
         given, blobs = 0 if sent is None else sent.data_ptr(), NO_BLOBS
-        if layout and layout.schema.coded:
-            tensors = layout.encode(tensors, count, blobs := Blobs())
+        if layout and layout.schema.texts:
+            tensors = layout.encode(tensors, blobs := Blobs())
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self.store.append(addresses, count, slots.data_ptr(), timeout, at, streams, given, blobs)
+        if self._may_evict:
+            self.warn_of_eviction()
         return slots
+
+    def warn_of_eviction(self) -> None:
+        if self._may_evict and self.store.has_evicted():
+            self._may_evict = False
+            warnings.warn(
+                "the buffer's text, frames and compressed values have filled its heap_size, so "
+                "its oldest rows are evicted and it holds fewer than max_size; to keep them all, "
+                "leave heap_size out",
+                stacklevel=2,
+            )
 
     def _columns_of(
         self, data: Any, form: BatchForm, priority_key: PriorityKey | None, timeout: float | None
@@ -208,9 +222,11 @@ class Rows(CurrentLayout):
         """`Store.edit`, for ascending `tickets` and tensors that conform to their columns."""
         _check_integers(tickets)
         count, blobs, layout = tickets.numel(), Blobs(), self.layout
-        values = layout.encode(list(tensors.values()), count, blobs, tensors)
+        values = layout.encode(list(tensors.values()), blobs, tensors)
         addresses = _addresses(layout, values, list(tensors))
-        return self.store.edit(addresses, count, tickets.data_ptr(), since, None, blobs)
+        gone = self.store.edit(addresses, count, tickets.data_ptr(), since, None, blobs)
+        self.warn_of_eviction()
+        return gone
 
     def build(self, tensors: list[Tensor], slots: Tensor, by_lane: bool = False) -> Any:
         """The rows that `read` returned, in their container, with "index" if it carries one."""

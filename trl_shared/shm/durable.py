@@ -27,7 +27,7 @@ def sync(path: Path) -> None:
 def sync_tree(folder: Path) -> None:
     for parent, _, names in os.walk(folder, topdown=False):
         for name in (*names, "."):
-            with contextlib.suppress(FileNotFoundError):  # a heap's chunks come and go
+            with contextlib.suppress(FileNotFoundError):  # a draft has been published or removed
                 sync(Path(parent, name))
 
 

@@ -25,10 +25,11 @@ _CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_
 _CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current")
 
 
-def reserve(folder: Path, files: dict[str, int], *, spare: int = 0) -> None:
+def reserve(folder: Path, files: dict[str, int], *, spare: int = 0, start: int = 0) -> None:
     """Gives each file at least its size, if `spare` more bytes would fit too.
 
-    Files never shrink, so any number of processes may reserve the same ones at once.
+    Files never shrink, so any number of processes may reserve the same ones at once. The
+    bytes before `start`, a multiple of a huge page, are known to be reserved.
     """
     in_memory = core.file_system(os.fsencode(folder)) == _TMPFS
     # Measured before the files are, so that what a rival reserves meanwhile is not counted twice.
@@ -41,7 +42,7 @@ def reserve(folder: Path, files: dict[str, int], *, spare: int = 0) -> None:
     for name, size in files.items():
         fd = open_own(folder / name, os.O_RDWR | os.O_CREAT)
         try:
-            for offset in range(0, size, _STEP):
+            for offset in range(start, size, _STEP):
                 length = min(_STEP, size - offset)
                 if in_memory:
                     core.prefer_huge_pages(fd, offset, length)
@@ -59,6 +60,11 @@ def _no_room(needed: int, free: int, place: str, remedy: str) -> str:
 
 def _bytes(count: int) -> str:
     return f"{count} bytes ({count / 2**20:,.1f} MiB)"
+
+
+def memory_of(folder: Path) -> int:
+    """The bytes that the files in a folder and its subfolders take."""
+    return sum(_reserved(Path(at, name)) for at, _, names in os.walk(folder) for name in names)
 
 
 def _reserved(path: Path) -> int:

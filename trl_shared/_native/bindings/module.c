@@ -2,6 +2,7 @@
  * the ring layer takes from buffers whose sizes it has checked. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
+#include "protocol/arena.h"
 #include "sampling/index.h"
 
 /* Below this size, releasing the GIL costs more than the copy. */
@@ -60,6 +61,15 @@ char **addresses_from(const Table *table, PyObject *list, size_t *late) {
     return addresses;
 }
 
+bool has_pile_if_needed(const Table *table, const Gather *gather) {
+    for (size_t c = 0; !gather->pile && c < table->count + gather->late; c++) {
+        const Codec *codec = &table->columns[c].codec;
+        if (gather->targets[c] && codec->extents && !holds_arrays(codec, gather->encoded))
+            return PyErr_Format(PyExc_TypeError, "reading encoded values needs a pile");
+    }
+    return true;
+}
+
 PyThreadState *unlock_for(size_t bytes) {
     return bytes >= BYTES_WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
 }
@@ -104,7 +114,8 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
 
     bool valid = request->rows > 0 && request->rows <= table->capacity;
     for (size_t c = 0; request->kind == APPEND && c + 1 < table->count; c++)
-        valid &= addresses[c] || !table->columns[c].width;
+        valid &= addresses[c] || !table->columns[c].width || table->columns[c].codec.extents;
+    if (request->values) valid &= request->values->rows == request->rows && ring->arena;
     size_t bytes = valid ? journal_bytes(table, request) : 0;
     if (!valid || (bytes > table->max_journal && !request->late)) {
         PyMem_Free(addresses);
@@ -113,7 +124,7 @@ static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uin
     }
 
     Reply reply = {0};
-    PyThreadState *thread = unlock_for(bytes);
+    PyThreadState *thread = unlock_for(bytes + (request->values ? request->values->bytes : 0));
     Outcome outcome = bytes > table->max_journal ? OUTGROWN : ring_write(ring, request, &reply);
     relock(thread);
     PyObject *result = reply_to_python(ring, outcome, &reply);
@@ -129,12 +140,12 @@ static PyObject *write_state(Ring *ring, const Request *request) {
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
-    uint64_t lease, priorities, start, streams, writer = 0, sequence = 0;
-    if (!PyArg_ParseTuple(args, "Okkkkkkklkk|kk", &sources, &lease, &priorities, &start,
-                          &request.rows, &request.dropped, &request.stream, &streams, &request.slot,
-                          &request.bound, &request.restarts, &writer, &sequence))
+    uint64_t priorities, start, streams, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "OO&kkkkkklkk|kk", &sources, values_or_none, &request.values,
+                          &priorities, &start, &request.rows, &request.dropped, &request.stream,
+                          &streams, &request.slot, &request.bound, &request.restarts, &writer,
+                          &sequence))
         return NULL;
-    request.lease = (const Lease *)lease;
     request.receipt = writer ? writer % RECEIPTS + 1 : 0;
     request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
     request.priorities = (const float *)priorities;
@@ -144,11 +155,12 @@ static PyObject *core_append(PyObject *self, PyObject *args) {
 static PyObject *core_edit(PyObject *self, PyObject *args) {
     Request request = {.kind = EDIT};
     PyObject *sources;
-    uint64_t lease, start, tickets;
-    if (!PyArg_ParseTuple(args, "Okkkkk", &sources, &lease, &start, &request.rows, &tickets,
-                          &request.since))
+    uint64_t start, tickets;
+    int moves = false;
+    if (!PyArg_ParseTuple(args, "OO&kkkk|p", &sources, values_or_none, &request.values, &start,
+                          &request.rows, &tickets, &request.since, &moves))
         return NULL;
-    request.lease = (const Lease *)lease;
+    request.moves = moves;
     request.tickets = (const uint64_t *)tickets + start;
     return write_rows(ring_of(self), &request, sources, 0, start);
 }
@@ -176,12 +188,16 @@ static PyObject *core_reopen(PyObject *self, PyObject *Py_UNUSED(args)) {
     return write_state(ring_of(self), &(Request){.kind = SHUTDOWN, .reopens = true});
 }
 
-static PyObject *core_evict(PyObject *self, PyObject *args) {
-    Request request = {.kind = EVICT};
-    int is_queue;
-    if (!PyArg_ParseTuple(args, "kp", &request.ticket, &is_queue)) return NULL;
-    request.is_queue = is_queue;
-    return write_state(ring_of(self), &request);
+static PyObject *core_evict(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return write_state(ring_of(self), &(Request){.kind = EVICT});
+}
+
+static PyObject *core_arena(PyObject *self, PyObject *Py_UNUSED(args)) {
+    Arena *arena = atomic_load(&ring_of(self)->arena);
+    ArenaState state = {0};
+    if (arena) read_arena_state(ring_of(self)->control, arena, &state);
+    uint64_t size = arena ? atomic_load(&arena->shared->size) : 0;
+    return Py_BuildValue("kkkk", state.head - state.tail, state.displaced, state.sweep, size);
 }
 
 static PyObject *core_settle(PyObject *self, PyObject *Py_UNUSED(args)) {
@@ -204,10 +220,11 @@ static PyObject *core_recover_from_reboot(PyObject *self, PyObject *Py_UNUSED(ar
 static PyObject *core_read(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     Gather gather;
+    int encoded;
     PyObject *targets;
     uint64_t indices, streams, generations, done;
-    if (!PyArg_ParseTuple(args, "kkkOkkk", &indices, &gather.count, &gather.parts, &targets,
-                          &streams, &generations, &done))
+    if (!PyArg_ParseTuple(args, "kkkOkkkO&p", &indices, &gather.count, &gather.parts, &targets,
+                          &streams, &generations, &done, pile_or_none, &gather.pile, &encoded))
         return NULL;
     if (!gather.parts) return PyErr_Format(PyExc_ValueError, "a row has at least one part");
 
@@ -218,13 +235,14 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
     gather.indices = (const int64_t *)indices;
     gather.generations = (int64_t *)generations;
     gather.targets = addresses;
+    gather.encoded = encoded;
     size_t bytes = bytes_per_part(table, &gather) * gather.count;
-    if (!(gather.threads = threads_for(bytes))) {
+    if (!has_pile_if_needed(table, &gather) || !(gather.threads = threads_for(bytes))) {
         PyMem_Free(addresses);
         return NULL;
     }
 
-    PyThreadState *thread = unlock_for(bytes);
+    PyThreadState *thread = unlock_for(gather.pile ? SIZE_MAX : bytes); /* text has any size */
     Outcome outcome = ring_read_parallel(ring, &gather, &done);
     relock(thread);
     if (outcome == DONE && is_outgrown(ring->control, gather.late)) outcome = OUTGROWN;
@@ -265,11 +283,11 @@ static PyObject *core_count_sample(PyObject *self, PyObject *args) {
     return Py_BuildValue("");
 }
 
-static PyObject *core_journal_grew(PyObject *self, PyObject *args) {
-    unsigned char journal;
+static PyObject *core_file_grew(PyObject *self, PyObject *args) {
+    unsigned file;
     uint64_t size;
-    if (!PyArg_ParseTuple(args, "bk", &journal, &size)) return NULL;
-    ring_journal_grew(ring_of(self), journal, size);
+    if (!PyArg_ParseTuple(args, "Ik", &file, &size)) return NULL;
+    ring_file_grew(ring_of(self), file, size);
     return Py_BuildValue("");
 }
 
@@ -300,6 +318,23 @@ static PyObject *core_open(PyObject *self, PyObject *args) {
     return outcome_or_errno(ring_open(ring_of(self), folder), folder);
 }
 
+/* Returns the columns in memory that the caller frees. `table` is NULL for the first ones. */
+static Column *columns_from(const Table *table, PyObject *list) {
+    size_t count = (size_t)PyList_Size(list);
+    Column *columns = PyMem_Calloc(count + 1, sizeof(Column));
+    if (!columns) return (void *)PyErr_NoMemory();
+    for (size_t c = 0; c < count; c++) {
+        long integers;
+        if (!PyArg_ParseTuple(PyList_GetItem(list, (Py_ssize_t)c), "klO&", &columns[c].width,
+                              &integers, codec_from, &columns[c].codec)) {
+            PyMem_Free(columns);
+            return NULL;
+        }
+        if (table && integers >= 0) columns[c].integers = place_of(table, (size_t)integers) + 1;
+    }
+    return columns;
+}
+
 static PyObject *core_bind(PyObject *self, PyObject *args) {
     const char *folder;
     Table sizes = {0};
@@ -308,11 +343,10 @@ static PyObject *core_bind(PyObject *self, PyObject *args) {
                           &sizes.log_length, &sizes.max_journal, &PyList_Type, &list))
         return NULL;
     sizes.count = (size_t)PyList_Size(list);
-    uint64_t *widths = words_from(list, sizes.count);
-    if (!widths) return NULL;
-    Outcome outcome = ring_bind(ring_of(self), folder, &sizes, widths);
-    PyObject *result = outcome_or_errno(outcome, folder);
-    PyMem_Free(widths);
+    Column *columns = columns_from(NULL, list);
+    if (!columns) return NULL;
+    PyObject *result = outcome_or_errno(ring_bind(ring_of(self), folder, &sizes, columns), folder);
+    PyMem_Free(columns);
     return result;
 }
 
@@ -323,22 +357,34 @@ static PyObject *core_bind_late(PyObject *self, PyObject *args) {
     const Table *table = mapped_table(ring_of(self));
     if (!table || !PyArg_ParseTuple(args, "ykO!", &folder, &first, &PyList_Type, &list))
         return NULL;
+    Column *columns = columns_from(table, list);
+    if (!columns) return NULL;
     size_t count = (size_t)PyList_Size(list);
-    Column *sizes = PyMem_Calloc(count + 1, sizeof(Column));
-    if (!sizes) return PyErr_NoMemory();
-    bool valid = true;
-    for (size_t c = 0; valid && c < count; c++) {
-        long integers = -1;
-        valid =
-            PyArg_ParseTuple(PyList_GetItem(list, (Py_ssize_t)c), "kl", &sizes[c].width, &integers);
-        sizes[c].integers = integers < 0 ? 0 : place_of(table, (size_t)integers) + 1;
-    }
-    PyObject *result = NULL;
-    if (valid)
-        result =
-            outcome_or_errno(ring_bind_late(ring_of(self), folder, first, sizes, count), folder);
-    PyMem_Free(sizes);
+    Outcome outcome = ring_bind_late(ring_of(self), folder, first, columns, count);
+    PyObject *result = outcome_or_errno(outcome, folder);
+    PyMem_Free(columns);
     return result;
+}
+
+static PyObject *core_bind_arena(PyObject *self, PyObject *args) {
+    const char *folder;
+    Arena settings = {0};
+    size_t late;
+    if (!PyArg_ParseTuple(args, "ykkkkpk", &folder, &settings.capacity, &settings.budget,
+                          &settings.reach, &settings.hint_count, &settings.is_queue, &late))
+        return NULL;
+    return outcome_or_errno(ring_bind_arena(ring_of(self), folder, &settings, late), folder);
+}
+
+static PyObject *core_adopt_arena(PyObject *self, PyObject *args) {
+    Arena *arena = atomic_load(&ring_of(self)->arena);
+    ArenaState state = {0};
+    if (!PyArg_ParseTuple(args, "kk", &state.tail, &state.head)) return NULL;
+    if (!arena) return PyErr_Format(PyExc_ValueError, "the arena is not mapped");
+    state.barrier = state.head;
+    /* The order of the values is not known, so no row is evicted before a sweep. */
+    if (arena->budget != NO_BOUND) state.displaced = state.head - state.tail;
+    return PyLong_FromUnsignedLong(adopt_arena(arena, &state));
 }
 
 static PyObject *core_late(PyObject *self, PyObject *Py_UNUSED(args)) {
@@ -419,17 +465,12 @@ static PyObject *add_to(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(sum);
 }
 
-static PyObject *raise_word(PyObject *Py_UNUSED(module), PyObject *args) {
-    uint64_t address, value;
-    if (!PyArg_ParseTuple(args, "kk", &address, &value)) return NULL;
-    raise_to((Word *)address, value);
-    return Py_BuildValue("");
-}
-
 static PyMethodDef core_methods[] = {
     {"open", core_open, METH_VARARGS, NULL},
     {"bind", core_bind, METH_VARARGS, NULL},
     {"bind_late", core_bind_late, METH_VARARGS, NULL},
+    {"adopt_arena", core_adopt_arena, METH_VARARGS, NULL},
+    {"bind_arena", core_bind_arena, METH_VARARGS, NULL},
     {"late", core_late, METH_NOARGS, NULL},
     {"append", core_append, METH_VARARGS, NULL},
     {"edit", core_edit, METH_VARARGS, NULL},
@@ -437,7 +478,8 @@ static PyMethodDef core_methods[] = {
     {"claim", core_claim, METH_VARARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
     {"reopen", core_reopen, METH_NOARGS, NULL},
-    {"evict", core_evict, METH_VARARGS, NULL},
+    {"evict", core_evict, METH_NOARGS, NULL},
+    {"arena", core_arena, METH_NOARGS, NULL},
     {"settle", core_settle, METH_NOARGS, NULL},
     {"seal", core_seal, METH_VARARGS, NULL},
     {"recover_from_reboot", core_recover_from_reboot, METH_NOARGS, NULL},
@@ -447,7 +489,7 @@ static PyMethodDef core_methods[] = {
     {"size", core_size, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
     {"count_sample", core_count_sample, METH_VARARGS, NULL},
-    {"journal_grew", core_journal_grew, METH_VARARGS, NULL},
+    {"file_grew", core_file_grew, METH_VARARGS, NULL},
     {"await_finish", core_await_finish, METH_VARARGS, NULL},
     {"await_goal", core_await_goal, METH_VARARGS, NULL},
     {"new_index", core_new_index, METH_VARARGS, NULL},
@@ -476,9 +518,15 @@ static PyMethodDef functions[] = {
     {"count_threads_with", count_threads_with, METH_O, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {"add_to", add_to, METH_VARARGS, NULL},
-    {"raise_to", raise_word, METH_VARARGS, NULL},
     {"packed_size", packed_size, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"new_pile", new_pile, METH_VARARGS, NULL},
+    {"pile_size", pile_size, METH_O, NULL},
+    {"rebase", rebase, METH_VARARGS, NULL},
+    {"use_lz4", use_lz4, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},
+    {"decode", decode, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
     {0},
@@ -505,7 +553,8 @@ static const struct {
     {"LIMITED", LIMITED},
     {"NOTHING", NOTHING},
     {"RECEIPT_EXPIRED", RECEIPT_EXPIRED},
-    {"STALE", STALE},
+    {"FULL", FULL},
+    {"DISPLACED", DISPLACED},
     {"SHUT_DOWN", SHUT_DOWN},
     {"DEAD_SLOT", DEAD_SLOT},
     {"OUTDATED", OUTDATED},
@@ -524,6 +573,12 @@ static const struct {
     {"RECEIPTS", RECEIPTS},
     {"RECEIPT_BYTES", sizeof(Receipt)},
     {"SEQUENCE_BITS", SEQUENCE_BITS},
+    {"ARRAY", ARRAY},
+    {"COMPRESSED", COMPRESSED},
+    {"SHARED", SHARED},
+    {"ARENA_FILE", ARENA_FILE},
+    {"ARENA_CONTROL_BYTES", sizeof(ArenaControl)},
+    {"BLOCK_UNIT", BLOCK_UNIT},
     {"MAX_LATE", MAX_LATE},
     {"MAX_ENDS", MAX_ENDS},
     {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},

@@ -13,11 +13,6 @@ typedef struct {
 
 static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
 
-/* Python's numbers for the columns leave out that of the stream ids. */
-static inline size_t place_of(const Table *table, size_t column) {
-    return column + (column + 1 >= table->count);
-}
-
 /* module.c. Each function sets a Python error when it returns NULL. */
 PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
@@ -26,6 +21,7 @@ PyThreadState *unlock_for(size_t bytes);
 unsigned threads_for(size_t bytes); /* returns 0 with a Python error set */
 void relock(PyThreadState *thread);
 char **addresses_from(const Table *table, PyObject *list, size_t *late);
+bool has_pile_if_needed(const Table *table, const Gather *gather);
 
 /* samplers.c */
 PyObject *core_new_index(PyObject *self, PyObject *args);
@@ -37,6 +33,18 @@ PyObject *find_bad_priority(PyObject *module, PyObject *args);
 
 /* uniform.c */
 PyObject *core_draw(PyObject *self, PyObject *args);
+
+/* values.c. The first three are converters for PyArg_ParseTuple. */
+int pile_or_none(PyObject *object, Pile **pile);
+int values_or_none(PyObject *object, Values **values);
+int codec_from(PyObject *tuple, Codec *codec);
+PyObject *new_pile(PyObject *module, PyObject *args);
+PyObject *pile_size(PyObject *module, PyObject *capsule);
+PyObject *rebase(PyObject *module, PyObject *args);
+PyObject *use_lz4(PyObject *module, PyObject *args);
+PyObject *encode(PyObject *module, PyObject *args);
+PyObject *join(PyObject *module, PyObject *args);
+PyObject *decode(PyObject *module, PyObject *args);
 
 /* packing.c */
 PyObject *packed_size(PyObject *module, PyObject *args);

@@ -14,7 +14,8 @@ static bool check_episode_column(const Table *table, int64_t *column) {
         return false;
     *column = (int64_t)place_of(table, (size_t)*column);
     size_t width = table->columns[*column].width;
-    return width && width % table->lanes == 0 && width / table->lanes <= sizeof(uint64_t);
+    return width && !table->columns[*column].codec.extents && width % table->lanes == 0 &&
+           width / table->lanes <= sizeof(uint64_t);
 }
 
 /* An index that was made for another schema may follow columns that this draw does not read. */
@@ -64,10 +65,11 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     SamplerParams params;
     Draw draw = {0};
     uint64_t cells, generations, weights, lengths;
-    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpk", &capsule, &params.length, &params.left,
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpkO&p", &capsule, &params.length, &params.left,
                           &params.right, &params.strict, &params.alpha, &draw.beta, &params.eps,
                           &params.lowers_maximum, &draw.count, &draw.seed, &draw.min_weight, &list,
-                          &cells, &generations, &weights, &draw.doubles, &lengths))
+                          &cells, &generations, &weights, &draw.doubles, &lengths, pile_or_none,
+                          &draw.pile, &draw.encoded))
         return NULL;
     Index *index = PyCapsule_GetPointer(capsule, INDEX);
     if (!index) return NULL;
@@ -80,10 +82,14 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     char **targets = draw.count ? addresses_from(table, list, &draw.late) : NULL;
     if (draw.count && !targets) return NULL;
     draw.targets = targets;
-    Gather step = {.parts = table->lanes, .targets = targets, .late = draw.late};
+    Gather step = {.parts = table->lanes,
+                   .targets = targets,
+                   .late = draw.late,
+                   .encoded = draw.encoded,
+                   .pile = draw.pile};
     size_t width = targets ? bytes_per_part(table, &step) : 0;
     draw.threads = threads_for(width * draw.count * params.length);
-    if (!draw.threads) {
+    if (!draw.threads || (targets && !has_pile_if_needed(table, &step))) {
         PyMem_Free(targets);
         return NULL;
     }

@@ -1,5 +1,6 @@
 /* A journal's layout: each column's offset (0 if absent), an edit's tickets or an append's mark,
- * the columns, then an append's priorities. Its change says how many late columns it lists.
+ * the columns, an append's priorities, then what arena_journal.c adds. Its change says how many
+ * late columns it lists.
  *
  * A reader may read a journal while it is being reused, and detects that only afterwards. So every
  * value read from a journal is bounds-checked.
@@ -8,8 +9,6 @@
 
 #include "sampling/priority.h"
 #include "system/copy.h"
-
-static size_t aligned(size_t bytes) { return (bytes + CACHE_LINE - 1) & ~(size_t)(CACHE_LINE - 1); }
 
 static uint64_t header_word(const char *journal, size_t position) {
     return atomic_load_explicit((const Word *)journal + position, memory_order_relaxed);
@@ -61,7 +60,7 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
         if (!header[c]) continue;
 
         size_t bytes = request->rows * table->columns[c].width;
-        if (request->sources[c] == ZEROS)
+        if (request->sources[c] == ZEROS || table->columns[c].codec.extents)
             memset(journal + offset, 0, bytes);
         else if (request->sources[c])
             memcpy(journal + offset, request->sources[c], bytes);
@@ -150,6 +149,7 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
             if (change->kind == APPEND) return DAMAGED;
             continue;
         }
+        if (table->columns[c].codec.extents) continue; /* for copy_values */
         if (change->kind == APPEND)
             append_column(table, &table->columns[c], change, rows);
         else

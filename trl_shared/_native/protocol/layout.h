@@ -6,6 +6,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define MAGIC 0x44524853204c5254ull /* "TRL SHRD" */
@@ -37,6 +38,22 @@ typedef struct {
 
 typedef enum { APPEND, EDIT, RESTART, SHUTDOWN, CLAIM, EVICT } Kind;
 
+/* The arena's state after an operation. Live rows' values lie from `tail` up to `head`. */
+typedef struct {
+    uint64_t head, tail;
+    uint64_t barrier; /* new rows may share only the frames from here on */
+    uint64_t
+        displaced;  /* roughly, the bytes that edits have displaced since the last sweep began */
+    uint64_t sweep; /* the next row to move, if that is above the floor */
+} ArenaState;
+
+/* That state, and what the operation copies to the arena: the last `bytes` below its head. */
+typedef struct {
+    ArenaState state;
+    uint64_t bytes;
+    uint64_t values, bases; /* journal offsets; `bases` is 0 if the operation sets none */
+} ArenaChange;
+
 /* What an operation copies: rows `skip` to `rows` of a journal of `bytes` bytes. Their tickets lie
  * in the `span` tickets from `first`; an append covers the span, an edit lists its tickets. */
 typedef struct {
@@ -46,13 +63,18 @@ typedef struct {
     uint64_t first, span, skip, rows, bytes;
     uint64_t priority;   /* the rows' maximum, tagged with `restarts`; 0 if all have the default */
     uint64_t priorities; /* journal offset of the priorities, or 0 if all rows have `priority` */
+
+    ArenaChange arena; /* this has a descriptor in the arena's file, and the rest has none */
+    uint64_t lowest;   /* the lowest position that the rows share with earlier ones */
+    uint64_t replaced; /* EDIT: roughly, the bytes of the rows' old values */
 } Change;
 
 #define WORDS_IN(type) (sizeof(type) / sizeof(uint64_t))
+#define CHANGE_WORDS (offsetof(Change, arena) / sizeof(uint64_t))
 
 typedef struct {
     alignas(CACHE_LINE) Word state[WORDS_IN(State)];
-    alignas(CACHE_LINE) Word change[WORDS_IN(Change)];
+    alignas(CACHE_LINE) Word change[CHANGE_WORDS];
 } Descriptor;
 
 #define TOKEN_SHIFT 24 /* in an owner word. Format 2 has a pid there, which reads as free */
@@ -109,14 +131,22 @@ typedef struct {
     Word mark, ticket;
 } Receipt;
 
-/* Bytes are written to the heap's chunks before the rows that point to them are committed, and
- * never change. Offsets and chunk numbers only grow. ring/local/heap.py has the rest. */
+/* The explorer defines these three, for an arena of a few bytes. */
+#ifndef MAX_BLOCKS
+#define MAX_BLOCKS 4096
+#define BLOCKS_PER_DOUBLING 128
+#define BLOCK_UNIT 4096 /* the bytes of the smallest block */
+#endif
+
+/* An entry of `blocks` is (its first position in units, a block). Entry `n` is at `n % MAX_BLOCKS`.
+ * `window` is (the newest entry, the highest block); each block has one entry in use. So zeros
+ * describe an arena whose first block holds its first positions. */
 typedef struct {
-    alignas(CACHE_LINE) Word head;   /* the next offset */
-    Word barrier;                    /* new rows may not point to chunks before this one */
-    Word freed;                      /* chunks before this one are freed */
-    alignas(CACHE_LINE) Word ends[]; /* per chunk, modulo their count: above its rows' tickets */
-} Heap;
+    alignas(CACHE_LINE) Word size; /* bytes reserved in the file of blocks */
+    Word window;
+    alignas(CACHE_LINE) Word descriptors[MAX_JOURNALS][2][WORDS_IN(ArenaChange)];
+    Word blocks[MAX_BLOCKS];
+} ArenaControl;
 
 /* A priority is the bits of a non-negative float, so priorities compare as integers. */
 typedef uint32_t Priority;

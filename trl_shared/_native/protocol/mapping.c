@@ -7,6 +7,7 @@
 #include "protocol/ring.h"
 
 #define PATH_BYTES 4096
+#define SMALLEST_REGION (16 << 20)
 
 static Outcome failure(void) { return errno == EBADMSG || errno == ENOENT ? DAMAGED : FAILED; }
 
@@ -19,14 +20,23 @@ static bool join_path(char path[PATH_BYTES], const char *folder, const char *nam
     return false;
 }
 
-static void *map_file(const char *folder, const char *name, size_t number, size_t needed,
+static void *map_file(const char *folder, const char *name, size_t number, size_t *needed,
                       size_t length) {
     char path[PATH_BYTES];
     return join_path(path, folder, name, number) ? os_map(path, needed, length) : NULL;
 }
 
+static char *copy_of(const char *path) {
+    char *copy = malloc(strlen(path) + 1);
+    return copy ? strcpy(copy, path) : NULL;
+}
+
+static void *map_whole(const char *folder, const char *name, size_t number, size_t bytes) {
+    return map_file(folder, name, number, &(size_t){bytes}, bytes);
+}
+
 static Control *map_control(const char *folder) {
-    return map_file(folder, "control", 0, sizeof(Control), sizeof(Control));
+    return map_whole(folder, "control", 0, sizeof(Control));
 }
 
 /* Writes only the header. Zeros are the commit word and the state of an empty ring, and the other
@@ -43,9 +53,7 @@ Outcome ring_format(const char *folder) {
 }
 
 Outcome ring_open(Ring *ring, const char *folder) {
-    ring->folder = malloc(strlen(folder) + 1);
-    if (!ring->folder) return FAILED;
-    strcpy(ring->folder, folder);
+    if (!(ring->folder = copy_of(folder))) return FAILED;
 
     const Control *control = ring->control = map_control(folder);
     if (!control) return failure();
@@ -90,10 +98,6 @@ static void free_table(Table *table) {
     free(table);
 }
 
-static void *map_whole(const char *folder, const char *name, size_t number, size_t bytes) {
-    return map_file(folder, name, number, bytes, bytes);
-}
-
 static bool map_table(Table *table, const char *folder) {
     for (size_t c = 0; c < table->count; c++) {
         size_t bytes = table->capacity * table->columns[c].width;
@@ -107,14 +111,14 @@ static bool map_table(Table *table, const char *folder) {
 }
 
 /* `sizes` has no mappings, and does not count the column of stream ids. */
-Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths) {
+Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const Column *widths) {
     size_t count = sizes->count;
     Table *table = calloc(1, sizeof(Table) + (count + 1 + MAX_LATE) * sizeof(Column));
     if (!table) return FAILED;
     *table = *sizes;
     table->count = count + 1;
     for (size_t c = 0; c <= count; c++)
-        table->columns[c].width = c < count ? widths[c] : sizeof(uint64_t);
+        table->columns[c] = c < count ? widths[c] : (Column){.width = sizeof(uint64_t)};
 
     Outcome outcome = map_table(table, columns) ? DONE : failure();
     Table *none = NULL;
@@ -160,21 +164,89 @@ Outcome ring_bind_late(Ring *ring, const char *folder, size_t first, const Colum
     return DONE;
 }
 
-/* A journal is mapped once, at the largest size that its file can reach, so a mapping is never
- * replaced while another thread reads it. */
-Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data) {
-    Mapping *mapping = &ring->journals[journal];
+/* Makes `region` the mapping's, unless that has one with `bytes` bytes. */
+static bool replace_region(Mapping *mapping, Region *region, size_t bytes) {
+    region->outgrown = atomic_load(&mapping->region);
+    do {
+        if (region->outgrown && region->outgrown->length >= bytes) return false;
+    } while (!atomic_compare_exchange_strong(&mapping->region, &region->outgrown, region));
+    if (region->outgrown) os_forget_pages(region->outgrown->data, region->outgrown->length);
+    return true;
+}
+
+/* A region extends past the end of its file, so it is seldom outgrown. */
+static Outcome map_growing(Mapping *mapping, const char *folder, const char *name, size_t number,
+                           size_t bytes, char **data) {
     /* Acquire [mapped]. */
     if (bytes > atomic_load_explicit(&mapping->checked, memory_order_acquire)) {
-        char *none = NULL;
-        char *fresh = map_file(ring->folder, "journal-%zu", journal, bytes, table->max_journal);
-        if (!fresh) return failure();
-        if (!atomic_compare_exchange_strong(&mapping->data, &none, fresh))
-            os_unmap(fresh, table->max_journal);
-        raise_to(&mapping->checked, bytes); /* Release [mapped]. */
+        if (bytes > PTRDIFF_MAX / 4) return DAMAGED;
+        Region *region = malloc(sizeof *region);
+        if (!region) return FAILED;
+        size_t size = bytes;
+        region->length = bytes < SMALLEST_REGION / 2 ? SMALLEST_REGION : 2 * bytes;
+        region->data = map_file(folder, name, number, &size, region->length);
+        Outcome outcome = region->data ? DONE : failure();
+        if (outcome != DONE || !replace_region(mapping, region, bytes)) {
+            os_unmap(region->data, region->length);
+            free(region);
+        }
+        if (outcome != DONE) return outcome;
+        size_t length = atomic_load(&mapping->region)->length;
+        raise_to(&mapping->checked, size < length ? size : length); /* Release [mapped]. */
     }
-    *data = atomic_load_explicit(&mapping->data, memory_order_relaxed);
+    *data = atomic_load(&mapping->region)->data;
     return DONE;
+}
+
+static void unmap_regions(Mapping *mapping) {
+    for (Region *region = atomic_load(&mapping->region), *next; region; region = next) {
+        next = region->outgrown;
+        os_unmap(region->data, region->length);
+        free(region);
+    }
+}
+
+Outcome map_journal(Ring *ring, unsigned journal, size_t bytes, char **data) {
+    return map_growing(&ring->journals[journal], ring->folder, "journal-%zu", journal, bytes, data);
+}
+
+Outcome map_arena(Arena *arena, size_t bytes, char **data) {
+    return map_growing(&arena->blocks, arena->folder, "arena", 0, bytes, data);
+}
+
+static void free_arena(Arena *arena) {
+    if (!arena) return;
+    unmap_regions(&arena->blocks);
+    os_unmap(arena->shared, sizeof(ArenaControl));
+    os_unmap(arena->bases, arena->capacity * sizeof(Word));
+    os_unmap(arena->hints, arena->hint_count * sizeof(Word));
+    free(arena->folder);
+    free(arena);
+}
+
+/* Does nothing if the arena is mapped. `settings` has no mappings, and `late` counts the late
+ * columns of the schema that brought it. */
+Outcome ring_bind_arena(Ring *ring, const char *folder, const Arena *settings, size_t late) {
+    if (atomic_load(&ring->arena)) return DONE;
+    Arena *arena = malloc(sizeof *arena), *none = NULL;
+    if (!arena) return FAILED;
+    *arena = *settings;
+    bool is_mapped =
+        (arena->folder = copy_of(folder)) &&
+        (arena->shared = map_whole(folder, "arena-control", 0, sizeof(ArenaControl))) &&
+        (arena->bases = map_whole(folder, "bases", 0, arena->capacity * sizeof(Word))) &&
+        (arena->hints = map_whole(folder, "hints", 0, arena->hint_count * sizeof(Word)));
+
+    Outcome outcome = is_mapped ? DONE : failure();
+    /* From here on, no process that lacks the arena's descriptors commits. */
+    if (is_mapped) raise_to(&ring->control->late, late);
+    /* Release [mapped]. If another thread won the race, its arena is equivalent. */
+    if (outcome != DONE || !atomic_compare_exchange_strong(&ring->arena, &none, arena)) {
+        int error = errno;
+        free_arena(arena);
+        errno = error;
+    }
+    return outcome;
 }
 
 /* `number` counts from 1. The receipts file exists only once there has been a remote writer. */
@@ -193,10 +265,10 @@ Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt) {
 
 void ring_close(Ring *ring) {
     token_release(&ring->token);
-    Table *table = atomic_load(&ring->table);
-    for (unsigned j = 0; table && j < MAX_JOURNALS; j++)
-        os_unmap(atomic_load(&ring->journals[j].data), table->max_journal);
-    free_table(table);
+    for (unsigned j = 0; j < MAX_JOURNALS; j++)
+        unmap_regions(&ring->journals[j]);
+    free_table(atomic_load(&ring->table));
+    free_arena(atomic_load(&ring->arena));
     os_unmap(atomic_load(&ring->receipts), RECEIPTS * sizeof(Receipt));
     os_unmap(ring->control, sizeof(Control));
     free(ring->folder);

@@ -28,7 +28,7 @@ static void *read_share(void *argument) {
 /* malloc backs large outputs with fresh pages, whose page faults take longer than the copy. */
 static void prepare_targets(const Table *table, const Gather *gather, uint64_t done) {
     for (size_t c = 0; c < table->count + gather->late; c++) {
-        size_t width = table->columns[c].width / gather->parts;
+        size_t width = target_width(table, gather, c);
         size_t bytes = (gather->count - done) * width;
         if (gather->targets[c] && bytes >= BYTES_WORTH_A_THREAD)
             os_expect_writes(gather->targets[c] + done * width, bytes);

@@ -18,6 +18,7 @@
 #include "protocol/layout.h"
 #include "protocol/owner.h"
 #include "system/os.h"
+#include "values/values.h"
 
 /* A hook between two steps of the protocol. Tests define it to stop a process there. */
 #ifndef STEP
@@ -28,15 +29,17 @@ typedef enum {
     DONE,
     BLOCKED,         /* another process is copying to these slots, or holds every journal */
     CONTENDED,       /* other writers keep committing first */
-    NEEDS_ROOM,      /* the journal's file is too small */
+    NEEDS_ROOM,      /* the journal's file or the arena's is too small */
     UNBOUND,         /* this handle has not mapped all the columns that it needs */
     OUTGROWN,        /* the call was made for fewer columns than there are now */
     CONFLICT,        /* the operation's condition no longer holds */
     LIMITED,         /* the operation would exceed its bound */
-    NOTHING,         /* a sampler has nothing to draw */
+    NOTHING,         /* there is nothing to draw, or to evict */
     REPEATED,        /* the receipt shows that this append is a duplicate */
     RECEIPT_EXPIRED, /* another writer has taken over the receipt */
-    STALE,           /* the rows point to a chunk of the heap that is being freed */
+    STALE,           /* a frame that the rows share has fallen behind the arena's barrier */
+    FULL,            /* the values would take a queue's arena past its budget */
+    DISPLACED,       /* the arena needs a sweep before rows are evicted */
     SHUT_DOWN,
     DEAD_SLOT,
     OUTDATED, /* the control file has an earlier format; it can be read, but not written */
@@ -48,12 +51,13 @@ typedef struct {
     char *data;
     size_t width;    /* bytes per row */
     size_t integers; /* 1 + the int64 column that this float32 one widens; or 0 */
+    Codec codec;
 } Column;
 
 typedef struct {
     uint64_t capacity, lanes;
     uint64_t log_length; /* a power of two */
-    size_t max_journal;  /* the maximum bytes that one operation stages */
+    size_t max_journal;  /* the maximum bytes that one operation stages, but for values */
     Word *stamps;        /* per slot, the number of the last operation that edited it */
     Word *edited;        /* per column, at least the number of its last edit; see edited_word */
     Priorities *priorities;
@@ -62,16 +66,37 @@ typedef struct {
     Column columns[]; /* with room for MAX_LATE more than `count` */
 } Table;
 
+typedef struct Region {
+    char *data;
+    size_t length;
+    struct Region *outgrown; /* kept, as another thread may be reading it */
+} Region;
+
+/* Of a file that grows. */
 typedef struct {
-    _Atomic(char *) data;
-    Word checked; /* the file is known to have this many bytes */
+    _Atomic(Region *) region;
+    Word checked; /* the file and the region are known to have this many bytes */
 } Mapping;
+
+typedef struct {
+    uint64_t capacity;
+    uint64_t budget;     /* the bytes above which rows are evicted, or NO_BOUND */
+    uint64_t reach;      /* about how many rows back a frame can be shared */
+    uint64_t hint_count; /* a power of two, or 0 */
+    int is_queue;
+    char *folder;
+    ArenaControl *shared;
+    Word *bases; /* per slot */
+    Word *hints; /* by a frame's hash, the position of the last such frame */
+    Mapping blocks;
+} Arena;
 
 typedef struct {
     char *folder;
     Control *control;
     Token token;
     _Atomic(Table *) table;      /* NULL until the columns are mapped */
+    _Atomic(Arena *) arena;      /* mapped before the first column that has extents */
     _Atomic(Receipt *) receipts; /* NULL until first use */
     Mapping journals[MAX_JOURNALS];
     _Atomic unsigned last_journal;
@@ -88,22 +113,19 @@ typedef struct {
     uint64_t word;
     State state;
     const Table *table;
+    size_t late; /* so many late columns were mapped before `arena` was read */
+    Arena *arena;
+    ArenaState arena_state;
     unsigned count;
     Pending pending[MAX_JOURNALS];
 } View;
 
-/* The heap chunks that a write's rows point to. */
-typedef struct {
-    Heap *heap; /* NULL for a dry run, which only checks whether the write could proceed */
-    uint64_t ends, first, last;
-} Lease;
-
 typedef struct {
     Kind kind;
-    const Lease *lease; /* or NULL */
     uint64_t rows;
     size_t late;             /* how many late columns `sources` covers */
     char *const *sources;    /* per column, `rows` rows or ZEROS; NULL if an edit skips it */
+    Values *values;          /* of the columns that have extents, or NULL if all are empty */
     uint64_t stream;         /* APPEND: the stream id of all rows, if that column has no source */
     uint64_t dropped;        /* APPEND: leading rows omitted because the batch overwrites them */
     int64_t slot;            /* APPEND: where the cursor must be, or -1 */
@@ -114,9 +136,8 @@ typedef struct {
     uint64_t restarts;       /* ...valid while the restart count has this value */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
-    uint64_t ticket;         /* RESTART: the lowest ticket to continue from; 0 for the next lap.
-                              * EVICT: the new floor, capped at the cursor */
-    bool is_queue;           /* EVICT: return LIMITED rather than drop unconsumed rows */
+    bool moves;              /* EDIT: it stores all values of the next rows of a sweep again */
+    uint64_t ticket;         /* RESTART: the lowest ticket to continue from; 0 for the next lap */
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
     uint64_t inserted;       /* RESTART: the new count */
     uint64_t taken;          /* RESTART: the new count. CLAIM: the increment */
@@ -129,11 +150,13 @@ typedef struct {
 /* DONE: `value` is an append's first ticket, an edit's count of rows already overwritten, or an
  * eviction's count of rows.
  * BLOCKED: `value` is the operation to wait for, and `detail` the pid of its writer.
- * NEEDS_ROOM: `value` is the bytes to reserve, and `detail` the journal. */
+ * NEEDS_ROOM: `value` is the bytes to reserve, and `detail` the journal or ARENA_FILE. */
 typedef struct {
     uint64_t value;
     uint32_t detail;
 } Reply;
+
+#define ARENA_FILE MAX_JOURNALS
 
 typedef struct {
     uint64_t count;
@@ -143,7 +166,27 @@ typedef struct {
     int64_t *generations;   /* optional */
     unsigned threads;       /* the maximum that ring_read_parallel may use */
     size_t late;            /* how many late columns `targets` covers */
+    bool encoded;           /* arrays are wanted as they are stored, like text */
+    Pile *pile;             /* takes the values that extents in `targets` point to */
 } Gather;
+
+/* One part of a row that is being read. */
+typedef struct {
+    uint64_t position; /* in the caller's indices */
+    uint64_t slot, ticket;
+    const Pending *pending; /* the operation whose journal holds the row, if any */
+    uint64_t staged;        /* the row's position in that journal */
+    uint64_t lowest;        /* of the arena's positions that were read */
+    Outcome outcome;        /* of reading those; it counts only if the row is not torn */
+    bool is_torn;
+} Row;
+
+/* Python's numbers for the columns leave out that of the stream ids. */
+static inline size_t place_of(const Table *table, size_t column) {
+    return column + (column + 1 >= table->count);
+}
+
+static inline size_t aligned(size_t bytes) { return bytes + -bytes % CACHE_LINE; }
 
 /* The late columns share the word of the stream ids, which are never edited. */
 static inline Word *edited_word(const Table *table, size_t column) {
@@ -171,21 +214,24 @@ static inline void count_sample(Control *control, uint64_t transitions, uint64_t
 /* mapping.c */
 Outcome ring_format(const char *folder);
 Outcome ring_open(Ring *ring, const char *folder);
-Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const uint64_t *widths);
+Outcome ring_bind(Ring *ring, const char *columns, const Table *sizes, const Column *widths);
+Outcome ring_bind_arena(Ring *ring, const char *folder, const Arena *settings, size_t late);
 Outcome ring_bind_late(Ring *ring, const char *folder, size_t first, const Column *sizes,
                        size_t count);
 Outcome ring_acquire_token(Ring *ring);
 void ring_recover_from_reboot(Ring *ring);
 void ring_close(Ring *ring);
-Outcome map_journal(Ring *ring, const Table *table, unsigned journal, size_t bytes, char **data);
+Outcome map_journal(Ring *ring, unsigned journal, size_t bytes, char **data);
+Outcome map_arena(Arena *arena, size_t bytes, char **data);
 Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
 
 /* view.c */
 uint64_t read_state(const Control *control, State *state);
+void read_arena_state(const Control *control, const Arena *arena, ArenaState *state);
+void load_change(const Control *control, const Arena *arena, uint64_t word, Change *change);
 Outcome take_view(Ring *ring, View *view);
 Outcome check_change(const Table *table, const Change *change);
 bool is_pending(const Control *control, uint64_t word);
-void load_words(void *to, const Word *from, size_t count);
 
 /* journal.c */
 void complete_sources(const Table *table, Request *request, char **sources);
@@ -201,12 +247,18 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
 /* write.c */
 Outcome ring_write(Ring *ring, const Request *request, Reply *reply);
 Outcome ring_settle(Ring *ring, Reply *reply);
-void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size);
+void ring_file_grew(Ring *ring, unsigned file, uint64_t size);
+bool break_seal(Control *control, uint64_t word);
 
 /* read.c: `*done` counts the indices read so far. The caller retries until all are read. */
 Outcome ring_read(Ring *ring, const Gather *gather, uint64_t *done);
 bool is_outgrown(const Control *control, size_t late);
+size_t target_width(const Table *table, const Gather *gather, size_t column);
 size_t bytes_per_part(const Table *table, const Gather *gather);
+const char *journal_with(Ring *ring, const Row *row);
+const char *find_part(Ring *ring, const Table *table, const Gather *gather, const Row *row,
+                      size_t column);
+bool has_left_its_journal(const Control *control, const Row *row);
 
 /* read_parallel.c: the same contract as ring_read. */
 #define BYTES_WORTH_A_THREAD (4 << 20)

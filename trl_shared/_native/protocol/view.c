@@ -3,7 +3,7 @@
 
 #include "protocol/ring.h"
 
-void load_words(void *to, const Word *from, size_t count) {
+static void load_words(void *to, const Word *from, size_t count) {
     for (size_t i = 0; i < count; i++) {
         uint64_t value = atomic_load_explicit(&from[i], memory_order_relaxed);
         memcpy((char *)to + i * sizeof value, &value, sizeof value);
@@ -27,9 +27,33 @@ uint64_t read_state(const Control *control, State *state) {
     }
 }
 
+static const Word *arena_change_of(const Arena *arena, uint64_t word) {
+    return arena->shared->descriptors[journal_of(word)][descriptor_of(word)];
+}
+
+void read_arena_state(const Control *control, const Arena *arena, ArenaState *state) {
+    uint64_t word;
+    do {
+        word = atomic_load(&control->commit); /* Acquire [descriptor]. */
+        load_words(state, arena_change_of(arena, word), WORDS_IN(ArenaState));
+    } while (atomic_load(&control->commit) != word);
+}
+
+void load_change(const Control *control, const Arena *arena, uint64_t word, Change *change) {
+    load_words(change, named_by(control, word)->change, CHANGE_WORDS);
+    if (arena)
+        load_words(&change->arena, arena_change_of(arena, word), WORDS_IN(ArenaChange));
+    else
+        change->arena = (ArenaChange){0};
+}
+
 bool is_pending(const Control *control, uint64_t word) {
     /* Acquire [finished]. */
     return without_phase(atomic_load(&control->status[journal_of(word)])) == word;
+}
+
+static bool is_within(uint64_t offset, uint64_t bytes, const Change *change) {
+    return offset <= change->bytes && bytes <= change->bytes - offset;
 }
 
 /* G9: even with a corrupt control file, a change that passes this check stays inside the
@@ -38,8 +62,11 @@ Outcome check_change(const Table *table, const Change *change) {
     if (change->skip == change->rows) return DONE;
     if (!table) return UNBOUND;
     bool valid = change->kind <= EDIT && change->skip < change->rows &&
-                 change->rows <= table->capacity && change->bytes <= table->max_journal &&
+                 change->rows <= table->capacity &&
                  change->bytes >= (table->count + change->late + change->rows) * sizeof(uint64_t);
+    const ArenaChange *arena = &change->arena;
+    valid &= is_within(arena->values, arena->bytes, change) && arena->bases % sizeof(Word) == 0 &&
+             is_within(arena->bases, change->rows * sizeof(Word), change);
     return valid ? DONE : DAMAGED;
 }
 
@@ -48,19 +75,37 @@ static bool is_valid_state(const State *state, uint64_t capacity) {
            state->cursor - state->floor <= capacity;
 }
 
+/* Also takes the table and the arena, which are mapped before the states that need them. */
+static void read_states(Ring *ring, View *view) {
+    do {
+        view->word = read_state(ring->control, &view->state);
+        view->table = atomic_load(&ring->table); /* Acquire [mapped]. */
+        view->late = view->table ? atomic_load(&view->table->late) : 0;
+        if (!(view->arena = view->table ? atomic_load(&ring->arena) : NULL)) return;
+        load_words(&view->arena_state, arena_change_of(view->arena, view->word),
+                   WORDS_IN(ArenaState));
+    } while (atomic_load(&ring->control->commit) != view->word);
+}
+
+static bool is_valid_arena_state(const View *view) {
+    const ArenaState *state = &view->arena_state;
+    return state->tail <= state->barrier && state->barrier <= state->head &&
+           state->head <= INT64_MAX && state->sweep <= view->state.cursor;
+}
+
 /* An operation is committed if the commit word names it or the next operation has marked it, so the
  * commit word is read first. Committed operations up to that word are either listed as pending or
  * already in the ring. */
 Outcome take_view(Ring *ring, View *view) {
     const Control *control = ring->control;
     const State *state = &view->state;
-    view->word = read_state(control, &view->state);
-    view->table = atomic_load(&ring->table); /* Acquire [mapped]. */
+    read_states(ring, view);
     view->count = 0;
     if (!view->table) return state->cursor ? UNBOUND : DONE;
 
     uint64_t used = atomic_load(&control->journals_used);
     if (used > MAX_JOURNALS || !is_valid_state(state, view->table->capacity)) return DAMAGED;
+    if (view->arena && !is_valid_arena_state(view)) return DAMAGED;
 
     for (unsigned j = 0; j < used; j++) {
         uint64_t status = atomic_load(&control->status[j]); /* Acquire [descriptor] [finished]. */
@@ -70,7 +115,7 @@ Outcome take_view(Ring *ring, View *view) {
 
         Pending *pending = &view->pending[view->count];
         pending->word = without_phase(status);
-        load_words(&pending->change, named_by(control, status)->change, WORDS_IN(Change));
+        load_change(control, view->arena, status, &pending->change);
         if (!is_pending(control, pending->word)) continue;
         if (check_change(view->table, &pending->change) != DONE) return DAMAGED;
         if (pending->change.skip != pending->change.rows) view->count++;

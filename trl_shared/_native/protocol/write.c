@@ -5,6 +5,7 @@
  */
 #include <string.h>
 
+#include "protocol/arena.h"
 #include "sampling/priority.h"
 
 #define MAX_RECHECKS 16 /* then return, so that the caller can check its timeout and signals */
@@ -18,13 +19,17 @@ static void store_words(Word *to, const void *from, size_t count) {
     }
 }
 
-void ring_journal_grew(Ring *ring, unsigned journal, uint64_t size) {
-    raise_to(&ring->control->journals[journal].size, size);
+void ring_file_grew(Ring *ring, unsigned file, uint64_t size) {
+    Arena *arena = atomic_load(&ring->arena);
+    if (file < MAX_JOURNALS)
+        raise_to(&ring->control->journals[file].size, size);
+    else if (arena)
+        raise_to(&arena->shared->size, size);
 }
 
 /* G2 after a power cut: invalidates the seal on disk before any sealed data is overwritten. Syncing
  * one page is enough: the commit word, which shows the seal to be stale, shares its page. */
-static bool break_seal(Control *control, uint64_t word) {
+bool break_seal(Control *control, uint64_t word) {
     uint64_t seal = atomic_load(&control->seal);
     if (!seal || number_of(word) < seal) return true;
     if (!os_sync_page(control)) return false;
@@ -42,15 +47,14 @@ static Outcome leave_receipt(Ring *ring, const Change *change, uint64_t mark) {
 }
 
 /* Copies a committed operation to the ring. The caller holds its journal. */
-static Outcome finish(Ring *ring, uint64_t word, const Change *change) {
+static Outcome finish(Ring *ring, Arena *arena, uint64_t word, const Change *change) {
     const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
     Outcome outcome = break_seal(ring->control, word) ? check_change(table, change) : FAILED;
     if (outcome == DONE && change->skip != change->rows) {
-        if (change->late > atomic_load(&table->late)) /* Acquire [mapped]. */
-            return change->late > atomic_load(&ring->control->late) ? DAMAGED : UNBOUND;
         char *journal;
-        outcome = map_journal(ring, table, journal_of(word), change->bytes, &journal);
+        outcome = map_journal(ring, journal_of(word), change->bytes, &journal);
         if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
+        if (outcome == DONE && arena) outcome = copy_values(arena, table, change, journal);
         if (outcome == DONE && change->receipt)
             outcome = leave_receipt(ring, change, staged_mark(table, change, journal));
     }
@@ -72,10 +76,14 @@ static Outcome recover(Ring *ring, unsigned j) {
 
     if (status & COMMITTED || without_phase(status) == named) {
         Change change;
-        const Descriptor *descriptor = &control->journals[j].descriptors[descriptor_of(status)];
-        load_words(&change, descriptor->change, WORDS_IN(Change));
+        const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+        size_t late = table ? atomic_load(&table->late) : 0;
+        Arena *arena = atomic_load(&ring->arena);
+        load_change(control, arena, status, &change);
+        if (change.skip != change.rows && (!table || change.late > late))
+            return change.late > atomic_load(&control->late) ? DAMAGED : UNBOUND;
         STEP("recovering");
-        return finish(ring, without_phase(status), &change);
+        return finish(ring, arena, without_phase(status), &change);
     }
     atomic_store(&control->status[j], IDLE);
     return DONE;
@@ -159,17 +167,6 @@ static void plan_restart(const Table *table, const Request *request, State *stat
     state->restarts++;
 }
 
-static Outcome plan_eviction(const Request *request, State *state, Change *change) {
-    uint64_t floor = request->ticket < state->cursor ? request->ticket : state->cursor;
-    if (floor < state->floor) floor = state->floor;
-    if (request->is_queue &&
-        (int64_t)(state->cursor - floor) < (int64_t)(state->inserted - state->taken))
-        return LIMITED;
-    change->first = floor - state->floor;
-    state->floor = floor;
-    return DONE;
-}
-
 static Outcome plan(const View *view, const Request *request, State *state, Change *change) {
     *state = view->state;
     bool is_allowed = request->kind == CLAIM || request->kind == EVICT || request->reopens;
@@ -179,7 +176,7 @@ static Outcome plan(const View *view, const Request *request, State *state, Chan
     case EDIT: return plan_edit(request, state, change);
     case RESTART: plan_restart(view->table, request, state); break;
     case SHUTDOWN: state->shut_down = !request->reopens; break;
-    case EVICT: return plan_eviction(request, state, change);
+    case EVICT: return view->arena ? DONE : NOTHING;
     case CLAIM:
         state->taken += request->taken;
         return exceeds_bound(request, state, state->taken) ? LIMITED : DONE;
@@ -199,8 +196,7 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
     if (request->kind == APPEND && other->change.kind == APPEND) return BLOCKED;
 
     char *journal;
-    Outcome outcome =
-        map_journal(ring, table, journal_of(other->word), other->change.bytes, &journal);
+    Outcome outcome = map_journal(ring, journal_of(other->word), other->change.bytes, &journal);
     if (outcome != DONE) return outcome;
     bool shared = false;
     if (request->kind == EDIT) {
@@ -271,19 +267,21 @@ static void note_edited(const Table *table, const Request *request, uint64_t wor
         if (request->sources[c]) raise_to(edited_word(table, c), number_of(word));
 }
 
-/* G2: a writer raises the chunks' ends and then reads the barrier; freeing a chunk does the
- * reverse. So either these rows are refused, or the freeing process sees them and evicts them
- * first. */
-static Outcome hold_chunks(const Lease *lease, const Change *change) {
-    if (!lease) return DONE;
-    for (uint64_t chunk = lease->first; chunk <= lease->last; chunk++)
-        raise_to(&lease->heap->ends[chunk % lease->ends], change->first + change->span);
-    return atomic_load(&lease->heap->barrier) > lease->first ? STALE : DONE;
+/* G4: returns BLOCKED only if another operation is copying to bytes that `change` needs. */
+static Outcome make_room(Ring *ring, const View *view, const Change *change, Reply *reply) {
+    for (;;) {
+        const Pending *awaited = NULL;
+        Outcome outcome = extend_arena(ring, view, change->arena.state.head, &awaited, reply);
+        if (outcome == BLOCKED) outcome = see_finished(ring, awaited, reply);
+        if (outcome != DONE || !awaited) return outcome;
+    }
 }
 
-/* Writes the descriptor that `base` does not name, and returns the word that would name it. */
-static uint64_t propose(Control *control, unsigned j, uint64_t base, const State *state,
+/* Writes the descriptor that the view's word does not name, and returns the word that would name
+ * it. */
+static uint64_t propose(Control *control, unsigned j, const View *view, const State *state,
                         const Change *change) {
+    uint64_t base = view->word;
     unsigned spare = journal_of(base) == j && descriptor_of(base) == 0;
     uint64_t word = make_word(number_of(base) + 1, j, spare);
     Descriptor *descriptor = &control->journals[j].descriptors[spare];
@@ -291,7 +289,10 @@ static uint64_t propose(Control *control, unsigned j, uint64_t base, const State
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     store_words(descriptor->state, state, WORDS_IN(State));
     STEP("describing");
-    store_words(descriptor->change, change, WORDS_IN(Change));
+    store_words(descriptor->change, change, CHANGE_WORDS);
+    if (view->arena)
+        store_words(view->arena->shared->descriptors[j][spare], &change->arena,
+                    WORDS_IN(ArenaChange));
     atomic_store(&control->status[j], word | PROPOSED); /* Release [descriptor]. */
     return word;
 }
@@ -309,16 +310,18 @@ static bool swap(Control *control, uint64_t base, uint64_t word) {
 }
 
 /* Lock-free: retries only when another writer has committed, so some writer makes progress. */
-static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *change,
-                      uint64_t *word, Reply *reply) {
+static Outcome commit(Ring *ring, unsigned j, const Request *request, const char *journal,
+                      Change *change, uint64_t *word, Reply *reply) {
     View view;
     State state;
     uint64_t checked_at = UINT64_MAX;
     unsigned rechecks = 0;
     for (;;) {
         Outcome outcome = take_view(ring, &view);
-        /* G2: once any operation has written a late column, every later one must keep it right. */
-        if (outcome == DONE && request->rows && is_outgrown(ring->control, request->late))
+        /* G2: once any operation has written a late column, every later one must keep it right, and
+         * the state of the arena that it may have brought. */
+        if (outcome == DONE &&
+            is_outgrown(ring->control, request->rows ? request->late : view.late))
             outcome = UNBOUND;
         if (outcome == DONE) outcome = check_receipt(ring, &view, request, reply);
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
@@ -330,12 +333,14 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, Change *ch
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
             checked_at = view.state.edits;
         }
-        if (outcome == DONE) outcome = hold_chunks(request->lease, change);
+        if (outcome == DONE && view.arena)
+            outcome = plan_arena(ring, &view, request, journal, &state, change);
+        if (outcome == DONE && change->arena.bytes) outcome = make_room(ring, &view, change, reply);
         if (outcome == DONE && !break_seal(ring->control, view.word)) outcome = FAILED;
         if (outcome != DONE) return outcome;
         STEP("planned");
 
-        *word = propose(ring->control, j, view.word, &state, change);
+        *word = propose(ring->control, j, &view, &state, change);
         note_edited(view.table, request, *word);
         STEP("proposed");
         if (swap(ring->control, view.word, *word)) {
@@ -357,35 +362,46 @@ static Outcome precheck(Ring *ring, const Request *request, Change change, Reply
     return outcome == DONE ? resolve_overlaps(ring, &view, request, &change, reply) : outcome;
 }
 
-static Outcome write_through(Ring *ring, unsigned j, const Request *request, Reply *reply) {
+/* Gives the journal's memory, which has room for the request. */
+static Outcome prepare(Ring *ring, unsigned j, const Request *request, bool has_values,
+                       char **journal, Change *change, Reply *reply) {
+    change->bytes = journal_bytes(atomic_load(&ring->table), request); /* Acquire [mapped]. */
+    if (has_values) change->bytes = aligned(change->bytes) + value_bytes(request);
+    if (change->bytes > atomic_load(&ring->control->journals[j].size)) {
+        *reply = (Reply){.value = change->bytes, .detail = j};
+        return NEEDS_ROOM;
+    }
+    Outcome outcome = map_journal(ring, j, change->bytes, journal);
+    bool is_large = change->bytes >= PRECHECK_BYTES;
+    return outcome == DONE && is_large ? precheck(ring, request, *change, reply) : outcome;
+}
+
+static Outcome write_through(Ring *ring, unsigned j, const Request *request, bool shares,
+                             Reply *reply) {
     Change change = {.kind = request->kind,
                      .late = (uint16_t)request->late,
                      .receipt = request->receipt,
                      .rows = request->rows};
-    if (request->lease && !request->lease->heap) return precheck(ring, request, change, reply);
+    char *journal = NULL;
+    Arena *arena = atomic_load(&ring->arena);
     if (request->rows) {
-        const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
-        change.bytes = journal_bytes(table, request);
-        if (change.bytes > atomic_load(&ring->control->journals[j].size)) {
-            *reply = (Reply){.value = change.bytes, .detail = j};
-            return NEEDS_ROOM;
-        }
-        char *journal;
-        Outcome outcome = map_journal(ring, table, j, change.bytes, &journal);
-        if (outcome == DONE && change.bytes >= PRECHECK_BYTES)
-            outcome = precheck(ring, request, change, reply);
+        Outcome outcome = prepare(ring, j, request, arena, &journal, &change, reply);
+        if (outcome == DONE) stage(atomic_load(&ring->table), request, journal, &change);
+        if (outcome == DONE && arena)
+            outcome = stage_values(ring, request, shares, journal, &change);
         if (outcome != DONE) return outcome;
-        stage(table, request, journal, &change);
     }
     STEP("staged");
 
     uint64_t word;
-    Outcome outcome = commit(ring, j, request, &change, &word, reply);
+    Outcome outcome = commit(ring, j, request, journal, &change, &word, reply);
     if (outcome != DONE) return outcome;
     STEP("committed");
 
     reply->value = request->kind == EDIT ? change.skip : change.first;
-    return finish(ring, word, &change);
+    outcome = finish(ring, arena, word, &change);
+    if (request->values) leave_hints(arena, request->values, &change);
+    return outcome;
 }
 
 Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
@@ -395,7 +411,8 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
     if (outcome != DONE) return outcome;
     STEP("locked");
 
-    outcome = write_through(ring, j, request, reply);
+    outcome = write_through(ring, j, request, true, reply);
+    if (outcome == STALE) outcome = write_through(ring, j, request, false, reply);
     journal_release(&ring->control->journals[j]);
     return outcome == REPEATED ? DONE : outcome;
 }

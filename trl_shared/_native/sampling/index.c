@@ -234,7 +234,7 @@ static Outcome add_episode_rows(Ring *ring, const View *view, Index *index) {
             slots[row] = (int64_t)(slot + row);
 
         Gather gather = {
-            rows, slots, 1, index->scratch, generations, 1, index->columns - table->count};
+            rows, slots, 1, index->scratch, generations, 1, .late = index->columns - table->count};
         Outcome outcome = ring_read(ring, &gather, &done);
         if (outcome == DEAD_SLOT || (outcome == DONE && !done)) return CONTENDED;
         for (uint64_t row = 0; outcome == DONE && row < done; row++)

@@ -57,6 +57,8 @@ typedef struct {
     int64_t *lengths; /* per slice; NULL if none can be short */
     unsigned threads; /* as in Gather */
     size_t late;      /* as in Gather */
+    int encoded;      /* as in Gather */
+    Pile *pile;       /* as in Gather */
 } Draw;
 
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */

@@ -91,7 +91,7 @@ Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t genera
 
         char *journal;
         Outcome outcome =
-            map_journal(ring, table, journal_of(view->pending[p].word), change->bytes, &journal);
+            map_journal(ring, journal_of(view->pending[p].word), change->bytes, &journal);
         if (outcome != DONE) return outcome;
         *priority = staged_priority(change, journal, position);
         atomic_thread_fence(memory_order_acquire); /* Acquire [reuse]. */

@@ -97,7 +97,9 @@ static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uin
                          draw->targets,
                          draw->generations,
                          draw->threads,
-                         draw->late};
+                         draw->late,
+                         draw->encoded,
+                         draw->pile};
         Outcome outcome = ring_read_parallel(ring, &gather, &done);
         if (outcome != DONE && outcome != DEAD_SLOT) return outcome;
         while (done < gather.count)

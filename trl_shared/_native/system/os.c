@@ -65,21 +65,24 @@ void os_close(int fd) {
     errno = error;
 }
 
-void *os_map(const char *path, size_t needed, size_t length) {
+void *os_map(const char *path, size_t *needed, size_t length) {
     int fd = os_open(path);
     if (fd < 0) return NULL;
 
     struct stat file;
     void *address = MAP_FAILED;
     if (fstat(fd, &file) == 0) {
-        if (S_ISREG(file.st_mode) && (size_t)file.st_size >= needed)
+        if (S_ISREG(file.st_mode) && (size_t)file.st_size >= *needed)
             address = map_aligned(fd, 0, length);
         else
             errno = EBADMSG;
+        *needed = (size_t)file.st_size;
     }
     os_close(fd);
     return address == MAP_FAILED ? NULL : address;
 }
+
+void os_forget_pages(void *address, size_t length) { madvise(address, length, MADV_DONTNEED); }
 
 void *os_allocate(size_t length) {
     void *address = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

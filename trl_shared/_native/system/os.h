@@ -9,10 +9,12 @@
 #include <stdint.h>
 
 /* Maps `length` bytes of a file and keeps no descriptor. Fails with EBADMSG if the file has
- * fewer than `needed` bytes, which would be a SIGBUS later. */
-void *os_map(const char *path, size_t needed, size_t length);
+ * fewer than `*needed` bytes, which would be a SIGBUS later; or else sets that to its size. */
+void *os_map(const char *path, size_t *needed, size_t length);
 bool os_sync_page(void *address);
 void os_unmap(void *address, size_t length);
+/* Keeps a shared mapping valid, but no longer counts its pages as this process's memory. */
+void os_forget_pages(void *address, size_t length);
 /* Private, zeroed memory that costs nothing until it is touched. os_unmap frees it. */
 void *os_allocate(size_t length);
 /* Requests huge pages for fresh memory that is about to be filled. */

@@ -8,7 +8,7 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.net.client.receipts import Receipts
 from trl_shared.net.client.session import Session
-from trl_shared.ring.interface import Counts, Ring, State
+from trl_shared.ring.interface import Counts, Memory, Ring, State
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
@@ -92,9 +92,8 @@ class ConnectedRing(Ring):
         value: int = self.session.call("count", counter, amount)[0]
         return value
 
-    def heap_use(self) -> tuple[int, int]:
-        used, budget = self.session.call("heap")[0]
-        return used, budget
+    def memory(self) -> Memory:
+        return Memory._make(self.session.call("memory")[0])
 
     def new_seed(self) -> int:
         # With no request, as a copy gets its seed wherever it is unpickled or forked.

@@ -7,7 +7,6 @@ from typing import Any
 from trl_shared.net import payloads
 from trl_shared.net.client.connection import ConnectedRing
 from trl_shared.ring import admission, packed
-from trl_shared.ring.blobs import extents_in
 from trl_shared.ring.sampler_index import (
     UNCOUNTED,
     DrawOptions,
@@ -71,7 +70,6 @@ class RemoteIndex(SamplerIndex):
         drawn, data = min(answer.result, count), packed.given(answer.payload)
         if drawn and not output.adopt(data, drawn):
             schema, addresses = output.schema, output.allocate()
-            sizes = [drawn * width for width in output.widths(params.length)]
-            extents = extents_in(schema, addresses, drawn * params.length, schema.lane_count)
-            payloads.unpack(data, addresses, sizes, output.blobs, extents)
+            sizes = [drawn * width for width in output.widths(params.length, schema.encoded)]
+            payloads.unpack(data, schema, addresses, sizes, output.blobs)
         return drawn

@@ -12,7 +12,7 @@ from trl_shared.net.client.session import Session
 from trl_shared.net.payloads import Batch
 from trl_shared.ring import admission, packed
 from trl_shared.ring import schema as schemas
-from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in
+from trl_shared.ring.blobs import NO_BLOBS, Blobs
 from trl_shared.ring.interface import ANY_SLOT, Counts, State
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.sampler_index import EpisodeColumns
@@ -86,20 +86,22 @@ class RemoteRing(ConnectedRing):
     def _send_all(
         self, whole: Batch, addresses: list[int], blobs: Blobs, slots: int, deadline: Deadline
     ) -> int:
-        schema, firsts = self.schema_for(whole.columns), []
+        schema, firsts = blobs.form_of(self.schema_for(whole.columns)), []
         step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
         for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
-            tail = blobs.join(extents_in(schema, addresses, count)) if schema.coded else None
-            address, size = (0, 0) if tail is None else (tail.ctypes.data, tail.size)
+            sent, address, size, memory = addresses, 0, 0, Blobs()
+            if schema.coded:
+                sent, values = payloads.encode(schema, addresses, count, memory)
+                address, size = values.ctypes.data, values.size
             batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities, size)
             parts = payloads.of_append(schema, batch)
-            firsts.append(self._send(batch, [*addresses, address], parts, deadline))
+            firsts.append(self._send(batch, [*sent, address], parts, deadline))
             if slots and firsts[-1] < 0:
                 packed.integers_at(slots + WORD * start, count).fill(-1)
             elif slots:
                 core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
-            addresses = _shifted(addresses, parts[:-1])
+            addresses = _shifted(addresses, [*(count * w for w in schema.widths), *parts[-3:-1]])
         return firsts[0]
 
     def _send(
@@ -155,11 +157,10 @@ class RemoteRing(ConnectedRing):
         step = schema.piece_rows(columns)
         step = min(step, payloads.most_rows(schema)) if schema.coded else step
         for start in range(0, rows, step):
-            count, offsets = min(step, rows - start), payloads.of_rows(schema, columns, start)
-            addresses = _shifted([*filter(None, sources), tickets], offsets)
-            payload = packed.pack(addresses, payloads.of_rows(schema, columns, count))
-            payload = payloads.attach(
-                payload, blobs, extents_in(schema, sources, count, start=start)
+            count = min(step, rows - start)
+            addresses = _shifted([*sources, tickets], [start * w for w in (*schema.widths, WORD)])
+            payload = payloads.pack(
+                schema, addresses, payloads.by_column(schema, sources, count), count
             )
             arguments = len(sources), columns, count, since
             if skipped := writes.edit(self, arguments, payload, Deadline(timeout)):
@@ -170,6 +171,9 @@ class RemoteRing(ConnectedRing):
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
     ) -> None:
         self._change("restart", written, ticket, inserted, taken)
+
+    def reserve_values(self, size: int) -> None:
+        self._change("reserve", size)
 
     def shutdown(self) -> None:
         self.check_writable()
@@ -191,26 +195,18 @@ class RemoteRing(ConnectedRing):
         blobs: Blobs = NO_BLOBS,
         streams: int = 0,
     ) -> None:
-        schema, wanted = self.schema_for(len(targets)), [*targets, streams]
+        schema, wanted = blobs.form_of(self.schema_for(len(targets))), [*targets, streams]
         columns = [column for column, address in enumerate(wanted) if address]
+        widths = [*(width // parts for width in schema.widths), WORD, WORD]
         step = max(1, schemas.PIECE_BYTES // sum(payloads.of_rows(schema, columns, 1, parts)))
         step = min(step, payloads.most_rows(schema)) if schema.coded else step
         for start in range(0, count, step):
-            rows, offsets = (
-                min(step, count - start),
-                payloads.of_rows(schema, columns, start, parts),
-            )
+            rows = min(step, count - start)
             payload = packed.pack([indices + WORD * start], [WORD * rows])
             data = self.session.call("read", len(targets), columns, rows, parts, payload=payload)[1]
-            addresses = _shifted([*filter(None, wanted), generations], offsets)
-            cells = extents_in(schema, targets, rows, parts, start)
-            payloads.unpack(
-                packed.given(data),
-                addresses,
-                payloads.of_rows(schema, columns, rows, parts),
-                blobs,
-                cells,
-            )
+            addresses = _shifted([*wanted, generations], [start * width for width in widths])
+            sizes = payloads.by_column(schema, wanted, rows, parts)
+            payloads.unpack(packed.given(data), schema, addresses, sizes, blobs)
 
     def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> RemoteIndex:
         return RemoteIndex(self, prioritized, episodes)

@@ -89,8 +89,8 @@ class _Waits:
             self._for_writer = None
             self._deadlock.check(self._ring.session.state.operation)
             cause = str(admission.no_room(self._ring.limit or NO_LIMIT, count, deadline))
-            if self._ring.is_queue and self._ring.require_schema().coded:
-                cause += "; or if its heap is full, a larger heap_size"
+            if self._ring.is_queue and self._ring.settings.heap_size:
+                cause += "; or if that is what is full, a larger heap_size"
         else:
             if deadline.timeout is None:
                 deadline = self._for_writer = self._for_writer or Deadline(clock.DEFAULT_TIMEOUT)

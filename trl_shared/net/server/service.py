@@ -21,8 +21,9 @@ from trl_shared.net.frames import MAX_PAYLOAD, check_size
 from trl_shared.net.server.disk_sync import DiskSync
 from trl_shared.net.server.index_pool import IndexPool
 from trl_shared.net.server.pending import Deferred, PendingRequests
+from trl_shared.net.server.reply import RowsReply
 from trl_shared.ring import admission, packed
-from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in
+from trl_shared.ring.blobs import NO_BLOBS, EncodedBlobs
 from trl_shared.ring.errors import NoRoom, ReceiptExpired, ShutDown
 from trl_shared.ring.limits import UNBOUNDED, Limit
 from trl_shared.ring.local.ring import LocalRing
@@ -98,8 +99,8 @@ class Service:
     def _on_count(self, _: Bytes, counter: int, amount: int) -> _Reply:
         return self.ring.count(counter, _count(amount, -UNBOUNDED)), None
 
-    def _on_heap(self, _: Bytes) -> _Reply:
-        return self.ring.heap_use(), None
+    def _on_memory(self, _: Bytes) -> _Reply:
+        return self.ring.memory(), None
 
     def _on_prove(self, _: Bytes) -> _Reply:
         """Makes a change that only those who map this very memory can see."""
@@ -119,7 +120,7 @@ class Service:
 
         A `receipt` is the writer, and the first batch's sequence number.
         """
-        ring, start, blobs = self.ring, 0, Blobs()
+        ring, start, blobs = self.ring, 0, EncodedBlobs()
         for number, batch in enumerate(map(payloads.Batch._make, batches)):
             schema = ring.schema_for(batch.columns)
             rows = _count(batch.rows, 1, payloads.most_rows(schema))
@@ -132,7 +133,7 @@ class Service:
                 _check_priorities(priorities, rows * schema.lane_count)
             if schema.coded:
                 values = packed.rows_at(tail, 1, batch.blob_bytes)[0]
-                blobs.split(values, extents_in(schema, sources, rows))
+                sources = payloads.received(schema, sources, rows, values, blobs)
             restored = streams * (batch.stream == payloads.RESTORED)
             writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
             own = receipt and self._receipt(receipt[0], receipt[1] + number)
@@ -160,8 +161,8 @@ class Service:
         rows = _count(rows, 1, schema.piece_rows(_columns(schema, columns)))
         size = packed.packed_size(parts := payloads.of_rows(schema, columns, rows))
         *addresses, tickets = packed.pieces(payload[:size], parts)
-        sources, blobs = _placed(schema, columns, addresses)[:-1], Blobs()
-        blobs.split(payload[size:], extents_in(schema, sources, rows))
+        sources, blobs = _placed(schema, columns, addresses)[:-1], EncodedBlobs()
+        sources = payloads.received(schema, sources, rows, payload[size:], blobs)
         if (np.diff(packed.integers_at(tickets, rows), prepend=-1) <= 0).any():
             raise ValueError("an edit's tickets must ascend")
         try:
@@ -177,6 +178,10 @@ class Service:
         ticket, inserted, taken = map(_count, counts)
         written = written and _count(written)
         self.ring.restart(ticket=ticket, written=written, inserted=inserted, taken=taken)
+        return None, None
+
+    def _on_reserve(self, _: Bytes, size: int) -> _Reply:
+        self.ring.reserve_values(_count(size))
         return None, None
 
     def _on_persist(self, _: Bytes, number: int | None) -> _Reply:
@@ -198,10 +203,13 @@ class Service:
             raise ValueError("a row is read whole or by lane")
         _columns(schema, columns, with_streams=parts == 1)
         (indices,) = packed.pieces(payload, [WORD * _count(count)])
-        data, (*targets, generations) = _blank(payloads.of_rows(schema, columns, count, parts))
-        (*targets, streams), blobs = _placed(schema, columns, targets), Blobs()
-        self.ring.read(indices, count, targets, generations, parts, blobs, streams)
-        return None, payloads.attach(data, blobs, extents_in(schema, targets, count, parts))
+        wanted = _placed(schema, columns, [True] * len(columns))
+        reply = RowsReply(
+            schema.encoded, payloads.by_column(schema, wanted, count, parts), count, parts
+        )
+        *targets, streams, generations = reply.addresses
+        self.ring.read(indices, count, targets, generations, parts, reply, streams)
+        return None, reply.payload()
 
     def _on_survey(self, _: Bytes, who: str, kind: Any, params: list[Any], count: int) -> _Reply:
         self.ring.refresh()  # late columns may mark its episodes
@@ -209,26 +217,21 @@ class Service:
         return self._indexes.get(who, *_kind(kind), checked).stats(checked, _count(count)), None
 
     def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
-        kind, params, options, count, form, widths, sizes = self._orders(order)
-        output = PackedOutput(form[0], form[1], form[2], Blobs())
-        output.reserve(sizes)
+        kind, params, options, count, form, sizes = self._orders(order)
+        reply = RowsReply(form[0], sizes, count * params.length, form[0].lane_count)
+        output = PackedOutput(form[0], form[1], form[2], reply, reply.addresses)
         index = self._indexes.get(who, kind[0], kind[1], params)
-        drawn, data = index.draw(params, count, seed, output, options), output.data
-        if drawn < count:  # the rest was never written
-            data = packed.pack(output.allocate(), [width * drawn for width in widths])
-        if self.ring.heap:
-            steps, lanes = drawn * params.length, output.schema.lane_count
-            extents = extents_in(output.schema, output.allocate(), steps, lanes)
-            data = payloads.attach(data, output.blobs, extents)
-        return drawn, data
+        drawn = index.draw(params, count, seed, output, options)
+        # Beyond those drawn, nothing was written.
+        return drawn, reply.payload() if drawn == count else reply.first(drawn * params.length)
 
     def _parse_order(self, order: str) -> tuple[Any, ...]:
         kind, settings, options, count, (version, weight_bytes, has_lengths) = json.loads(order)
         params, schema = self._params(settings), self.ring.schema_for(version)
-        form = schema, {0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths)
+        form = schema.encoded, {0: 0, 4: 4, 8: 8}[weight_bytes], bool(has_lengths)
         widths = PackedOutput(*form, NO_BLOBS).widths(params.length)
         check_size(sum(sizes := [width * _count(count, 1) for width in widths]))
-        return _kind(kind), params, DrawOptions(*options), count, form, widths, sizes
+        return _kind(kind), params, DrawOptions(*options), count, form, sizes
 
     def _params(self, settings: list[Any]) -> SamplerParams:
         params = SamplerParams(*settings)
@@ -266,7 +269,7 @@ class Service:
     def _on_priorities(self, payload: Bytes, count: int) -> _Reply:
         self.ring.require_schema()
         (cells,) = packed.pieces(payload, [WORD * _count(count)])
-        data, (priorities,) = _blank([PRIORITY_BYTES * count])
+        data, (priorities,) = packed.blank([PRIORITY_BYTES * count])
         self.ring.read_priorities(cells, count, priorities)
         return None, data
 
@@ -293,11 +296,6 @@ def _placed(schema: Schema, columns: list[int], addresses: list[int]) -> list[in
     for column, address in zip(columns, addresses, strict=True):
         placed[column] = address
     return placed
-
-
-def _blank(parts: list[int]) -> tuple[Bytes, list[int]]:
-    check_size(sum(parts))
-    return packed.blank(parts)
 
 
 def _kind(kind: Any) -> tuple[bool, EpisodeColumns | None]:

@@ -56,8 +56,8 @@ def _draw(buffer: Any, count: int) -> Sample:
     if not count:
         return _nothing(rows, sampler)
     generator = thread.generator or sampler._rng
-    # A block has no room for the extents that coded columns are read through.
-    allocator = rows.pool if layout.schema.coded else thread.allocator or rows.pool
+    # A block has no room for the extents that text is read through.
+    allocator = rows.pool if layout.schema.texts else thread.allocator or rows.pool
     is_counted = not (buffer._prefetch and is_counted_later(buffer))
     context = generator, allocator, is_counted
 

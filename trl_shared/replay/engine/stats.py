@@ -9,7 +9,8 @@ from trl_shared.ring.limits import NO_LIMIT
 def stats(buffer: Any) -> dict[str, Any]:
     store = buffer._storage._rows.store
     if store.schema:
-        store.refresh()  # a late column may have brought a heap
+        store.refresh()  # a late column may have brought an arena
+    memory = store.memory()
     counts, limit = store.counts(), store.limit or NO_LIMIT
     size, capacity = store.transitions(counts.size), buffer._storage.max_size
     calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
@@ -25,9 +26,10 @@ def stats(buffer: Any) -> dict[str, Any]:
         "initialized": True,
         "capacity": capacity,
         "utilization": size / capacity,
+        "memory_bytes": memory.files,
     }
     if (schema := store.schema) and schema.coded:
-        found["heap_bytes"], found["heap_size"] = store.heap_use()
+        found["heap_bytes"], found["heap_size"] = memory.values, memory.room
         found["evicted_rows"] = store.count(core.EVICTED)
     if store.has_priorities():
         found["stale_priority_updates"] = store.count(core.STALE_UPDATES)

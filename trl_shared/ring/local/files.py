@@ -1,6 +1,7 @@
 """Makes and checks the files of a ring. docs/format.md describes them."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -12,7 +13,8 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring.limits import NO_LIMIT, Limit
-from trl_shared.ring.local import heap
+from trl_shared.ring.local import arena
+from trl_shared.ring.local.advice import how_to_shrink
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.shm.durable import sync_tree
 from trl_shared.shm.folder import RECORD, Folder, is_persistent, sweep
@@ -73,7 +75,7 @@ def publish_schema(segment: Path, settings: Settings, schema: Schema, first_rows
     # Roughly, so that a first batch with no room for its journal fixes no schema (G5).
     first_journal = schema.journal_bytes(first_rows) + _PAGE
     _publish(
-        segment, settings, schema, 0, schema.files() | heap.files(settings, schema), first_journal
+        segment, settings, schema, 0, schema.files() | arena.files(settings, schema), first_journal
     )
 
 
@@ -81,8 +83,8 @@ def publish_growth(
     segment: Path, settings: Settings, schema: Schema, before: Schema, spare: int
 ) -> None:
     """The same for the version that follows `before`."""
-    had = before.files() | heap.files(settings, before)
-    needed = schema.files() | heap.files(settings, schema)
+    had = before.files() | arena.files(settings, before)
+    needed = schema.files() | arena.files(settings, schema)
     new = {name: size for name, size in needed.items() if name not in had}
     _publish(segment, settings, schema, len(before.columns), new, spare)
 
@@ -102,8 +104,10 @@ def _publish(
         if known and is_persistent(segment):  # a power cut must not spoil the flushed rows
             sync_tree(folder.path)
         folder.publish(link)
-    except OSError:
+    except OSError as error:
         if not link.exists():
+            if error.errno == errno.ENOSPC:
+                error.strerror = f"{error.strerror}{how_to_shrink(schema)}"
             raise
     finally:
         folder.release()

@@ -5,6 +5,7 @@ import threading
 
 from trl_shared._native import core
 from trl_shared.ring import admission, packed
+from trl_shared.ring.blobs import NO_BLOBS
 from trl_shared.ring.local.mapping import MappedRing
 from trl_shared.ring.sampler_index import (
     UNCOUNTED,
@@ -83,21 +84,18 @@ class LocalIndex(SamplerIndex):
         *columns, cells, generations, weights, lengths = (
             output.allocate() if output else _NO_ADDRESSES
         )
+        blobs = output.blobs if output and output.schema.coded else NO_BLOBS
         outputs = columns, cells, generations, weights, are_doubles, lengths
+        values = blobs.new_pile(), blobs.encoded
         while True:
             with self._lock:
                 # Kept only if the call ends well, as a failed one may leave it half changed.
                 index, self._native = self._native or handle.new_index(*self.kind), None
                 outcome, mass, least = handle.sample(
-                    index, params, count, seed, min_weight, *outputs
+                    index, params, count, seed, min_weight, *outputs, *values
                 )
                 if outcome != core.DAMAGED:
                     self._native = index
-            if outcome == core.DONE and output and ring.heap:
-                steps, lanes = count * params.length, output.schema.lane_count
-                outcome = (
-                    outcome if ring.fetch(output.blobs, columns, steps, lanes) else core.CONTENDED
-                )
             if outcome in (core.DONE, core.NOTHING):
                 return mass, least
             if outcome != core.CONTENDED:

@@ -1,4 +1,4 @@
-"""One process's mappings of a ring: opening it, its limit and schema, and its counts."""
+"""One process's mappings of a ring: opening it, its limit, schema and counts, and committing."""
 
 import contextlib
 import errno
@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from trl_shared._native import core
 from trl_shared.ring import admission, growth
-from trl_shared.ring.blobs import Blobs, extents_in
 from trl_shared.ring.errors import (
+    ArenaFull,
     Conflict,
     DeadSlot,
     Limited,
@@ -20,21 +20,27 @@ from trl_shared.ring.errors import (
     ReceiptExpired,
     ShutDown,
     closed_handle,
+    edit_timeout,
 )
-from trl_shared.ring.interface import BUFFER, State
+from trl_shared.ring.interface import BUFFER, Memory, Ring, State
 from trl_shared.ring.limits import NO_LIMIT, Limit
-from trl_shared.ring.local import durability, files, migration
-from trl_shared.ring.local.compaction import HeapRing
-from trl_shared.ring.local.heap import Heap
+from trl_shared.ring.local import durability, files, heap_migration, migration
+from trl_shared.ring.local.arena import Arena, ArenaState
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
+from trl_shared.ring.waiting import WaitMarker
+from trl_shared.runtime import deadline as clock
+from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.durable import sync
 from trl_shared.shm.folder import RECORD
 from trl_shared.shm.records import damaged, removed
+from trl_shared.shm.reserve import memory_of
 from trl_shared.shm.segment import CreateFiles, Segment
 
 _Self = TypeVar("_Self", bound="MappedRing")
 _T = TypeVar("_T")
+
+Reply = tuple[int, int, int]  # of an attempt to write
 
 
 class _Closed:
@@ -42,7 +48,7 @@ class _Closed:
         raise closed_handle()
 
 
-class MappedRing(HeapRing):
+class MappedRing(Ring):
     """The part of `LocalRing` that moves no rows."""
 
     transport = "shm"
@@ -65,7 +71,7 @@ class MappedRing(HeapRing):
         self._limit: Limit | None = None
         self._streams = Streams()
         self._has_receipts = False
-        self.heap: Heap | None = None  # known with the schema
+        self.arena: Arena | None = None  # known with the schema
         self.native = core.Core()
         try:
             self._map_control(force)
@@ -76,7 +82,7 @@ class MappedRing(HeapRing):
     def _map_control(self, force: bool) -> None:
         segment = self.segment
         if (outcome := self.native.open(os.fsencode(segment.path))) == core.OUTDATED:
-            migration.migrate(segment)
+            self.use_files(migration.migrate, segment, self.settings)
         elif outcome != core.DONE:
             raise self.damaged("the control file")
         if segment.is_persistent:
@@ -201,11 +207,12 @@ class MappedRing(HeapRing):
         for schema, folder in files.read_schemas(self.segment.path, self.settings, len(paths)):
             if self.limit is None:
                 raise self.damaged("its limit is missing")
+            if paths and self.is_persistent:  # before the control file counts these columns
+                self.use_files(sync, self.segment.path)
+            if schema.coded and not self.arena:
+                self._map_arena(Arena(folder, self.settings, schema))
             if self._map_columns(schema, folder, len(paths)) != core.DONE:
                 raise self.damaged("a column is missing or cut short")
-            if schema.coded:
-                self.heap = self.heap or self.use_files(Heap, folder, self.settings, schema)
-                self.heap.allow_for(self.settings, schema)
             paths = [*paths, *(folder / str(c) for c in range(len(paths), len(schema.columns)))]
             late, piece_rows = len(paths) - schema.first_count, schema.piece_rows()
             self._capacity, self._lanes = schema.capacity, schema.lane_count
@@ -215,15 +222,23 @@ class MappedRing(HeapRing):
                 self._late, self._piece_rows, self.column_files = late, piece_rows, paths
                 self._schema = schema
 
+    def _map_arena(self, arena: Arena) -> None:
+        if arena.bind(self.native, self.is_queue) != core.DONE:
+            raise self.damaged("a file of its arena is missing or cut short")
+        heap_migration.remove_heap(arena.folder)
+        self.arena = arena
+
     def _map_columns(self, schema: Schema, folder: Path, known: int) -> int:
-        if not known:
-            sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
-            return self.native.bind(os.fsencode(folder), *sizes, schema.widths)
-        if self.is_persistent:  # before the control file counts these columns
-            self.use_files(sync, self.segment.path)
         integers = {new: old for old, new in schema.widened.items()}
-        late = [(width, integers.get(c, -1)) for c, width in enumerate(schema.file_widths)][known:]
-        return self.native.bind_late(os.fsencode(folder), known - schema.first_count, late)
+        columns = [
+            (width, integers.get(c, -1), schema.codecs[c])
+            for c, width in enumerate(schema.file_widths)
+        ]
+        path = os.fsencode(folder)
+        if known:
+            return self.native.bind_late(path, known - schema.first_count, columns[known:])
+        sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
+        return self.native.bind(path, *sizes, columns)
 
     def damaged(self, what: str) -> Exception:
         return self.explain(damaged(self.segment.path, what))
@@ -243,11 +258,13 @@ class MappedRing(HeapRing):
             return Outgrown()
         if outcome == core.RECEIPT_EXPIRED:
             return ReceiptExpired()
+        if outcome == core.FULL:
+            return ArenaFull()
         if outcome == core.LIMITED:
             return Limited()
         if outcome == core.DEAD_SLOT:
             return DeadSlot(f"an index names no row; the buffer holds {self.size()} rows")
-        return self.damaged("the control file or a journal")
+        return self.damaged("the control file, a journal or a value")
 
     def use_files(self, work: Callable[..., _T], *arguments: Any) -> _T:
         try:
@@ -281,11 +298,52 @@ class MappedRing(HeapRing):
             self.use_files(files.publish_growth, path, self.settings, grown, before, spare)
         raise ShutDown()
 
-    def fetch(self, blobs: Blobs, targets: list[int], count: int, parts: int) -> bool:
-        """Reads the heap's values for rows that were just copied. False if any row has gone."""
-        return not self.heap or self.use_files(
-            self.heap.fetch, blobs, extents_in(self.require_schema(), targets, count, parts)
-        )
+    # Committing
+
+    def commit(
+        self, attempt: Callable[..., Reply], arguments: tuple[Any, ...], timeout: float | None
+    ) -> int:
+        """Repeats an attempt until it commits. One that fails has changed nothing (G5)."""
+        if self.readonly:
+            self.check_writable()
+        deadline = None
+        while True:
+            outcome, value, detail = attempt(*arguments)
+            if outcome == core.DONE:
+                return value
+            deadline = deadline or Deadline(clock.DEFAULT_TIMEOUT if timeout is None else timeout)
+            if outcome == core.BLOCKED:
+                self._wait_for_writer(value, detail, deadline)
+            elif outcome == core.CONTENDED:
+                if not deadline.interval():
+                    raise edit_timeout(deadline.timeout)
+            elif outcome == core.NEEDS_ROOM:
+                self.grow_file(detail, value)
+            elif outcome in (core.UNBOUND, core.OUTGROWN):
+                self.refresh()
+                if outcome == core.OUTGROWN:
+                    raise Outgrown()
+            else:
+                raise self.error(outcome)
+
+    def grow_file(self, file: int, size: int) -> None:
+        """`file` is a journal's number, or `ARENA_FILE`."""
+        if file == core.ARENA_FILE and self.arena:
+            size = self.use_files(self.arena.grow, self.arena_state(), size, self.size())
+        else:
+            size = self.use_files(files.grow_journal, self.segment.path, file, size)
+        self.native.file_grew(file, size)
+
+    def _wait_for_writer(self, operation: int, pid: int, deadline: Deadline) -> None:
+        if not (seconds := deadline.interval()):
+            cause = "is copying to the same slots" if operation else "and others hold every journal"
+            raise TimeoutError(
+                f"could not write within {float(deadline.timeout or 0):g} s: process {pid} "
+                f"{cause}. If it is paused, resume it or kill it"
+            )
+        with WaitMarker(self.segment.path, deadline.waited()) as marker:
+            marker.post(pid)
+            self.native.await_finish(operation, seconds)
 
     # Counts
 
@@ -303,8 +361,14 @@ class MappedRing(HeapRing):
     def count(self, counter: int, amount: int = 0) -> int:
         return self.native.count(counter, amount)
 
-    def heap_use(self) -> tuple[int, int]:
-        return (self.heap.used, self.heap.budget) if self.schema and self.heap else (0, 0)
+    def arena_state(self) -> ArenaState:
+        return ArenaState._make(self.native.arena())
+
+    def memory(self) -> Memory:
+        self.refresh()
+        used, *_, reserved = self.arena_state()
+        size = self.settings.heap_size or max(reserved, core.BLOCK_UNIT)
+        return Memory(memory_of(self.segment.path), used, size)
 
     def count_sample(self, transitions: int, calls: int = 1) -> None:
         self.native.count_sample(transitions, calls)

@@ -1,7 +1,7 @@
 """Migrates a ring of format 2 to format 3, in place.
 
-Only the way in which journals are locked differs, so the two releases must never share a ring.
-Each step can be repeated, and the control file's version is the last to change (G3).
+The two lock journals and store values differently, so their releases must never share a ring. Each
+step can be repeated, and the control file's version is the last to change (G3).
 """
 
 import errno
@@ -9,13 +9,15 @@ import os
 import re
 
 from trl_shared._native import core
+from trl_shared.ring.local import files, heap_migration
+from trl_shared.ring.schema import Settings
 from trl_shared.shm.durable import sync
 from trl_shared.shm.folder import RECORD
 from trl_shared.shm.records import open_own
 from trl_shared.shm.segment import Segment
 
 
-def migrate(segment: Segment) -> None:
+def migrate(segment: Segment, settings: Settings) -> None:
     folder = os.fsencode(segment.path)
 
     def is_outdated() -> bool:
@@ -23,6 +25,10 @@ def migrate(segment: Segment) -> None:
 
     def rewrite() -> None:
         _raise_recorded_format(segment)  # first, so that the earlier release says to upgrade
+        (native := core.Core()).open(folder)
+        for schema, columns in files.read_schemas(segment.path, settings):
+            if schema.coded:
+                heap_migration.move_to_arena(columns, settings, schema, native)
         core.format(folder)
         sync(segment.path / "control")
 

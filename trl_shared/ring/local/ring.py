@@ -7,14 +7,14 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import admission
-from trl_shared.ring.blobs import NO_BLOBS, Blobs, extents_in, size_of
-from trl_shared.ring.errors import Limited, NoRoom, Outgrown, ShutDown, edit_timeout
+from trl_shared.ring import schema as schemas
+from trl_shared.ring.blobs import NO_BLOBS, Blobs, Values, text_bytes
+from trl_shared.ring.errors import ArenaFull, Limited, NoRoom, Outgrown, ShutDown
 from trl_shared.ring.interface import ANY_SLOT, Counts
 from trl_shared.ring.limits import Limit
-from trl_shared.ring.local import durability, files
+from trl_shared.ring.local import durability, files, trimming
 from trl_shared.ring.local.index import LocalIndex
-from trl_shared.ring.local.leasing import Leasing
-from trl_shared.ring.local.mapping import MappedRing
+from trl_shared.ring.local.mapping import MappedRing, Reply
 from trl_shared.ring.sampler_index import EpisodeColumns
 from trl_shared.ring.schema import WORD
 from trl_shared.ring.streams import Streams
@@ -24,8 +24,6 @@ from trl_shared.runtime.deadline import Deadline
 from trl_shared.shm.segment import Segment
 
 _ANY_EDIT = _NO_BOUND = (1 << 64) - 1
-
-_Reply = tuple[int, int, int]
 
 
 class LocalRing(MappedRing):
@@ -51,44 +49,53 @@ class LocalRing(MappedRing):
         writer has sent it before, nothing is written, and the ticket is that of its latest batch.
         """
         stream = (streams or self._streams).current(self.new_stream)
-        capacity, heap = self._capacity, self.heap
-        if self.is_unlimited and not heap and 0 < rows <= self._piece_rows:  # the fast path
-            whole = sources, 0, priorities, 0, rows, 0, stream, restored, at, _NO_BOUND, 0, *receipt
+        capacity, arena, piece, values = self._capacity, self.arena, self._piece_rows, None
+        if arena and rows:
+            piece, values = self._cut(sources, rows, blobs, bool(receipt), not restored)
+        if self.is_unlimited and 0 < rows <= piece:  # the fast path
+            whole = sources, values, priorities, 0, rows, 0, stream, restored, at, _NO_BOUND, 0
             try:
-                first = self._commit(self.native.append, whole, timeout)
+                first = self.commit(self.native.append, whole + receipt, timeout)
             except Outgrown:  # late columns make it too large for one operation
                 pass
             else:
                 if slots:
                     core.fill_slots(slots, first, rows, capacity)
+                if arena and self.settings.heap_size:
+                    trimming.trim(self, arena.budget)
                 return first
         limit = None if self.is_unlimited else self.limit
         limit = None if restored and limit and not limit.queue_size else limit
-        if limit and rows > self._piece_rows:  # G5: refused before its first piece
+        if limit and rows > piece:  # G5: refused before its first piece
             admission.bound_for_write(limit, self.state(), rows, self._lanes)
-        done = first = size = 0
-        if heap and not restored:
-            kept = min(rows, capacity) if capacity == self._piece_rows else rows
-            size = size_of(extents_in(self.require_schema(), sources, kept, start=rows - kept))
-            heap.check_fits(size)
+        done = first = 0
         while done < rows:
+            piece = min(piece, self._piece_rows)
             # A batch longer than the ring needs only its last rows copied, if they go in at once.
-            start = rows - capacity if rows - done > capacity == self._piece_rows else done
-            count = min(rows - start, self._piece_rows)
-            arguments = sources, 0, priorities, start, count, start - done, stream, restored, at
-            write: Callable[..., _Reply] = self.native.append
-            if heap:
-                write = Leasing(self, heap, blobs, write, start, count)
+            start = rows - capacity if rows - done > capacity == piece else done
+            count = min(rows - start, piece)
+            if arena and count < rows:
+                values = self._values(sources, start, count, blobs).native
+            arguments = (
+                sources,
+                values,
+                priorities,
+                start,
+                count,
+                start - done,
+                stream,
+                restored,
+                at,
+            )
             try:
                 if receipt and start + count < rows:
                     return self._repeat((*arguments, 0, 0, *receipt), timeout)
                 if limit:
                     passed = start - done + count
-                    ticket = self._append_within(
-                        limit, write, arguments, receipt, passed, size, timeout
-                    )
+                    ticket = self._append_within(limit, arguments, receipt, passed, timeout)
                 else:
-                    ticket = self._commit(write, (*arguments, _NO_BOUND, 0, *receipt), timeout)
+                    unbounded = *arguments, _NO_BOUND, 0, *receipt
+                    ticket = self.commit(self.native.append, unbounded, timeout)
             except Outgrown:
                 continue
             ticket -= start - done
@@ -97,14 +104,45 @@ class LocalRing(MappedRing):
             if slots:
                 core.fill_slots(slots + WORD * done, ticket, start - done, capacity)
             done, at = start, ANY_SLOT
-            if heap:
-                heap.trim(self)
+            if arena:
+                trimming.trim(self, arena.budget)
         return first
+
+    def _values(self, sources: list[int], start: int, count: int, blobs: Blobs) -> Values:
+        return Values(blobs.form_of(self.require_schema()), sources, count, 1, start)
+
+    def _cut(
+        self, sources: list[int], rows: int, blobs: Blobs, is_whole: bool, must_fit: bool
+    ) -> tuple[int, object]:
+        """The most rows of an append for one operation; and its values, if that is all of them."""
+        assert self.arena
+        piece = self._piece_rows
+        if rows <= piece:
+            values = self._values(sources, 0, rows, blobs)
+            if must_fit:
+                self.arena.check_fits(values.size)
+            if is_whole or values.size <= schemas.PIECE_BYTES:
+                return piece, values.native
+        piece = piece if is_whole else self._piece_of_text(sources, rows, piece)
+        if must_fit:
+            first = max(0, rows - piece) if piece == self._capacity else 0
+            self._check_fits(sources, range(first, rows, piece), blobs)
+        return piece, self._values(sources, 0, rows, blobs).native if rows <= piece else None
+
+    def _piece_of_text(self, sources: list[int], rows: int, piece: int) -> int:
+        size = text_bytes(self.require_schema(), sources, rows)
+        return min(piece, rows * schemas.PIECE_BYTES // size + 1) if size else piece
+
+    def _check_fits(self, sources: list[int], starts: range, blobs: Blobs) -> None:
+        """G5: a write of several pieces is refused before the first."""
+        if self.arena and self.settings.heap_size:
+            counts = ((start, min(starts.step, starts.stop - start)) for start in starts)
+            self.arena.check_fits(sum(self._values(sources, *c, blobs).size for c in counts))
 
     def _repeat(self, arguments: tuple[Any, ...], timeout: float | None) -> int:
         """G1: a bound of 0 admits no rows, so this succeeds only for a batch that is in already."""
         with contextlib.suppress(Limited):
-            return self._commit(self.native.append, arguments, timeout)
+            return self.commit(self.native.append, arguments, timeout)
         raise ValueError("new keys have made this batch too large to send; write it again")
 
     def restore(
@@ -116,45 +154,55 @@ class LocalRing(MappedRing):
     def _append_within(
         self,
         limit: Limit,
-        write: Callable[..., _Reply],
         arguments: tuple[Any, ...],
         receipt: tuple[int, ...],
         rows: int,
-        heap_bytes: int,
         timeout: float | None,
     ) -> int:
         self.check_writable()
-        deadline = Deadline(timeout)
+        deadline, full_at = Deadline(timeout), None
 
-        def attempt(write: Callable[..., _Reply], *bound: int) -> int:
-            return self._commit(write, (*arguments, *bound, *receipt), deadline.left())
+        def attempt(*bound: int) -> int:
+            return self._write((*arguments, *bound, *receipt), self.native.append, deadline.left())
 
         while True:
             try:
-                bound = self._wait_for_room(limit, rows, heap_bytes, deadline)
+                operation, *bound = self._wait_for_room(limit, rows, full_at, deadline)
             except (NoRoom, ShutDown):
                 if receipt:  # a batch that is in already needs no room
                     with contextlib.suppress(Limited):
-                        return attempt(self.native.append, 0, 0)
+                        return attempt(0, 0)
                 raise
-            with contextlib.suppress(Limited):
-                return attempt(write, *bound)
+            try:
+                return attempt(*bound)
+            except ArenaFull:
+                full_at = operation
+            except Limited:
+                continue
+
+    def _write(
+        self, arguments: tuple[Any, ...], attempt: Callable[..., Reply], timeout: float | None
+    ) -> int:
+        """`commit`, but a queue's arena counts as full only once it has been swept."""
+        try:
+            return self.commit(attempt, arguments, timeout)
+        except ArenaFull:
+            assert self.arena
+            trimming.trim(self, self.arena.budget, coming=self.arena.budget)
+        return self.commit(attempt, arguments, timeout)
 
     def _wait_for_room(
-        self, limit: Limit, rows: int, heap_bytes: int, deadline: Deadline
-    ) -> tuple[int, int]:
-        """Returns a bound that admits the rows, and the count of restarts that it holds for."""
+        self, limit: Limit, rows: int, full_at: int | None, deadline: Deadline
+    ) -> tuple[int, int, int]:
+        """Returns the last operation, a bound that admits the rows, and the count of restarts that
+        it holds for. `full_at` is an operation after which the arena had no room."""
         lanes, deadlock = self.transitions(1), DeadlockDetector(self)
-        heap = self.heap if limit.queue_size and heap_bytes else None
         with WaitMarker(self.folder) as marker:
             while not (state := self.state()).shut_down:
                 bound = admission.bound_for_write(limit, state, rows, lanes)
-                is_allowed, is_drained = (
-                    state.inserted + rows <= bound,
-                    state.taken >= state.inserted,
-                )
-                if is_allowed and (not heap or heap.make_room(self, heap_bytes) or is_drained):
-                    return bound, state.restarts
+                is_allowed = state.inserted + rows <= bound
+                if is_allowed and state.operation != full_at:
+                    return state.operation, bound, state.restarts
                 if not (seconds := deadline.interval(SLOW_POLLS * clock.POLL_INTERVAL)):
                     raise (
                         _heap_full(deadline)
@@ -166,6 +214,13 @@ class LocalRing(MappedRing):
                 goal = max(limit.taken_for((state.inserted + rows) * lanes), state.taken + 1)
                 self.native.await_goal(state.operation, True, goal, seconds)
         raise ShutDown()
+
+    def reserve_values(self, size: int) -> None:
+        self.check_writable()
+        if self.schema and self.arena and size:
+            # Blocks are used whole, and the first only from the head on.
+            size = min(size, self.arena.budget)
+            self.grow_file(core.ARENA_FILE, size + size // 64 + 2 * core.BLOCK_UNIT)
 
     def new_writer(self) -> int:
         """For the receipts of `append`."""
@@ -180,7 +235,7 @@ class LocalRing(MappedRing):
 
     def persist(self, timeout: float | None = None) -> None:
         if self.segment.is_persistent and not self.readonly:
-            operation = self._commit(self.native.settle, (), timeout)
+            operation = self.commit(self.native.settle, (), timeout)
             self.use_files(durability.persist, self.segment.path, self.native, operation)
 
     @staticmethod
@@ -189,15 +244,8 @@ class LocalRing(MappedRing):
             ring.segment.folder.call_when_last(None)
             ring.persist()
 
-    def evict(self, floor: int) -> bool:
-        is_queue = self.is_queue
-        outcome, rows, _ = self.native.evict(floor, is_queue)
-        if outcome == core.DONE and not is_queue:
-            self.count(core.EVICTED, rows)
-        return outcome == core.DONE
-
     def claim(self, count: int, bound: int, restarts: int) -> None:
-        self._commit(self.native.claim, (count, bound, restarts), None)
+        self.commit(self.native.claim, (count, bound, restarts), None)
 
     def edit(
         self,
@@ -210,94 +258,52 @@ class LocalRing(MappedRing):
     ) -> int:
         gone, schema = 0, self.require_schema()
         piece = schema.piece_rows(c for c, address in enumerate(sources) if address)
-        if self.heap:
-            self.heap.check_fits(size_of(extents_in(schema, sources, rows)))
+        if arena := self.arena:
+            piece = self._piece_of_text(sources, rows, piece)
+            if rows > piece:
+                self._check_fits(sources, range(0, rows, piece), blobs)
+        since = _ANY_EDIT if since is None else since
         for start in range(0, rows, piece):
             count = min(rows - start, piece)
-            if skipped := self.overwrite(sources, start, count, tickets, since, timeout, blobs):
-                gone = start + skipped
-        if self.heap:
-            self.heap.trim(self)
+            values = self._values(sources, start, count, blobs) if arena else None
+            if arena and values:
+                arena.check_fits(values.size)
+            edit = sources, values and values.native, start, count, tickets, since
+            try:
+                if skipped := self._write(edit, self.native.edit, timeout):
+                    gone = start + skipped
+            except ArenaFull:
+                raise ValueError(
+                    "this edit's values do not fit the queue's heap_size, beside the rows that are "
+                    "still to be taken; take some first, or use a larger heap_size"
+                ) from None
+            if arena and values and values.columns:
+                trimming.trim(self, arena.budget)
+                trimming.sweep(self, values.size)
         return gone
-
-    def overwrite(
-        self,
-        sources: list[int],
-        start: int,
-        count: int,
-        tickets: int,
-        since: int | None,
-        timeout: float | None,
-        blobs: Blobs,
-    ) -> int:
-        write: Callable[..., _Reply] = self.native.edit
-        if self.heap:
-            write = Leasing(self, self.heap, blobs, write, start, count)
-        since = _ANY_EDIT if since is None else since
-        return self._commit(write, (sources, 0, start, count, tickets, since), timeout)
 
     def restart(
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
     ) -> None:
         arguments = ticket, -1 if written is None else written, inserted, taken
-        self._commit(self.native.restart, arguments, None)
-        if self.schema and self.heap:
-            self.heap.trim(self)
+        self.commit(self.native.restart, arguments, None)
 
     def shutdown(self) -> None:
         try:
-            self._commit(self.native.shutdown, (), None)
+            self.commit(self.native.shutdown, (), None)
         except ShutDown:
             return
 
     def reopen(self) -> None:
         """Undoes the last run's shutdown, if there was one."""
         is_reopened = self.segment.folder.run_alone(
-            lambda: bool(self.state().shut_down), lambda: self._commit(self.native.reopen, (), None)
+            lambda: bool(self.state().shut_down), lambda: self.commit(self.native.reopen, (), None)
         )
         if not is_reopened:
             raise ShutDown(
                 "the buffer has been shut down, and a handle of that run is still open; close it "
                 "or end its process (trl-shared info lists them), and then resume"
             )
-
-    def _commit(
-        self, attempt: Callable[..., _Reply], arguments: tuple[Any, ...], timeout: float | None
-    ) -> int:
-        """Repeats an attempt until it commits. One that fails has changed nothing (G5)."""
-        if self.readonly:
-            self.check_writable()
-        deadline = None
-        while True:
-            outcome, value, detail = attempt(*arguments)
-            if outcome == core.DONE:
-                return value
-            deadline = deadline or Deadline(clock.DEFAULT_TIMEOUT if timeout is None else timeout)
-            if outcome == core.BLOCKED:
-                self._wait_for_writer(value, detail, deadline)
-            elif outcome == core.CONTENDED:
-                if not deadline.interval():
-                    raise edit_timeout(deadline.timeout)
-            elif outcome == core.NEEDS_ROOM:
-                size = self.use_files(files.grow_journal, self.segment.path, detail, value)
-                self.native.journal_grew(detail, size)
-            elif outcome in (core.UNBOUND, core.OUTGROWN):
-                self.refresh()
-                if outcome == core.OUTGROWN:
-                    raise Outgrown()
-            else:
-                raise self.error(outcome)
-
-    def _wait_for_writer(self, operation: int, pid: int, deadline: Deadline) -> None:
-        if not (seconds := deadline.interval()):
-            cause = "is copying to the same slots" if operation else "and others hold every journal"
-            raise TimeoutError(
-                f"could not write within {float(deadline.timeout or 0):g} s: process {pid} "
-                f"{cause}. If it is paused, resume it or kill it"
-            )
-        with WaitMarker(self.segment.path, deadline.waited()) as marker:
-            marker.post(pid)
-            self.native.await_finish(operation, seconds)
 
     # Reads
 
@@ -311,30 +317,16 @@ class LocalRing(MappedRing):
         blobs: Blobs = NO_BLOBS,
         streams: int = 0,
     ) -> None:
-        self.gather(indices, count, targets, generations, parts, blobs, streams)
-
-    def gather(
-        self,
-        indices: int,
-        count: int,
-        targets: list[int],
-        generations: int = 0,
-        parts: int = 1,
-        blobs: Blobs | None = None,
-        streams: int = 0,
-    ) -> None:
-        done, deadline = 0, None
+        done, deadline, pile = 0, None, self.arena and blobs.new_pile()
         while True:
             before = done
             outcome, done = self.native.read(
-                indices, count, parts, targets, streams, generations, done
+                indices, count, parts, targets, streams, generations, done, pile, blobs.encoded
             )
             if outcome != core.DONE:
                 raise self.error(outcome)
             if done == count:
-                if blobs is None or not self.heap or self.fetch(blobs, targets, count, parts):
-                    return
-                done = 0
+                return
             if deadline is None or done > before:
                 deadline = Deadline(clock.DEFAULT_TIMEOUT)
             if not deadline.interval():
@@ -374,6 +366,6 @@ class LocalRing(MappedRing):
 
 def _heap_full(deadline: Deadline) -> NoRoom:
     return NoRoom(
-        f"the queue's heap had no room within {deadline.timeout} s, as samplers are behind. If "
-        "they wait too, use a larger heap_size"
+        f"the queue's heap_size had no room within {deadline.timeout} s, as samplers are behind. "
+        "If they wait too, use a larger heap_size"
     )

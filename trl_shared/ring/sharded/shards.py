@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from trl_shared._native import core
 from trl_shared.ring.errors import DeadSlot, Outgrown
 from trl_shared.ring.growth import Conversion, keys_of, merged
-from trl_shared.ring.interface import Counts, Ring, Store
+from trl_shared.ring.interface import Counts, Memory, Ring, Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import ADD, Schema
 from trl_shared.runtime.hooks import renew_after_fork
@@ -24,7 +24,7 @@ class Shards(Store):
 
     def __init__(self, shards: Sequence[Ring]) -> None:
         first = shards[0]
-        for name in ("ndim", "compress", "new_keys", "optional", "dtypes"):
+        for name in ("ndim", "compress", "dedup", "new_keys", "optional", "dtypes"):
             if len(found := {getattr(shard.settings, name) for shard in shards}) > 1:
                 raise ValueError(f"the shards have {name} {sorted(found)}; give them all the same")
         self._rings = shards
@@ -191,9 +191,8 @@ class Shards(Store):
             for offset, runs in zip(self.offsets, found, strict=False)
         ]
 
-    def heap_use(self) -> tuple[int, int]:
-        used, budgets = zip(*self._all(lambda shard: shard.heap_use()), strict=True)
-        return sum(used), sum(budgets)
+    def memory(self) -> Memory:
+        return Memory._make(map(sum, zip(*self._all(lambda shard: shard.memory()), strict=True)))
 
     def count(self, counter: int, amount: int = 0) -> int:
         if amount and counter != core.PRIORITIZED:

@@ -17,12 +17,16 @@ from torchrl.data import ReplayBuffer, SamplerWithoutReplacement, tensordict_col
 import trl_shared
 from tests.processes import DEADLINE, wait_for
 from tests.replay.rows import assert_same, batch, ids_in
+from tests.warned import warns_once
 from trl_shared import (
     SharedPrioritizedSampler,
     SharedReplayBuffer,
     SharedSliceSampler,
     SharedStorage,
 )
+from trl_shared.ring import schema
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*filled its heap_size")
 
 COMPRESS = ["observation", ("next", "observation")]
 PLAIN = st.recursive(
@@ -43,11 +47,6 @@ def rows(numbers):
 def numbers_in(data):
     assert list(data["text"]) == list(map(text_of, data["id"].tolist()))
     return data["id"].tolist()
-
-
-def heap_files(rb):
-    rb[:0]  # a handle finds the files at its first read or write
-    return sum(file.stat().st_size for file in rb.storage._rows.store.columns.glob("chunk-*"))
 
 
 def test_any_plain_value_round_trips():
@@ -160,7 +159,7 @@ def test_bad_compress():
     "sampler",
     [None, SamplerWithoutReplacement, SharedPrioritizedSampler, lambda: SharedSliceSampler(5)],
 )
-def test_oldest_rows_go_when_the_heap_is_full(sampler, tmp_path):
+def test_oldest_rows_go_when_the_heap_size_is_reached(sampler, tmp_path):
     rb = SharedReplayBuffer(100, heap_size=4096, sampler=sampler and sampler(), batch_size=20)
     for start in range(0, 400, 10):
         rb.extend(rows(range(start, start + 10)))
@@ -206,7 +205,7 @@ def test_batch_that_could_never_fit_changes_nothing():
     assert numbers_in(rb[:]) == [1]
 
 
-def test_queue_waits_for_its_heap_and_loses_nothing(processes):
+def test_queue_waits_for_its_heap_size_and_loses_nothing(processes):
     rb = SharedReplayBuffer(1000, heap_size=1024, consume_after_n_samples=1, batch_size=1)
     rb.extend(rows([*range(100, 120)]))
     with pytest.raises(TimeoutError):
@@ -217,13 +216,104 @@ def test_queue_waits_for_its_heap_and_loses_nothing(processes):
     assert (taken, rb.stats()["evicted_rows"]) == (list(range(100, 200)), 0)
 
 
-def test_memory_is_freed_as_rows_go():
-    rb = SharedReplayBuffer(10, heap_size=1 << 16)
-    for number in range(2000):
-        rb.extend(rows([number]))
-    assert heap_files(rb) < 8192
-    rb.empty()
-    assert heap_files(rb) <= 2048
+def test_memory_is_used_again_as_rows_go():
+    rb = SharedReplayBuffer(10)
+    rb.extend({"text": ["a" * 1000] * 10})
+    before = rb.stats()["memory_bytes"]
+    for number in range(500):
+        rb.add({"text": f"{number:1000}"})
+        if number % 200 == 199:
+            rb.empty()
+            assert rb.stats()["heap_bytes"] == 0
+    stats = rb.stats()
+    assert (stats["heap_bytes"], len(rb)) == (10 * 1001, 10)
+    assert stats["heap_bytes"] <= stats["heap_size"] <= 20_480
+    assert stats["memory_bytes"] <= before + 8192
+
+
+@pytest.mark.local_only("it takes a GiB, and the network adds nothing to it")
+def test_nothing_is_evicted_without_a_heap_size():
+    rb, value = SharedReplayBuffer(40), bytes(28 << 20)
+    for _ in range(41):  # more than release 0.1 had room for
+        rb.add({"value": value})
+    assert (len(rb), rb.stats()["evicted_rows"], rb[0]["value"] == value) == (40, 0, True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_eviction_warns_once():
+    rb = SharedReplayBuffer(4, heap_size=4096)
+    for _ in range(10):  # the ring's own wrapping is none
+        rb.add({"text": "a" * 100})
+    with warns_once("filled its heap_size.*oldest rows are evicted"):
+        assert [rb.add({"text": "a" * 2000}) for _ in range(10)]
+    assert len(rb) == 2
+
+
+def test_edits_leave_bounded_memory_with_no_heap_size():
+    rb = SharedReplayBuffer(50)
+    texts = [f"{number:10000}" for number in range(50)]
+    rb.extend({"text": texts})
+    for number in range(600):
+        rb.set_at_("text", texts[number % 7], number % 7)
+    assert rb["text"] == texts
+    assert rb.stats()["heap_size"] < 2_000_000  # of the 6.5 MB that were written
+
+
+def test_edits_that_outgrow_the_heap_size_evict_only_the_oldest():
+    rb = SharedReplayBuffer(20, heap_size=20_000)
+    rb.extend({"id": list(range(20)), "text": ["a" * 500] * 20})
+    rb[10:] = {"text": ["b" * 1700] * 10}
+    assert rb["id"].tolist() == list(range(20 - len(rb), 20))
+    assert len(rb) == 10 + (20_000 - 10 * 1701) // 501
+
+
+def test_edits_keep_a_queue_within_its_heap_size():
+    rb = SharedReplayBuffer(100, consume_after_n_samples=1, heap_size=1 << 20)
+    rb.extend({"text": ["a" * 10_000] * 10})
+    for _ in range(100):
+        rb[:10] = {"text": ["b" * 10_000] * 10}
+        assert rb.stats()["heap_bytes"] <= 1 << 20
+    rb.extend({"text": ["c" * 90_000] * 10}, timeout=0)
+    with pytest.raises(ValueError, match="do not fit the queue's heap_size"):
+        rb[:10] = {"text": ["d" * 90_000] * 10}
+    assert rb.sample(20)["text"] == ["b" * 10_000] * 10 + ["c" * 90_000] * 10
+
+
+@pytest.mark.local_only("it shortens this process's pieces")
+def test_text_is_cut_into_pieces_by_its_bytes(monkeypatch):
+    monkeypatch.setattr(schema, "PIECE_BYTES", 20_000)
+    rb, texts = SharedReplayBuffer(50), [f"{number:5000}" for number in range(120)]
+    for some in (texts[:40], texts[40:]):
+        rb.extend({"text": some})
+    rb[:] = {"text": rb["text"]}
+    assert sorted(rb["text"]) == texts[70:]
+    folder = rb.storage._rows.store.folder
+    assert (folder / "journal-0").stat().st_size < 40_000
+
+    small = SharedReplayBuffer(50, heap_size=100_000)
+    with pytest.raises(ValueError, match="larger heap_size"):
+        small.extend({"text": texts[:40]})
+    assert len(small) == 0
+
+
+@pytest.mark.not_in_rpc_group("it forks a writer")
+def test_whole_buffer_is_read_beside_a_writer_that_laps_it(processes):
+    rb = SharedReplayBuffer(20_000, compress=["observation"])
+    batches = batch(range(40_000), 100).split(1000)
+    for rows in batches[20:]:
+        rb.extend(rows)
+
+    def write():
+        for rows in itertools.cycle(batches):
+            rb.extend(rows)
+
+    processes.start(write)
+
+    def reads_all():
+        assert len(set(ids_in(rb[:]))) == 20_000
+        return rb.write_count > 100_000
+
+    wait_for(reads_all)
 
 
 @pytest.mark.not_in_rpc_group("loader workers are forked")
@@ -235,7 +325,7 @@ def test_loaders():
     assert [len(numbers_in(data)) for data in (*loader, *rb.batches(num_batches=2))] == [4] * 5
 
 
-@pytest.mark.parametrize("size", [40, 10_000], ids=["ring fills", "heap fills"])
+@pytest.mark.parametrize("size", [40, 10_000], ids=["ring fills", "arena fills"])
 @pytest.mark.not_in_rpc_group("it kills forked writers")
 def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     rb, choice = SharedReplayBuffer(size, heap_size=1 << 14, batch_size=16), random.Random(0)
@@ -264,4 +354,4 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     assert steady.process.is_alive()
     steady.kill()
     rb.extend(rows(range(8)))
-    assert heap_files(rb) < 1.2 * (1 << 14)
+    assert rb.stats()["heap_bytes"] <= 1 << 14

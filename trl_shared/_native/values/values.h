@@ -1,0 +1,117 @@
+/* Values that do not lie in their columns: text, compressed arrays, and frames that rows share.
+ * This part converts them in a process's own memory, and is independent of the protocol.
+ *
+ * Such a column holds extents. Its rows are *encoded* if their address holds extents too, which
+ * point to the values as they are stored. Text is always encoded, while arrays need not be.
+ */
+#ifndef TRL_VALUES_H
+#define TRL_VALUES_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* An empty extent stands for zeros, or for no text. */
+typedef struct {
+    uint64_t place; /* an address, or in a ring a position in the arena */
+    uint64_t length;
+} Extent;
+
+enum { ARRAY = 1, COMPRESSED = 2, SHARED = 4 };
+
+/* How a column's rows divide into values. All zeros for a plain column. */
+typedef struct {
+    uint64_t extents; /* per row */
+    uint64_t flags;
+    uint64_t stack; /* ARRAY: the frames of one transition */
+    uint64_t frame; /* ARRAY: the bytes of one frame */
+    uint64_t
+        runs; /* ARRAY: each frame is so many runs of bytes, which alternate with the others' */
+} Codec;
+
+static inline bool holds_arrays(const Codec *codec, bool encoded) {
+    return codec->flags & ARRAY && !encoded;
+}
+
+/* The bytes of one row at its address. */
+static inline size_t coded_width(const Codec *codec, bool encoded) {
+    return codec->extents * (holds_arrays(codec, encoded) ? codec->frame : sizeof(Extent));
+}
+
+/* Allocations that are freed together. Threads may add to one pile at once. */
+typedef struct {
+    struct Allocation *_Atomic newest;
+    char *room; /* memory of the caller's, which copies of values fill first */
+    size_t room_bytes;
+    _Atomic size_t wanted; /* of that; more than there is once it has overflowed */
+} Pile;
+
+void *pile_add(Pile *pile, size_t bytes);
+char *pile_add_value(Pile *pile, size_t bytes);
+void pile_free(Pile *pile);
+
+/* liblz4's functions, set before the first compressed value. */
+typedef int Lz4(const char *from, char *to, int length, int room);
+extern Lz4 *lz4_compress, *lz4_decompress;
+
+typedef struct {
+    const char *data;
+    uint64_t length, hash;
+    uint64_t flags;  /* of its codec */
+    size_t last_use; /* in `uses` */
+    uint64_t place;  /* where the caller has put it */
+} Value;
+
+typedef struct {
+    size_t column;
+    Codec codec;
+    const char *rows;
+    size_t first; /* of its uses in a row */
+} ValueSource;
+
+/* The values of some rows as they will be stored. Equal frames are one value. */
+typedef struct {
+    uint64_t rows;
+    size_t source_count;
+    ValueSource *sources;
+    size_t per_row, *uses; /* for each extent, row by row, the number of its value */
+    size_t count;
+    Value *values;  /* in the order of their first use; number 0 is the empty one */
+    uint64_t bytes; /* their total */
+    Pile pile;
+} Values;
+
+static inline const size_t *uses_in(const Values *values, const ValueSource *source, uint64_t row) {
+    return values->uses + row * values->per_row + source->first;
+}
+
+/* encode.c. `values` has its rows and sources. False with errno: ENOMEM, or EINVAL for an encoded
+ * frame of an impossible length. The result points into the sources. */
+bool encode_values(Values *values, bool encoded);
+/* Writes one source's extents, from the places of the values. */
+void write_extents(const Values *values, const ValueSource *source, Extent *to);
+
+/* Remembers recent values, so that one that is used again is decoded or copied only once. */
+#define RECENT_VALUES 256
+typedef struct {
+    struct {
+        Extent stored;
+        uint64_t frame;
+        const char *copy;
+    } recent[RECENT_VALUES];
+    char *stack; /* room to put the frames of one transition side by side */
+    size_t stack_bytes;
+    Pile scratch;
+} Decoder;
+
+/* decode.c. False with errno: ENOMEM, or EBADMSG for a damaged value. */
+bool decode_arrays(Decoder *decoder, const Codec *codec, const Extent *from, size_t count,
+                   char *to);
+bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile);
+
+/* frames.c: between a transition's array, and its frames side by side. */
+void split_frames(const Codec *codec, const char *array, char *frames);
+void join_frames(const Codec *codec, const char *frames, char *array);
+
+#endif
