@@ -36,6 +36,7 @@ def rows(writers, steps):
         "episode": steps // EPISODE,
         "observation": (mixed[:, None] + np.arange(32)).astype(np.float32),
         "pixels": (mixed[:, None] + np.arange(256) // 64).astype(np.uint8),
+        "frames": ((writers << 32 | steps)[:, None] + np.arange(4))[..., None].repeat(8, 2),
     }
 
 
@@ -158,7 +159,7 @@ def footprint(workers, shared):
 
 
 def soak(seconds, seed, folder):
-    rb = SharedReplayBuffer(CAPACITY, compress=["pixels"])
+    rb = SharedReplayBuffer(CAPACITY, compress=["pixels"], dedup={"frames": 0})
     rb.extend(rows(np.zeros(100, np.int64), np.arange(100)))
     roles, choice, next_steps = Roles(rb, folder), random.Random(seed), {}
     victims = [Worker(roles.server)]

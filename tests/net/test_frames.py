@@ -1,5 +1,6 @@
 """Whatever a request holds, the service answers it, and does not crash."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -7,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ring.draws import make_ring, write
-from trl_shared.net import frames
+from trl_shared.net import frames, payloads
 from trl_shared.net.server.router import Router
 from trl_shared.net.server.service import Service
+from trl_shared.ring import packed
+from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.schema import LZ4_FRAMES, TEXT, Column, Schema, Settings
 
 RULE, TERMS = [2, 0, 0, True, 1, 1, 0, False], [True, True, 1, 9]
 KIND = [True, [1, -1, -1, -1, [2]]]
@@ -61,4 +65,37 @@ def test_altered_requests_get_an_answer():
     answer()
     for header in (b"", b"TRLS\x02\x00[", b"TRLS\x02\x00" + b"[" * 100_000, b"\x80\x04."):
         assert frames.decode(router.answer((header, None))[0])[0] == frames.ERROR
+    service.pending.close()
+
+
+def test_altered_extents_and_values_are_refused_or_stored():
+    """A client's compressed value cannot be checked without decompressing it, so reads do that."""
+    settings_ = Settings.checked(8, dedup=[(["frames"], 0)])
+    columns = Column("uint8", 1, (2, 40), LZ4_FRAMES, stack_dim=0), Column(TEXT, 0, (), TEXT)
+    ring = LocalRing.open(settings_)
+    schema = ring.define(Schema.fitted(settings_, (), columns, None))
+    service, blobs = Service(ring, {}), Blobs()
+    frames_, texts = np.arange(160, dtype=np.uint8) // 30, blobs.put([b"sa", b"sbc"])
+    addresses, values = payloads.encode(schema, [frames_.ctypes.data, texts.ctypes.data], 2, blobs)
+    batch = payloads.Batch(2, 2, 1, -1, False, values.size)
+    whole = packed.pack([*addresses, 0, 0, values.ctypes.data], payloads.of_append(schema, batch))
+    words = st.sampled_from([0, 1, 39, 41, values.size, 2**31, 2**63, 2**64 - 1]) | st.integers(0, 255)
+
+    def written_and_read(payload):
+        (ticket,), _ = service.run("append", [[batch], []], payload)
+        slots, found = np.arange(ticket, ticket + 2) % 8, np.empty_like(frames_)
+        ring.read(slots.ctypes.data, 2, [found.ctypes.data, 0])
+        return found.tolist()
+
+    @settings(max_examples=500)
+    @given(st.dictionaries(st.integers(0, whole.size // 8 - 1), words, max_size=3))
+    def attempt(changes):
+        payload = whole.copy()
+        for place, word in changes.items():
+            payload.view(np.uint64)[place] = word
+        with contextlib.suppress(ValueError, OSError):
+            written_and_read(payload)
+        assert written_and_read(whole) == frames_.tolist()
+
+    attempt()
     service.pending.close()
