@@ -14,6 +14,7 @@ from benchmarks import (
     network,
     on_address,
     on_ray,
+    parts,
     sampling,
     weights,
 )
@@ -52,6 +53,7 @@ PIPELINE_TARGETS = [(way, 5.0, "TorchRL remote", ("small", "wide")) for way in (
 SLICE_ROWS = 10**4, 10**6, 10**7
 SLICE_TARGET = 10.0
 MAX_SLICE_GROWTH = 2
+PART_TARGET = 5.0
 MAX_WAKE_US = 1000
 MAX_IDLE = 1  # per cent of a core
 MAX_MORE_BYTES_PER_ROW = 32
@@ -137,6 +139,16 @@ def slices(_: list[Workload], seconds: float) -> list[str]:
     target = f"{small.capacity:,} rows", SLICE_TARGET, "TorchRL private", ("slices",)
     missed = too_slow({"write and sample slices": times}, [target])
     return missed + [f"slices: the cost grows {factor:.2f} times"] * (factor >= MAX_SLICE_GROWTH)
+
+
+def stock_parts(_: list[Workload], seconds: float) -> list[str]:
+    times, sizes = parts.sampling(seconds), [f"{size:,} rows" for size in parts.SIZES]
+    missed = too_slow(times, [(sizes[1], PART_TARGET, "TorchRL private", tuple(times))])
+    factors = {name: {"times": row[sizes[-1]] / row[sizes[0]]} for name, row in times.items()}
+    show(f"The cost at {sizes[-1]} over that at {sizes[0]}", factors)
+    missed += too_large(factors, "times", MAX_SLICE_GROWTH)
+    times = parts.others(seconds)
+    return missed + too_slow(times, [("trl_shared", 1.0, "TorchRL private", tuple(times))])
 
 
 def waiting(_: list[Workload], seconds: float) -> list[str]:
@@ -230,7 +242,7 @@ def breakout(_: list[Workload], seconds: float) -> list[str]:
 PARTS = {
     part.__name__: part
     for part in (
-        *(uniform, scaling, recovery, priorities, slices, waiting),
+        *(uniform, scaling, recovery, priorities, slices, stock_parts, waiting),
         *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
     )
 }

@@ -61,3 +61,9 @@ def test_atari(run):
     last = run("atari.py", "--steps=3000", "--actors=2").splitlines()[-1]
     assert last.split()[:2] == ["3,000", "steps"]
     assert int(last.split()[3]) < 10  # MB, of 170
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["recurrent_q_learning.py", "hindsight.py"])
+def test_learners_on_episodes_solve_their_tasks(run, script):
+    assert float(run(script).split()[1]) >= 0.9

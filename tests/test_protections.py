@@ -509,7 +509,7 @@ EXPLORED_REMOVALS = {
     ),
     "late columns: an append zeroes those that it lacks": (
         "_native/protocol/journal.c",
-        "(request->kind == APPEND || (integers && sources[integers - 1]))",
+        "(has_new_rows(request) || (integers && sources[integers - 1]))",
         "integers && sources[integers - 1]",
     ),
     "late columns: a read checks their number": (

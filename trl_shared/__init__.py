@@ -12,10 +12,12 @@ if _TYPE_CHECKING:
     from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
     from trl_shared.replay.shared_buffer import SharedReplayBuffer, attach
     from trl_shared.replay.storage import SharedStorage
+    from trl_shared.replay.units.n_step import NStep
     from trl_shared.replay.writer import SharedWriter
     from trl_shared.shm.segment import unlink
 
 __all__ = [
+    "NStep",
     "SharedDataset",
     "SharedPrioritizedSampler",
     "SharedPrioritizedSliceSampler",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Names load on first use, as importing torch takes seconds.
 _HOMES = {
+    "NStep": "replay.units.n_step",
     "SharedDataset": "dataset.dataset",
     "SharedPrioritizedSampler": "replay.samplers.prioritized",
     "SharedPrioritizedSliceSampler": "replay.samplers.slices",

@@ -75,6 +75,30 @@ def test_writer_waits_for_a_paused_copy_to_its_bytes(stop_at):
     fill()
 
 
+def test_paused_writer_that_holds_up_a_sweep_does_not_lift_the_bound(stop_at):
+    write_values(ring := make_text_ring(1000, heap_size=30_000), [large(0)])
+    victim = stop_at("committed", "values.write_values(ring, [b'late'])")
+    edit_value(ring, 0, large(0))
+
+    def fill():
+        for number in range(100):
+            write_values(ring, [large(number)], 0)
+
+    with pytest.raises(TimeoutError, match=f"process {victim.pid} "):
+        fill()
+    assert ring.memory().values < 70_000
+    victim.finish()
+    fill()
+    assert ring.memory().values <= 30_000
+
+
+def test_seal_is_stale_on_the_disk_before_the_table_changes(stop_at):
+    write_values(ring := make_text_ring(4), [large(0)])
+    ring.native.seal(ring.state().operation + 1)
+    stop_at("unsealing", "values.write_values(ring, [bytes(9000)])").kill()
+    assert 0 < ring.native.seal(0) <= ring.state().operation
+
+
 def test_blocked_writer_uses_none_of_the_arena(stop_at):
     ring = make_text_ring(1, heap_size=1024)
     stop_at("copying values", "values.write_values(ring, [b'paused'])")

@@ -26,6 +26,8 @@ REQUESTS = [  # with the size of its payload
     (["read", 3, [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
     (["draw", "me", [KIND, RULE, TERMS, 2, [3, 4, True]], 7], 0),
+    (["locate", "me", KIND, RULE, 2, 4], 64),
+    (["episodes", "me", KIND, RULE, 3], 0),
     (["update", 2, True], 192),
     (["priorities", 2], 64),
     (["wait", 1, None], 0),
@@ -79,7 +81,9 @@ def test_altered_extents_and_values_are_refused_or_stored():
     addresses, values = payloads.encode(schema, [frames_.ctypes.data, texts.ctypes.data], 2, blobs)
     batch = payloads.Batch(2, 2, 1, -1, False, values.size)
     whole = packed.pack([*addresses, 0, 0, values.ctypes.data], payloads.of_append(schema, batch))
-    words = st.sampled_from([0, 1, 39, 41, values.size, 2**31, 2**63, 2**64 - 1]) | st.integers(0, 255)
+    words = st.sampled_from([0, 1, 39, 41, values.size, 2**31, 2**63, 2**64 - 1]) | st.integers(
+        0, 255
+    )
 
     def written_and_read(payload):
         (ticket,), _ = service.run("append", [[batch], []], payload)

@@ -1,7 +1,13 @@
 """Self-checking steps. "who" is unique to an episode; its trajectory id need not be."""
 
+import functools
+import itertools
+import pickle
+
 import torch
 from tensordict import TensorDict
+
+from tests.processes import DEADLINE, wait_for
 
 
 def observation(who, step):
@@ -54,3 +60,45 @@ def assert_drawn_in_proportion(counts, weights):
     expected = weights / weights.sum() * counts.sum()
     statistic = ((counts - expected) ** 2 / expected).sum()
     assert torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2) > 1e-6
+
+
+def handles(rb, count):
+    """Each is a writer of its own."""
+    return [pickle.loads(pickle.dumps(rb)) for _ in range(count)]
+
+
+def played(writer, first, count, length=9):
+    """One environment's steps from time `first`, with next observations, and goals to reach."""
+    time = torch.arange(first, first + count)
+    data = steps(writer * 10**5 + time // length, time % length, length - 1)
+    data["next", "observation"] = data["observation"] + 1
+    return data.update({"achieved_goal": data["observation"], "desired_goal": -data["observation"]})
+
+
+def interleave(rb, writers=3, count=40, size=4):
+    """Each writer's last episode is still open."""
+    others = handles(rb, writers)
+    for first in range(0, count, size):
+        for writer, handle in enumerate(others):
+            handle.extend(played(writer, first, min(size, count - first)))
+
+
+def beside_killed_writers(processes, rb, check):
+    """Calls `check` while writers lap the buffer, and are killed at any point."""
+
+    def write(batches):
+        for rows in itertools.cycle(batches):
+            rb.extend(rows, timeout=DEADLINE)
+
+    def has_written(goal):
+        check()
+        return rb.write_count > goal
+
+    rb.extend(played(0, 0, 90))
+    steady = processes.start(write, played(1, 0, 1800).split(5))
+    for writer in range(2, 6):
+        victim = processes.start(write, played(writer, 0, 1800).split(writer))
+        wait_for(functools.partial(has_written, rb.write_count + 1500))
+        victim.kill()
+    assert steady.process.is_alive()
+    steady.kill()

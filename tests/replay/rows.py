@@ -23,6 +23,11 @@ def ids_in(data):
     return data["id"].tolist()
 
 
+def counts_of(rb):
+    """The part of `stats()` that TorchRL has too."""
+    return {key: value for key, value in rb.stats().items() if key != "memory_bytes"}
+
+
 def _bytes(tensor):
     as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.view(as_integers.get(tensor.element_size(), tensor.dtype)).numpy().tobytes()

@@ -54,8 +54,7 @@ def test_buffer_whose_files_were_removed_says_so_and_can_be_saved(shared_dir, tm
         lambda: rb.extend(batch(range(500))),
         lambda: idle.add(batch(3)),
         lambda: unwritten.add(batch(3)),
-        lambda: text.add({"text": "b"}),
-        lambda: text[:],
+        lambda: text.add({"text": "b" * 10**6}),
         lambda: pickle.dumps(rb),
     ):
         with pytest.raises(FileNotFoundError, match="removed while it was in use"):

@@ -22,7 +22,7 @@ from torchrl.data import (
 from torchrl.envs.transforms import RenameTransform
 
 from tests.processes import is_asleep_on_a_futex, wait_for
-from tests.replay.rows import assert_same, batch, ids_in
+from tests.replay.rows import assert_same, batch, counts_of, ids_in
 from trl_shared import (
     SharedPrioritizedSampler,
     SharedReplayBuffer,
@@ -245,7 +245,7 @@ def test_stats_count_all_processes(make, processes):
     stock.extend(batch(range(6)))
     stock.sample(2)
     stock.sample(2)
-    assert rb.stats() == stock.stats()
+    assert counts_of(rb) == stock.stats()
 
 
 def test_waiting_sample_is_woken_by_another_process(make, processes):
@@ -409,7 +409,7 @@ def test_deepcopy_is_independent(make):
     rb.extend(batch(range(6)))
     clone = copy.deepcopy(rb)
     assert type(clone) is type(rb)
-    assert clone.stats() == rb.stats()
+    assert counts_of(clone) == counts_of(rb)
     if rb.transport == "shm":
         assert_same(clone.sample(), rb.sample())
     clone.add(batch(9))
@@ -487,9 +487,8 @@ def test_export(make):
     rb = make(4)
     rb.extend(batch([1, 2]))
     assert rb.export(Exporter()) == [1, 2]
-    for call in (rb.query, lambda: rb.export(Exporter(), trajectory_key="id", step_key="id")):
-        with pytest.raises(NotImplementedError, match="mix the episodes"):
-            call()
+    assert rb.export(Exporter(), trajectory_key="id", step_key="id") == [1, 2]
+    assert [ids_in(found.data) for found in rb.query(trajectory_key="id")] == [[1], [2]]
 
 
 @pytest.mark.parametrize("in_memory", [False, True])

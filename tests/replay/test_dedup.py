@@ -68,6 +68,25 @@ def test_several_environments(form):
     assert frames_per_row(rb) < MOST
 
 
+def test_environments_that_are_many_for_the_buffers_size(tmp_path):
+    rb = SharedReplayBuffer(2000, dedup=DEDUP)
+    for rows in steps(torch.arange(100), torch.arange(90)[:, None]).unbind(0):
+        rb.extend(rows)
+    rb.dumps(tmp_path)
+    for buffer in (rb, trl_shared.load(tmp_path)):
+        assert len(checked(buffer[:])) == 2000
+        assert frames_per_row(buffer) < 1.7  # of 5, if no step found its predecessor
+
+
+def test_edits_of_stacks_leave_bounded_memory():
+    rb = SharedReplayBuffer(20, dedup=DEDUP)
+    rb.extend({"pixels": (stacks := torch.rand(20, 4, 32, 32))})
+    for _ in range(30):
+        rb.set_("pixels", stacks := torch.rand_like(stacks))
+    assert torch.equal(rb["pixels"], stacks)
+    assert rb.stats()["heap_size"] < 3 << 20  # of the 10 MB that were written
+
+
 def test_next_states_several_steps_on():
     rb = SharedReplayBuffer(1000, dedup=DEDUP)
     for rows in steps(0, 120, n_steps=9).split(4):

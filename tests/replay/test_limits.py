@@ -23,7 +23,7 @@ from torchrl.data.replay_buffers import ConsumingSampler, RateLimitedReplayBuffe
 
 from tests.processes import is_asleep_on_a_futex, shared_integers, wait_for
 from tests.replay.episodes import slices_in, steps
-from tests.replay.rows import batch, ids_in
+from tests.replay.rows import batch, counts_of, ids_in
 from trl_shared import (
     SharedPrioritizedSampler,
     SharedReplayBuffer,
@@ -128,7 +128,7 @@ def test_stock_rate_limited_buffer_counts_all_processes_as_it_counted_one(proces
             rb.sample(4)
         with pytest.raises(TimeoutError):
             rb.sample(4, wait=True, timeout=0.01)
-        return rb.stats()
+        return counts_of(rb)
 
     ours, theirs = (
         RateLimitedReplayBuffer(storage=storage, samples_per_insert=1.5, shared=True)

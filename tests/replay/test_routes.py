@@ -155,5 +155,5 @@ def test_import_loads_no_torch_and_few_names(processes):
     """
     classes = "Dataset PrioritizedSampler PrioritizedSliceSampler ReplayBuffer SliceSampler"
     classes += " Storage Writer"
-    names = [*(f"Shared{name}" for name in classes.split()), "attach", "load", "unlink"]
+    names = ["NStep", *(f"Shared{name}" for name in classes.split()), "attach", "load", "unlink"]
     assert output_of(processes.program(program)) == f"False {names}\n"

@@ -141,7 +141,9 @@ def test_random_words_in_the_arenas_files_crash_nothing(arena_folder, processes)
                 values = 0, 1, 3000, 4096, 4097, 50_000, 2**40, 2**63, 2**63 + 1, 2**64 - 1
                 value = choice.choice([*values, choice.getrandbits(choice.randint(1, 64))])
                 place = 8 * choice.choice(ARENA_WORDS[pattern])
-                changed[next(arena_folder.glob(pattern))][place : place + 8] = value.to_bytes(8, "little")
+                changed[next(arena_folder.glob(pattern))][place : place + 8] = value.to_bytes(
+                    8, "little"
+                )
             for path, data in changed.items():
                 path.write_bytes(data)
             with contextlib.suppress(AssertionError):

@@ -14,9 +14,13 @@ from tests.replay import (
     test_arena,
     test_conformance,
     test_dedup,
+    test_ensembles,
+    test_epochs,
     test_late_columns,
     test_limits,
+    test_ranking,
     test_transforms,
+    test_units,
 )
 from tests.replay.samplers import test_priorities, test_slices
 from tests.replay.test_limits import stuck  # noqa: F401
@@ -99,6 +103,22 @@ class TestPriorities(Remote, module=test_priorities):
 
 
 class TestSlices(Remote, module=test_slices):
+    pass
+
+
+class TestEnsembles(Remote, module=test_ensembles):
+    pass
+
+
+class TestEpochs(Remote, module=test_epochs):
+    pass
+
+
+class TestRanking(Remote, module=test_ranking):
+    pass
+
+
+class TestUnits(Remote, module=test_units):
     pass
 
 

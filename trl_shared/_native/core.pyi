@@ -11,6 +11,7 @@ OUTGROWN: Final[int]
 CONFLICT: Final[int]
 LIMITED: Final[int]
 NOTHING: Final[int]
+REPEATED: Final[int]
 RECEIPT_EXPIRED: Final[int]
 FULL: Final[int]
 DISPLACED: Final[int]
@@ -43,6 +44,7 @@ BLOCK_UNIT: Final[int]
 RECEIPTS: Final[int]
 RECEIPT_BYTES: Final[int]
 SEQUENCE_BITS: Final[int]
+REPLACEMENT: Final[int]
 MAX_LATE: Final[int]
 MAX_ENDS: Final[int]
 MAX_EPISODE_CELLS: Final[int]
@@ -156,6 +158,7 @@ class Core:
         lanes: int,
         log_length: int,
         max_journal: int,
+        is_ranked: bool,
         sizes: list[_Column],
         /,
     ) -> int: ...
@@ -212,6 +215,26 @@ class Core:
         moves: bool = False,
         /,
     ) -> tuple[int, int, int]: ...
+    def replace(
+        self,
+        sources: list[int],
+        priorities: int,
+        start: int,
+        tickets: int,
+        rows: int,
+        dropped: int,
+        since: int,
+        floor: int,
+        cursor: int,
+        writer: int = 0,
+        sequence: int = 0,
+        /,
+    ) -> tuple[int, int, int]:
+        """For a ranked ring. The tickets ascend, and any from the cursor on have no gaps."""
+
+    def edited(self, column: int, /) -> int:
+        """At least the number of the column's last edit, but for replacements."""
+
     def restart(
         self, ticket: int, written: int, inserted: int, taken: int, /
     ) -> tuple[int, int, int]: ...
@@ -291,6 +314,19 @@ class Core:
         /,
     ) -> tuple[int, float, float]:
         """Returns (outcome, mass, least weight). With a `count` of 0, only catches up."""
+
+    def locate(
+        self,
+        index: object,
+        rule: tuple[int, int, int, bool, float, float, float, bool],
+        questions: int,
+        count: int,
+        offsets: int,
+        answers: int,
+        /,
+    ) -> tuple[int, int, int]:
+        """Catches up and answers, as index.h explains; or with no questions, lists at most `count`
+        episodes. Returns (outcome, the number of episodes, the number that have ended)."""
 
     def update_priorities(
         self, cells: int, generations: int, priorities: int, count: int, /

@@ -50,8 +50,13 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
                 shard.reserve_values(size)
 
     ends, done = itertools.accumulate(part.rows for part in parts), 0
-    total = sum(plan.rows for plan in plans)
-    for shard, layout, plan, end in zip(store.rings, layouts, plans, ends, strict=True):
+    sizes = [
+        (part if store.is_ranked else plan).rows for part, plan in zip(parts, plans, strict=True)
+    ]
+    total = sum(sizes)
+    for shard, layout, plan, kept, end in zip(
+        store.rings, layouts, plans, sizes, ends, strict=True
+    ):
         _empty(shard, plan)
         for name, counter in COUNTERS.items():
             value, now = source.counts.get(name, 0), shard.count(counter)
@@ -60,7 +65,8 @@ def restore(rows: Rows, source: Checkpoint, progress: Progress = no_progress) ->
             else:
                 shard.count(counter, value * (shard is store.rings[0]) - now)
         shard.running_maximum(source.maximum)
-        for count in _fill(shard, layout, source, range(end - plan.rows, end)):
+        # A ranked ring chooses among all of the rows, and any other keeps the newest.
+        for count in _fill(shard, layout, source, range(end - kept, end)):
             progress(done := done + count, total)
     rows.warn_of_eviction()
 
@@ -224,6 +230,6 @@ def _renamed(shard: Ring, streams: Any, fresh: dict[int, int]) -> Any:
 
 def fill_new_ring(ring: Ring, source: Checkpoint, progress: Progress = no_progress) -> None:
     """A ring that has no limit yet gets the checkpoint's, since its first rows fix one."""
-    if ring.limit is None and (source.layout or source.limit != NO_LIMIT):
+    if ring.limit is None and (source.layout or source.limit != NO_LIMIT or source.limit.ranking):
         ring.offer_limit(Limit.checked(ring.settings, **asdict(source.limit)))
     on_one_thread(lambda: restore(Rows(ring), source, progress))

@@ -1,18 +1,24 @@
 """The methods of TorchRL's `ReplayBuffer` that move rows. The engine does their work."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from trl_shared.layout.keys import as_key
-from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import (
     ConditionalUpdateResult,
     has_steps,
     pin_memory_output,
 )
-from trl_shared.replay.engine import drawing, priorities, sampling, transforming, writing
+from trl_shared.replay.engine import (
+    drawing,
+    priorities,
+    sampling,
+    trajectories,
+    transforming,
+    writing,
+)
 from trl_shared.replay.engine.stats import stats
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.loading.batches import batches
@@ -142,7 +148,7 @@ class SharedBuffer(Handle):
     def can_sample(self, batch_size: int | None = None) -> bool:
         size = sampling.size_of_batch(self, batch_size)
         is_allowed = admission.allows(self._trl_shared_rows.store, size)
-        return is_allowed and bool(self._sampler.can_sample(self._storage, size))
+        return is_allowed and drawing.can_draw(self, size)
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
@@ -230,10 +236,11 @@ class SharedBuffer(Handle):
 
     # Episodes
 
-    def query(self, *_: Any, **__: Any) -> NoReturn:
-        unsupported.refuse_trajectories("query()")
+    def query(self, predicate: Any = None, *, trajectory_key: Any = None) -> list[Any]:
+        """Copies of the episodes that satisfy `predicate`, each of one writer, oldest first."""
+        return trajectories.query(self, predicate, trajectory_key)
 
     def _export_dataset(self, trajectory_key: Any, step_key: Any) -> Any:
-        if trajectory_key is not None:
-            unsupported.refuse_trajectories("export() by trajectory")
-        return super()._export_dataset(None, None)
+        if trajectory_key is None:
+            return super()._export_dataset(None, None)
+        return trajectories.export(self._trl_shared_rows, trajectory_key, step_key)

@@ -14,10 +14,12 @@ from typing import Any
 
 from torchrl.data import replay_buffers as stock
 
+from trl_shared.dataset.dataset import SharedDataset
 from trl_shared.replay import stock_buffers
 from trl_shared.replay.buffer import SharedBuffer
-from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import accept_remote_rref_invocation
+from trl_shared.replay.dataset_storage import DatasetStorage, as_member
+from trl_shared.replay.ensemble import SharedEnsemble
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.runtime import callables
 
@@ -26,6 +28,8 @@ _SHARED: dict[type, type] = {
     stock.TensorDictPrioritizedReplayBuffer: stock_buffers.SharedTensorDictPrioritizedBuffer,
     stock.PrioritizedReplayBuffer: stock_buffers.SharedPrioritizedBuffer,
     stock.RateLimitedReplayBuffer: stock_buffers.SharedRateLimitedBuffer,
+    stock.HERReplayBuffer: stock_buffers.SharedHERBuffer,
+    stock.ReplayBufferEnsemble: SharedEnsemble,
     stock.TensorDictReplayBuffer: SharedTensorDictBuffer,
     stock.ReplayBuffer: SharedBuffer,
 }
@@ -36,8 +40,6 @@ os.register_at_fork(after_in_child=_delayed_here.clear)
 
 
 def adopt(buffer: Any) -> None:
-    unsupported.check_class(buffer)
-    unsupported.check_sample_unit(buffer._sample_unit)
     if not isinstance(buffer, SharedBuffer):
         buffer.__class__ = _shared_class(buffer.__class__)
         stock_buffers.take_over(buffer)
@@ -60,6 +62,8 @@ def adopt_at_construction(storage_class: type) -> None:
 
     A delayed buffer shows itself to its storage only inside its first call. That call would run
     the stock method, and if it is pickling, would change the class under the pickler.
+
+    An ensemble shows itself to no storage, so it is adopted here; and datasets become storages.
     """
     stock_init = stock.ReplayBuffer.__init__
 
@@ -75,9 +79,24 @@ def adopt_at_construction(storage_class: type) -> None:
                 kwargs["delayed_init"] = False
             else:
                 _delayed_here[id(self)] = self
+        if isinstance(storage := kwargs.get("storage"), SharedDataset):
+            kwargs["storage"] = DatasetStorage(storage)
+        is_ensemble = isinstance(self, stock.ReplayBufferEnsemble)
+        if is_ensemble and any(isinstance(member, SharedBuffer) for member in self._rbs):
+            _adopt_ensemble(self)
+            kwargs["delayed_init"] = False
         stock_init(self, **kwargs)
 
-    stock.ReplayBuffer.__init__ = init
+    @functools.wraps(ensemble_init := stock.ReplayBufferEnsemble.__init__)
+    def init_ensemble(self: Any, *members: Any, **kwargs: Any) -> None:
+        ensemble_init(self, *map(as_member, members), **kwargs)
+
+    stock.ReplayBuffer.__init__, stock.ReplayBufferEnsemble.__init__ = init, init_ensemble
+
+
+def _adopt_ensemble(ensemble: Any) -> None:
+    if not isinstance(ensemble, SharedEnsemble):
+        ensemble.__class__ = _shared_class(ensemble.__class__)
 
 
 class _Unannounced:

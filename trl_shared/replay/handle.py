@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
-from torchrl.data import RandomSampler, ReplayBuffer
+from torchrl.data import RandomSampler, ReplayBuffer, TensorDictMaxValueWriter
 from torchrl.data.replay_buffers import ConsumingSampler
 
 from trl_shared.checkpoint.access import Extras
@@ -17,7 +17,7 @@ from trl_shared.replay.samplers.base import IndexedSampler
 from trl_shared.replay.samplers.stock import make_shared
 from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.transforms.write_state import share_write_state
-from trl_shared.replay.writer import SharedWriter
+from trl_shared.replay.writer import SharedMaxValueWriter, SharedWriter
 from trl_shared.ring.errors import ShutDown
 from trl_shared.rows.rows import Rows
 from trl_shared.runtime.deadline import Deadline
@@ -59,6 +59,8 @@ class Handle(Checkpointed, ReplayBuffer):
         writer = super()._maybe_make_writer(writer)
         if unsupported.is_round_robin(writer):
             return SharedWriter()
+        if type(writer) is TensorDictMaxValueWriter:  # in place, as samplers are
+            writer.__class__ = SharedMaxValueWriter
         if not isinstance(writer, SharedWriter):
             unsupported.check_foreign_writer(writer)
         return writer
@@ -88,7 +90,9 @@ class Handle(Checkpointed, ReplayBuffer):
         return previous
 
     def set_writer(self, writer: Any) -> Any:
-        return super().set_writer(self._maybe_make_writer(writer))
+        writer = self._maybe_make_writer(writer)
+        parts.join(self, self._trl_shared_rows.store, self._sampler, writer)
+        return super().set_writer(writer)
 
     def set_storage(self, storage: Any, collate_fn: Any = None) -> Any:
         if not isinstance(getattr(storage, "_rows", None), Rows):
@@ -193,6 +197,7 @@ class Handle(Checkpointed, ReplayBuffer):
         self._prefetch_queue.clear()
         if isinstance(self._sampler, IndexedSampler):
             self._sampler._index = None  # which may be large
+        self._trl_shared.unit = self._trl_shared.expansion = self._trl_shared.goals = None
         self._storage.close()
 
     def __enter__(self: _Self) -> _Self:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
 
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictMaxValueWriter
 
 from trl_shared.checkpoint.access import PathLike, read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
@@ -31,6 +31,8 @@ _OF_STORAGE = {
     "path",
     "scratch_dir",
     "fields",
+    "rank",
+    "world_size",
     "priority_key",
 }
 
@@ -105,6 +107,8 @@ def _options(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
         limit = source.limit
         values = limit.samples_per_insert, limit.min_size or None, limit.tolerance
         options |= zip(_LIMITS, (*values, 1 if limit.queue_size else None), strict=True)
+    if ranking := source.limit.ranking:
+        options["writer"] = TensorDictMaxValueWriter(ranking.key, ranking.reduction)
     options |= given
     if options.get("sampler") is None and not options.get("consume_after_n_samples"):
         options["sampler"] = build_sampler(source.handle)

@@ -13,6 +13,7 @@ from trl_shared.layout.settings import Wanted
 from trl_shared.replay.engine import parts
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.persistence.opening import Opener
+from trl_shared.replay.samplers.epochs import World
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.ring.interface import Store
@@ -126,6 +127,8 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
 def _build(buffer: Any, store: Store, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
     with contextlib.ExitStack() as on_error:
         on_error.callback(store.close)
+        world = kwargs.pop("rank", None), kwargs.pop("world_size", None)
+        buffer._trl_shared.world = World.checked(*world)
         storage = SharedStorage._on(store, kwargs.pop("device", None))
         cast(Any, super(SharedReplayBuffer, buffer)).__init__(storage=storage, **kwargs)
         _take_defaults(buffer, fields, kwargs)

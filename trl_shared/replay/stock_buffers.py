@@ -1,4 +1,4 @@
-"""What TorchRL's prioritized and rate-limited buffers become on a `SharedStorage`.
+"""What TorchRL's prioritized, rate-limited and hindsight buffers become on a `SharedStorage`.
 
 Our methods come first, so all that is left of each stock class is its constructor and its names.
 """
@@ -6,15 +6,17 @@ Our methods come first, so all that is left of each stock class is its construct
 from typing import Any
 
 from torchrl.data.replay_buffers import (
+    HERReplayBuffer,
     PrioritizedReplayBuffer,
     RateLimitedReplayBuffer,
     TensorDictPrioritizedReplayBuffer,
 )
 
 from trl_shared.replay.buffer import SharedBuffer
-from trl_shared.replay.engine import copies
+from trl_shared.replay.engine import copies, drawing
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
+from trl_shared.replay.units.hindsight import GOALS, Goals, relabel
 
 
 class SharedPrioritizedBuffer(SharedBuffer, PrioritizedReplayBuffer):
@@ -39,6 +41,17 @@ class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
             raise AttributeError(
                 "the ratio applies to all processes; for another, make a new buffer"
             )
+
+
+class SharedHERBuffer(SharedTensorDictBuffer, HERReplayBuffer):
+    def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        engine = self._trl_shared
+        if engine.goals is None or engine.goals.settings != Goals.settings_of(self):
+            engine.goals = Goals(self)
+        data, info = drawing.sample(self, batch_size)
+        if (goals := info.pop(GOALS, None)) is not None:
+            relabel(self, data, self._storage._on_device(goals))
+        return data, info
 
 
 def take_over(buffer: Any) -> None:

@@ -340,8 +340,8 @@ class SharedStorage(Checkpointed, TensorStorage):
     def _rng(self, _: object) -> NoReturn:
         # Buffers that this storage has adopted set `_generator`, so any other is foreign.
         raise TypeError(
-            "a SharedStorage cannot be a member of a ReplayBufferEnsemble, which would label rows "
-            "before it reads them; sample each buffer, and join the batches with torch.cat"
+            "a buffer on a StorageEnsemble would label a SharedStorage's rows before it reads "
+            "them; give the members' buffers to a ReplayBufferEnsemble"
         )
 
     def _bump_mutation_revision(self) -> NoReturn:

@@ -96,6 +96,7 @@ def _usual_size(buffer: Any, batch_size: int | None) -> int:
         and size > 0
         and buffer._batch_size in (size, None)
         and not buffer._sample_dependency
+        and buffer._sample_unit is None
         and _leaves_samples_alone(buffer)
     )
     return size if is_usual else 0

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import is_tensor_collection
 from torch import Tensor
-from torchrl.data import Writer
+from torchrl.data import TensorDictMaxValueWriter, Writer
 
+from trl_shared.layout.keys import as_key
 from trl_shared.replay.compat.unsupported import refuse_checkpoints
 from trl_shared.ring.streams import Streams
 from trl_shared.rows import indexing
@@ -47,10 +49,12 @@ class SharedWriter(Writer):
 
     def add(
         self, data: Any, *, timeout: float | None = None, _priority_key: PriorityKey | None = None
-    ) -> int | Tensor:
+    ) -> int | Tensor | None:
         """Writes one row. Returns its slot, or with `ndim` above 1 its transitions' indices."""
         slots = self._storage._rows.append(data, False, 0, timeout, self._streams, _priority_key)
-        return int(slots) if self._storage.ndim == 1 else self._per_transition(slots[None])
+        if self._storage.ndim > 1:
+            return self._per_transition(slots[None])
+        return kept_slot(self._storage._rows, int(slots))
 
     def extend(
         self,
@@ -104,3 +108,40 @@ class SharedWriter(Writer):
         return int(self._storage._rows.store.counts().written)
 
     dumps = loads = state_dict = load_state_dict = refuse_checkpoints
+
+
+def kept_slot(rows: Rows, slot: int) -> int | None:
+    """As in TorchRL, a row that ranks too low has no index."""
+    return None if slot < 0 and rows.store.is_ranked else slot
+
+
+class SharedMaxValueWriter(SharedWriter, TensorDictMaxValueWriter):
+    """What TorchRL's becomes. It makes the store a ranked one, which then places every row."""
+
+    @property
+    def ranking(self) -> tuple[Any, str]:
+        return as_key(self._rank_key) or (self._rank_key,), self._reduction
+
+    def add(self, data: Any, **options: Any) -> Any:
+        return super().add(self._checked(data), **options)
+
+    def extend(self, data: Any, **options: Any) -> Any:
+        return super().extend(self._checked(data), **options)
+
+    def _checked(self, data: Any) -> Any:
+        if not (self._storage._rows.labelled or is_tensor_collection(data)):
+            raise RuntimeError(
+                "TensorDictMaxValueWriter expects data to be a tensor collection, not a "
+                f"{type(data).__name__}; write TensorDicts, or use a TensorDictReplayBuffer"
+            )
+        return data
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = Writer.__getstate__(self)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __repr__(self) -> str:
+        return f"SharedMaxValueWriter(rank_key={self._rank_key!r}, reduction={self._reduction!r})"

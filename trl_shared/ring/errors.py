@@ -17,6 +17,10 @@ class ReceiptExpired(RuntimeError):
     """Whether a remote writer's batch is in the ring can no longer be told. Nothing was written."""
 
 
+class AlreadyWritten(Exception):
+    """A receipt shows that a ranked ring has had this batch."""
+
+
 class Limited(RuntimeError):
     """Others have used the room or the rows that the limit allowed. Nothing was changed."""
 

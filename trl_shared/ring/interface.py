@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from trl_shared._native import core
 from trl_shared.ring.blobs import NO_BLOBS, Blobs
-from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.limits import NO_LIMIT, Limit, Ranking
 from trl_shared.ring.sampler_index import EpisodeColumns, SamplerIndex
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
@@ -123,6 +123,14 @@ class Store(ABC):
     def is_queue(self) -> bool:
         return not self.is_unlimited and bool((self.limit or NO_LIMIT).queue_size)
 
+    @property
+    def is_ranked(self) -> bool:
+        return (self.limit or NO_LIMIT).ranking is not None
+
+    def laps(self, generations: Any) -> Any:
+        """How often the ring had wrapped. A ranked ring's generations count replacements too."""
+        return generations % core.REPLACEMENT if self.is_ranked else generations
+
     @abstractmethod
     def offer_limit(self, limit: Limit) -> None:
         """Sets the limit, unless there is one."""
@@ -136,6 +144,16 @@ class Store(ABC):
                 f"this buffer has {self.limit}, not {limit}. The limit applies to all processes, "
                 "and is fixed by the first write at the latest; pass the same settings, use "
                 "trl_shared.attach(name), or make a new buffer"
+            )
+        self.require_ranking(limit.ranking)
+
+    def require_ranking(self, ranking: Ranking | None) -> None:
+        """With None, any will do."""
+        if ranking and (found := (self.limit or NO_LIMIT).ranking) != ranking:
+            raise ValueError(
+                f"this buffer has {found or 'a round-robin writer'}, not {ranking}. That applies "
+                "to all processes, and is fixed by the first write at the latest; pass the same "
+                "writer or none, or make a new buffer"
             )
 
     @property
@@ -238,6 +256,7 @@ class Store(ABC):
         """Appends rows, and writes each one's slot to the address `slots`.
 
         Returns the first row's ticket in its ring. For a pipelined write, it and the slots are -1.
+        A ranked ring returns 0, and gives -1 for the rows that it does not keep.
 
         Args:
             at: raise `Conflict` unless the cursor is at this slot.

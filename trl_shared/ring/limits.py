@@ -6,16 +6,46 @@ the band from 0 to its capacity, read in order.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from trl_shared.ring.schema import MAX_SIZE, Settings
+from trl_shared.ring.schema import MAX_SIZE, Name, Settings, name_of_key
 from trl_shared.runtime.arguments import real_number, whole_number
 
 UNBOUNDED = 1 << 62
 _TURNS = 10_000
 _ENOUGH = "half of (rows per write * samples_per_insert + rows per sample)"
+
+
+class Ranking(NamedTuple):
+    """A ring that has one keeps the rows of the highest rank, rather than the newest."""
+
+    key: Name
+    reduction: str
+
+    @classmethod
+    def checked(cls, settings: Settings, key: Any, reduction: Any) -> "Ranking":
+        if reduction not in ("sum", "mean", "max", "min", "median"):
+            raise ValueError(f"reduction must be sum, mean, max, min or median, not {reduction!r}")
+        if settings.ndim > 1:
+            raise ValueError(
+                "TensorDictMaxValueWriter is not compatible with storages with more than one "
+                "dimension; store each trajectory as one row"
+            )
+        if settings.dedup or settings.compress:
+            raise ValueError(
+                "a buffer with a TensorDictMaxValueWriter takes no dedup= or compress=, as the "
+                "memory of such values is freed oldest first; leave them out"
+            )
+        return cls(name_of_key(key), reduction)
+
+    @property
+    def name(self) -> str:
+        return repr(self.key[0] if len(self.key) == 1 else self.key)
+
+    def __str__(self) -> str:
+        return f"a TensorDictMaxValueWriter on the {self.reduction} of {self.name}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +54,8 @@ class Limit:
     min_size: int = 0
     tolerance: float | None = None
     queue_size: int = 0
+    # It is fixed together with the rest, but holds nobody back.
+    ranking: Ranking | None = field(default=None, compare=False)
 
     @classmethod
     def checked(
@@ -33,6 +65,7 @@ class Limit:
         min_size: Any = None,
         tolerance: Any = None,
         queue_size: Any = 0,
+        ranking: Any = None,
     ) -> "Limit":
         """Refuses settings under which both sides would wait for ever."""
         ratio = samples_per_insert
@@ -57,7 +90,13 @@ class Limit:
             raise ValueError("a queue sets its own pace; leave samples_per_insert and min_size out")
         if queue_size and settings.ndim != 1:
             raise ValueError("a queue needs ndim=1; flatten each batch, or store rollouts as rows")
-        return cls(ratio, size, tolerance, settings.max_size if queue_size else 0)
+        if ranking and (queue_size or tolerance is not None):
+            raise ValueError(
+                "a TensorDictMaxValueWriter never waits for samplers; leave tolerance and "
+                "consume_after_n_samples out"
+            )
+        ranking = Ranking.checked(settings, *ranking) if ranking else None
+        return cls(ratio, size, tolerance, settings.max_size if queue_size else 0, ranking)
 
     def __str__(self) -> str:
         if self.queue_size:

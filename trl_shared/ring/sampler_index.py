@@ -2,7 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trl_shared._native import core
 from trl_shared.ring import packed
@@ -10,6 +13,9 @@ from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import WORD, Schema
 
+Integers = NDArray[np.int64]
+
+QUESTION_WORDS, ANSWER_WORDS, LISTED_WORDS = 2, 4, 5  # of the structs in index.h
 NO_COLUMN = -1
 MAX_ENDS = core.MAX_ENDS
 MAX_EPISODE_CELLS = core.MAX_EPISODE_CELLS
@@ -56,6 +62,17 @@ class IndexStats(NamedTuple):
     min_weight: float
     maximum: float  # the running one
     allowed: int  # transitions, under the limit
+
+
+class Located(NamedTuple):
+    """Where some steps lie in their episodes. The counts are -1 for one that has gone."""
+
+    before: Integers  # how many live steps come before each
+    after: Integers
+    ordinal: Integers  # its number in its episode, which stays when earlier steps go
+    has_ended: Any  # whether its episode's last step has a done flag
+    cells: Integers  # for each offset; one that passes an end gives the step at that end
+    generations: Integers
 
 
 class Output(ABC):
@@ -131,3 +148,37 @@ class SamplerIndex(ABC):
         Returns:
             `count`, or fewer for a queue's last batch, or 0 if there is nothing to draw.
         """
+
+    @abstractmethod
+    def answer(self, params: SamplerParams, questions: Integers) -> Integers:
+        """Catches up, and gives an `Answer` of index.h for each `Question`."""
+
+    @abstractmethod
+    def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
+        """Catches up. Returns so many `Listed` at most, and counts all and those that ended."""
+
+    def locate(
+        self, params: SamplerParams, cells: Integers, generations: Integers, offsets: Any = None
+    ) -> Located:
+        """`offsets` count from each step. They are the same for all, or have a row for each."""
+        width = 0 if offsets is None else offsets.shape[-1]
+        questions = np.empty((len(cells), QUESTION_WORDS + width), np.int64)
+        questions[:, 0], questions[:, 1] = cells, generations
+        if width:
+            questions[:, QUESTION_WORDS:] = offsets
+        answers = self.answer(params, questions)
+        before, after, ordinal, has_ended = answers[:, :ANSWER_WORDS].T
+        steps = answers[:, ANSWER_WORDS:]
+        return Located(before, after, ordinal, has_ended > 0, steps[:, ::2], steps[:, 1::2])
+
+    def episodes(self, params: SamplerParams) -> Integers:
+        """For each: its first step's cell and generation, those of its last, and its length."""
+        most = 1024
+        while len((found := self.list_episodes(params, most))[0]) < found[1]:
+            most = found[1] + found[1] // 8
+        return found[0]
+
+
+def answer_words(questions: Integers) -> int:
+    """How many words the answer to each of them has."""
+    return ANSWER_WORDS + 2 * (int(questions.shape[1]) - QUESTION_WORDS)

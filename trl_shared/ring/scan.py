@@ -65,7 +65,7 @@ def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
             blobs,
             streams.ctypes.data,
         )
-        lapped = int(np.flatnonzero(generations > lap).max(initial=-1)) + 1
+        lapped = int(np.flatnonzero(ring.laps(generations) > lap).max(initial=-1)) + 1
         columns = [column[: count * width] for column, width in zip(memory, widths, strict=True)]
         sizer.learn(Values(schema, addresses, count).size)
         yield Chunk(tickets[:count], columns, streams[:count], priorities, blobs, lapped)

@@ -147,7 +147,7 @@ def _write(
     since: Any = None,
 ) -> Tensor:
     """Writes the rows of `tensors` at `positions`, and returns the positions that took effect."""
-    tickets, order = torch.sort(generations * rows.layout.schema.capacity + slots)
+    tickets, order = torch.sort(rows.store.laps(generations) * rows.layout.schema.capacity + slots)
     positions = positions[order]
     if not tensors:
         return positions

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,6 +91,27 @@ def from_batch(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: boo
         return index, torch.tensor(rows.store.running_maximum(), device=CPU), generations
     errors = checked(as_tensor(errors, (key,)), count, key, reduction)
     return index, errors.view(-1), generations
+
+
+def to_anchors(
+    rows: Rows, data: Any, index: Tensor, priorities: Tensor, generations: Tensor | None
+) -> _Update:
+    """`from_batch`'s result for a sample unit: each anchor gets the largest of its valid rows'."""
+    cells, layout = _cells(rows, index).reshape(-1).numpy(), rows.layout
+    coordinates = data["anchor_index"].reshape(cells.size, -1, layout.ndim)[:, 0]
+    anchors, groups = np.unique(_flat(rows, coordinates.to(CPU)).numpy(), return_inverse=True)
+    is_valid = np.ones(cells.size, bool)
+    if (mask := data.get("validity_mask", None)) is not None:
+        is_valid = mask.reshape(cells.size, -1)[:, 0].to(CPU).numpy()
+    largest = np.full(anchors.size, -1, np.float32)
+    np.maximum.at(largest, groups[is_valid], priorities.expand(cells.size).numpy()[is_valid])
+    kept, found = largest >= 0, None
+    if generations is not None:
+        # An anchor comes less than a lap after the oldest of its rows.
+        size, oldest = layout.schema.capacity * layout.lane_count, np.full(anchors.size, 1 << 62)
+        np.minimum.at(oldest, groups, generations.numpy().reshape(-1) * size + cells)
+        found = torch.from_numpy((oldest // size + (anchors < oldest % size))[kept])
+    return torch.from_numpy(anchors[kept]), torch.from_numpy(largest[kept]), found
 
 
 def _without_padding(rows: Rows, data: Any, real: Tensor, priority_key: PriorityKey) -> _Update:

@@ -1,5 +1,6 @@
 """A store's rows as tensors."""
 
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from trl_shared.rows.output import Drawn, TensorOutput
 from trl_shared.rows.priority_input import PriorityKey
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.deadline import Deadline, check_timeout
+from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.tensors.allocators import FRESH, Allocator, Shape, new_integers, remember
 from trl_shared.tensors.pool import Pool
 from trl_shared.tensors.threads import on_one_thread
@@ -56,7 +58,12 @@ class Rows(CurrentLayout):
     def __init__(self, store: Store, labelled: bool = False) -> None:
         super().__init__(store)
         self.labelled, self.pool = labelled, Pool()
+        self._after_fork()
+        renew_after_fork(self)
         self._may_evict = any(ring.settings.heap_size for ring in store.rings)  # until it warns
+
+    def _after_fork(self) -> None:
+        self.sampler_lock = threading.RLock()  # for a sampler that remembers what it has drawn
 
     def __getstate__(self) -> dict[str, Any]:
         return {"ring": self.store, "labelled": self.labelled}

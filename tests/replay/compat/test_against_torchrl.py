@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorDictRoundRobinWriter
 
-from tests.replay.rows import assert_same, batch
+from tests.replay.rows import assert_same, batch, counts_of
 from trl_shared import SharedStorage
 
 has_rows = precondition(lambda self: len(self.stock) > 0)
@@ -90,7 +90,7 @@ class BothBuffers(RuleBasedStateMachine):
 
     @invariant()
     def agree(self):
-        assert self.ours.stats() == self.stock.stats()
+        assert counts_of(self.ours) == self.stock.stats()
         assert self.ours.writer._cursor == self.stock.writer._cursor
         if len(self.stock):
             assert_same(self.ours[:], self.stock[:])

@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from torchrl.data import RayReplayBuffer, TensorDictReplayBuffer
 
 from tests.offline import check_offline
 from tests.processes import DEADLINE
 from tests.replay.rows import batch, ids_in
-from trl_shared import SharedReplayBuffer, SharedStorage
+from trl_shared import SharedReplayBuffer, SharedSliceSampler, SharedStorage
 
 FIELDS = "state", "action", "reward", "next_state", "done"
 
@@ -78,6 +79,31 @@ def tasks_and_actors(ray, get):
 def test_tasks_actors_and_a_restarted_actor(run_with_ray):
     # In a program of its own: Ray leaves threads behind, and later tests fork.
     source = "from tests.replay.compat.test_ray import *; on_ray(tasks_and_actors)"
+    done = run_with_ray([sys.executable, "-c", source], capture_output=True, timeout=280)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def ray_collector(ray, _):
+    from torchrl.collectors.distributed import RayCollector
+    from torchrl.envs import PendulumEnv
+
+    here = SharedReplayBuffer(1000, sampler=SharedSliceSampler(slice_len=10))
+    options = {"remote_config": {"num_cpus": 0}}
+    rb = TensorDictReplayBuffer(
+        storage=here.storage, service_backend="ray", service_backend_options=options
+    )
+    sizes = {"frames_per_batch": 20, "total_frames": 80, "remote_configs": {"num_cpus": 0}}
+    collector = RayCollector([PendulumEnv] * 2, None, replay_buffer=rb, **sizes)
+    assert set(collector) == {None}
+    steps = here.sample(40).view(4, 10)
+    assert len(here) >= 80
+    assert torch.equal(steps["th"][:, 1:], steps["next", "th"][:, :-1])
+    collector.shutdown()
+
+
+@pytest.mark.slow
+def test_ray_collector_fills_a_storage_that_the_learner_reads_directly(run_with_ray):
+    source = "from tests.replay.compat.test_ray import *; on_ray(ray_collector)"
     done = run_with_ray([sys.executable, "-c", source], capture_output=True, timeout=280)
     assert done.returncode == 0, done.stderr.decode()
 

@@ -61,16 +61,11 @@ class Newest(stock.RandomSampler):
     [
         {"sampler": lambda: OwnPriorities(8, alpha=0.7, beta=0.5)},
         {"sampler": lambda: OwnSlices(num_slices=2)},
-        {"sampler": lambda: stock.SliceSamplerWithoutReplacement(num_slices=2)},
-        {"sampler": lambda: stock.StreamingSliceSampler(slice_len=2)},
         {"sampler": OwnQueue},
         {"sampler": stock.StalenessAwareSampler},
         {"sampler": lambda: stock.PromptGroupSampler(num_groups=2)},
         {"sampler": FollowsWrites},
-        {"writer": lambda: stock.TensorDictMaxValueWriter(rank_key="id")},
         {"writer": OwnWriter},
-        {"sample_unit": stock.Sequence(2)},
-        {"sample_unit": stock.SubgoalTriplet()},
     ],
 )
 def test_refused_parts(options):
@@ -78,21 +73,17 @@ def test_refused_parts(options):
     with refusal:
         TensorDictReplayBuffer(storage=SharedStorage(8), **options)
     ((kind, part),) = options.items()
-    if kind in ("sampler", "writer"):
-        with refusal:
-            getattr(SharedReplayBuffer(8), f"set_{kind}")(part())
+    with refusal:
+        getattr(SharedReplayBuffer(8), f"set_{kind}")(part())
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda storage: stock.HERReplayBuffer(print, storage=storage),
-        lambda storage: stock.ReplayBufferEnsemble(ReplayBuffer(storage=storage)),
-    ],
-)
-def test_refused_buffers(build):
-    with pytest.raises((NotImplementedError, TypeError), match=r"(use|relabel|sample) "):
-        build(SharedStorage(8))
+def test_ensemble_of_bare_storages_is_refused():
+    storages = stock.StorageEnsemble(SharedStorage(8), SharedStorage(8))
+    with pytest.raises(TypeError, match="give the members' buffers to a ReplayBufferEnsemble"):
+        ReplayBuffer(
+            storage=storages,
+            sampler=stock.SamplerEnsemble(stock.RandomSampler(), stock.RandomSampler()),
+        )
 
 
 def test_guide_decides_on_every_stock_part():

@@ -137,6 +137,11 @@ static PyObject *write_state(Ring *ring, const Request *request) {
     return reply_to_python(ring, ring_write(ring, request, &reply), &reply);
 }
 
+static void set_receipt(Request *request, uint64_t writer, uint64_t sequence) {
+    request->receipt = writer ? writer % RECEIPTS + 1 : 0;
+    request->mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
+}
+
 static PyObject *core_append(PyObject *self, PyObject *args) {
     Request request = {.kind = APPEND};
     PyObject *sources;
@@ -146,8 +151,7 @@ static PyObject *core_append(PyObject *self, PyObject *args) {
                           &streams, &request.slot, &request.bound, &request.restarts, &writer,
                           &sequence))
         return NULL;
-    request.receipt = writer ? writer % RECEIPTS + 1 : 0;
-    request.mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
+    set_receipt(&request, writer, sequence);
     request.priorities = (const float *)priorities;
     return write_rows(ring_of(self), &request, sources, streams, start);
 }
@@ -163,6 +167,27 @@ static PyObject *core_edit(PyObject *self, PyObject *args) {
     request.moves = moves;
     request.tickets = (const uint64_t *)tickets + start;
     return write_rows(ring_of(self), &request, sources, 0, start);
+}
+
+static PyObject *core_replace(PyObject *self, PyObject *args) {
+    Request request = {.kind = EDIT, .replaces = true};
+    PyObject *sources;
+    uint64_t priorities, start, tickets, writer = 0, sequence = 0;
+    if (!PyArg_ParseTuple(args, "Okkkkkkkk|kk", &sources, &priorities, &start, &tickets,
+                          &request.rows, &request.dropped, &request.since, &request.floor,
+                          &request.cursor, &writer, &sequence))
+        return NULL;
+    set_receipt(&request, writer, sequence);
+    request.priorities = (const float *)priorities;
+    request.tickets = (const uint64_t *)tickets;
+    return write_rows(ring_of(self), &request, sources, 0, start);
+}
+
+static PyObject *core_edited(PyObject *self, PyObject *args) {
+    size_t column;
+    const Table *table = mapped_table(ring_of(self));
+    if (!table || !PyArg_ParseTuple(args, "k", &column)) return NULL;
+    return PyLong_FromUnsignedLong(atomic_load(edited_word(table, place_of(table, column))));
 }
 
 static PyObject *core_restart(PyObject *self, PyObject *args) {
@@ -339,8 +364,9 @@ static PyObject *core_bind(PyObject *self, PyObject *args) {
     const char *folder;
     Table sizes = {0};
     PyObject *list;
-    if (!PyArg_ParseTuple(args, "ykkkkO!", &folder, &sizes.capacity, &sizes.lanes,
-                          &sizes.log_length, &sizes.max_journal, &PyList_Type, &list))
+    if (!PyArg_ParseTuple(args, "ykkkkpO!", &folder, &sizes.capacity, &sizes.lanes,
+                          &sizes.log_length, &sizes.max_journal, &sizes.is_ranked, &PyList_Type,
+                          &list))
         return NULL;
     sizes.count = (size_t)PyList_Size(list);
     Column *columns = columns_from(NULL, list);
@@ -474,6 +500,8 @@ static PyMethodDef core_methods[] = {
     {"late", core_late, METH_NOARGS, NULL},
     {"append", core_append, METH_VARARGS, NULL},
     {"edit", core_edit, METH_VARARGS, NULL},
+    {"replace", core_replace, METH_VARARGS, NULL},
+    {"edited", core_edited, METH_VARARGS, NULL},
     {"restart", core_restart, METH_VARARGS, NULL},
     {"claim", core_claim, METH_VARARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
@@ -494,6 +522,7 @@ static PyMethodDef core_methods[] = {
     {"await_goal", core_await_goal, METH_VARARGS, NULL},
     {"new_index", core_new_index, METH_VARARGS, NULL},
     {"sample", core_sample, METH_VARARGS, NULL},
+    {"locate", core_locate, METH_VARARGS, NULL},
     {"update_priorities", core_update_priorities, METH_VARARGS, NULL},
     {"read_priorities", core_read_priorities, METH_VARARGS, NULL},
     {"running_maximum", core_running_maximum, METH_VARARGS, NULL},
@@ -552,6 +581,7 @@ static const struct {
     {"CONFLICT", CONFLICT},
     {"LIMITED", LIMITED},
     {"NOTHING", NOTHING},
+    {"REPEATED", REPEATED},
     {"RECEIPT_EXPIRED", RECEIPT_EXPIRED},
     {"FULL", FULL},
     {"DISPLACED", DISPLACED},
@@ -579,6 +609,7 @@ static const struct {
     {"ARENA_FILE", ARENA_FILE},
     {"ARENA_CONTROL_BYTES", sizeof(ArenaControl)},
     {"BLOCK_UNIT", BLOCK_UNIT},
+    {"REPLACEMENT", REPLACEMENT},
     {"MAX_LATE", MAX_LATE},
     {"MAX_ENDS", MAX_ENDS},
     {"MAX_EPISODE_CELLS", MAX_EPISODE_CELLS},

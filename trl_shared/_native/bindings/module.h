@@ -26,6 +26,7 @@ bool has_pile_if_needed(const Table *table, const Gather *gather);
 /* samplers.c */
 PyObject *core_new_index(PyObject *self, PyObject *args);
 PyObject *core_sample(PyObject *self, PyObject *args);
+PyObject *core_locate(PyObject *self, PyObject *args);
 PyObject *core_update_priorities(PyObject *self, PyObject *args);
 PyObject *core_read_priorities(PyObject *self, PyObject *args);
 PyObject *core_running_maximum(PyObject *self, PyObject *args);

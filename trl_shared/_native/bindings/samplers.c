@@ -31,8 +31,8 @@ static bool parse_episode_columns(const Table *table, PyObject *tuple, EpisodeCo
                           &fields->start, &PyTuple_Type, &ends))
         return false;
     fields->end_count = (size_t)PyTuple_Size(ends);
-    bool valid = cells_of(table) <= MAX_EPISODE_CELLS && fields->end_count <= MAX_ENDS &&
-                 check_episode_column(table, &fields->id) &&
+    bool valid = !table->is_ranked && cells_of(table) <= MAX_EPISODE_CELLS &&
+                 fields->end_count <= MAX_ENDS && check_episode_column(table, &fields->id) &&
                  check_episode_column(table, &fields->step) &&
                  check_episode_column(table, &fields->next_step) &&
                  check_episode_column(table, &fields->start);
@@ -109,6 +109,33 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
                            : Py_BuildValue("idd", outcome, mass, min_weight_of(index));
     PyMem_Free(targets);
     return result;
+}
+
+PyObject *core_locate(PyObject *self, PyObject *args) {
+    Ring *ring = ring_of(self);
+    PyObject *capsule;
+    SamplerParams params;
+    double beta;
+    uint64_t questions, count, offsets, answers;
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkkk", &capsule, &params.length, &params.left,
+                          &params.right, &params.strict, &params.alpha, &beta, &params.eps,
+                          &params.lowers_maximum, &questions, &count, &offsets, &answers))
+        return NULL;
+    Index *index = PyCapsule_GetPointer(capsule, INDEX);
+    if (!index) return NULL;
+    if (!index->episodic || params.right >= params.length)
+        return PyErr_Format(PyExc_ValueError, "this index has no such episodes");
+
+    const Table *table = mapped_table(ring);
+    PyThreadState *thread = PyEval_SaveThread();
+    Outcome outcome = catch_up(ring, index, &params);
+    if (outcome == DONE && questions)
+        locate_steps(table, index, (const int64_t *)questions, count, offsets, (int64_t *)answers);
+    else if (outcome == DONE)
+        list_episodes(table, index, (Listed *)answers, count);
+    PyEval_RestoreThread(thread);
+    if (outcome == FAILED) return outcome_or_errno(outcome, ring->folder);
+    return Py_BuildValue("iII", outcome, index->episodes.count, index->episodes.ended_count);
 }
 
 PyObject *core_update_priorities(PyObject *self, PyObject *args) {

@@ -73,6 +73,13 @@ static Outcome check_room(Arena *arena, uint64_t block, uint64_t bytes, Reply *r
     return outcome == DAMAGED ? NEEDS_ROOM : outcome;
 }
 
+/* The table changes before the commit would break the seal, so the seal is first made stale. */
+static bool unseal(Control *control, uint64_t word) {
+    uint64_t seal = number_of(word) + 1;
+    atomic_compare_exchange_strong(&control->seal, &seal, number_of(word));
+    return break_seal(control, word);
+}
+
 Outcome extend_arena(Ring *ring, const View *view, uint64_t end, const Pending **awaited,
                      Reply *reply) {
     Arena *arena = view->arena;
@@ -93,7 +100,7 @@ Outcome extend_arena(Ring *ring, const View *view, uint64_t end, const Pending *
             uint64_t block = reuses ? block_of(oldest) : window.last_block + 1;
             Outcome outcome = reuses ? DONE : check_room(arena, block, end - start, reply);
             if (outcome != DONE) return outcome;
-            if (!break_seal(ring->control, UINT64_MAX)) return FAILED;
+            if (!unseal(ring->control, view->word)) return FAILED;
 
             uint64_t entry = start / BLOCK_UNIT * MAX_BLOCKS + block;
             if (!atomic_compare_exchange_strong(entry_at(arena, window.newest + 1), &next, entry))

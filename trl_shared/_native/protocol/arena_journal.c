@@ -5,6 +5,8 @@
 #include "protocol/arena.h"
 #include "system/copy.h"
 
+#define DEMAND_LAPS 4
+
 static bool sets_bases(const Request *request) { return request->kind == APPEND || request->moves; }
 
 static size_t base_bytes(const Request *request) {
@@ -19,12 +21,11 @@ static Word *hint_for(const Arena *arena, const Value *value) {
     return &arena->hints[value->hash & (arena->hint_count - 1)];
 }
 
-/* Whether the arena holds this very value at `position`. Bytes from the barrier up to the head do
- * not change, once their copy has finished; and the commit checks the barrier again. */
+/* Whether the arena holds this very value at `position`. Bytes from the tail up to the head do not
+ * change, once their copy has finished; and the commit checks them against the barrier. */
 static bool is_stored_at(const View *view, const Value *value, uint64_t position) {
     const ArenaState *state = &view->arena_state;
-    if (position < state->barrier || position > state->head ||
-        value->length > state->head - position)
+    if (position < state->tail || position > state->head || value->length > state->head - position)
         return false;
     for (unsigned p = 0; p < view->count; p++)
         if (copies_to(&view->pending[p].change.arena, position, position + value->length))
@@ -40,20 +41,45 @@ static bool is_stored_at(const View *view, const Value *value, uint64_t position
     return true;
 }
 
+/* An edit, and a sweep below its own start, would only find the values that they replace. */
+static uint64_t first_worth_sharing(const View *view, const Request *request) {
+    const ArenaState *state = &view->arena_state;
+    if (request->kind == APPEND) return state->tail;
+    if (!request->moves || state->sweep <= view->state.floor) return state->barrier;
+    return atomic_load(&view->arena->bases[view->state.floor % view->table->capacity]);
+}
+
+/* Keeping bytes behind the oldest row costs as much as storing them again. So the barrier falls
+ * back by the frames that it made writers store again, and creeps forward over a few laps. */
+static void adjust_demand(const View *view, uint64_t rows, uint64_t missed) {
+    Word *word = &view->arena->shared->demand;
+    uint64_t demand = atomic_load(word), span = view->arena_state.head - view->arena_state.tail;
+    if (demand > span) demand = span;
+    demand -=
+        (uint64_t)((double)demand * (double)rows / (double)(DEMAND_LAPS * view->table->capacity));
+    atomic_store(word, demand + missed);
+}
+
 /* Gives each value a position: that of an equal frame in the arena, or one in the journal. */
-static void place_values(const View *view, Values *values, char *staged, Change *change) {
+static void place_values(const View *view, const Request *request, char *staged, Change *change) {
+    Values *values = request->values;
+    uint64_t missed = 0, counted_from = view ? first_worth_sharing(view, request) : 0;
     for (Value *value = values->values + 1; value < values->values + values->count; value++) {
         if (view && value->flags & SHARED) {
             value->place = atomic_load_explicit(hint_for(view->arena, value), memory_order_relaxed);
-            if (is_stored_at(view, value, value->place)) {
-                if (value->place < change->lowest) change->lowest = value->place;
-                continue;
+            if (value->place >= counted_from && is_stored_at(view, value, value->place)) {
+                if (value->place >= view->arena_state.barrier) {
+                    if (value->place < change->lowest) change->lowest = value->place;
+                    continue;
+                }
+                missed += value->length;
             }
         }
         memcpy(staged + change->arena.bytes, value->data, value->length);
         value->place = RELATIVE | change->arena.bytes;
         change->arena.bytes += value->length;
     }
+    if (view) adjust_demand(view, request->rows, missed);
 }
 
 /* A row's base is at or below the values of the later rows too, so that bases never fall. */
@@ -102,7 +128,7 @@ Outcome stage_values(Ring *ring, const Request *request, bool shares, char *jour
         shares &= atomic_load(&ring->arena)->hint_count > 0;
         Outcome outcome = shares ? take_view(ring, &view) : DONE;
         if (outcome != DONE) return outcome;
-        place_values(shares ? &view : NULL, values, journal + change->arena.values, change);
+        place_values(shares ? &view : NULL, request, journal + change->arena.values, change);
     }
     for (size_t s = 0; values && s < values->source_count; s++) {
         size_t column = place_of(table, values->sources[s].column);

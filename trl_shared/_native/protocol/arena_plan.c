@@ -104,6 +104,7 @@ static void raise_barrier(const Plan *plan) {
     uint64_t rows = plan->state->cursor - plan->state->floor, span = now->head - now->tail;
     uint64_t reach = rows > arena->reach ? (span / rows + 1) * arena->reach : span;
     reach = least(reach, arena->budget / DISPLACED_SHARE);
+    reach += least(atomic_load(&arena->shared->demand), least(span, arena->budget) / 4);
     if (now->head - now->barrier > reach) now->barrier = now->head - reach;
 }
 
@@ -141,9 +142,10 @@ Outcome plan_arena(Ring *ring, const View *view, const Request *request, const c
         change->arena.bytes = 0;
     }
     if (request->kind == EDIT && !request->moves) {
-        /* Values that are merely out of order waste nothing, but they mislead an eviction. */
-        bool counts_new = view->arena->budget != NO_BOUND && change->arena.bytes > change->replaced;
-        now->displaced += counts_new ? change->arena.bytes : change->replaced;
+        /* Values that replace none waste nothing, but they would mislead an eviction. */
+        bool counts_new = change->replaced || view->arena->budget != NO_BOUND;
+        now->displaced += counts_new && change->arena.bytes > change->replaced ? change->arena.bytes
+                                                                               : change->replaced;
     }
     now->tail = tail_from(&plan, state->floor);
     now->displaced = least(now->displaced, now->head - now->tail);

@@ -1,4 +1,4 @@
-/* A journal's layout: each column's offset (0 if absent), an edit's tickets or an append's mark,
+/* A journal's layout: each column's offset (0 if absent), an edit's tickets, any receipt's mark,
  * the columns, an append's priorities, then what arena_journal.c adds. Its change says how many
  * late columns it lists.
  *
@@ -15,8 +15,12 @@ static uint64_t header_word(const char *journal, size_t position) {
 }
 
 static size_t header_bytes(const Table *table, const Request *request) {
-    size_t more = request->kind == EDIT ? request->rows : request->receipt != 0;
+    size_t more = (request->kind == EDIT ? request->rows : 0) + (request->receipt != 0);
     return aligned((table->count + request->late + more) * sizeof(uint64_t));
+}
+
+static bool has_new_rows(const Request *request) {
+    return request->kind == APPEND || request->replaces;
 }
 
 /* Extends `sources`, which has NULL for every late column that its caller does not know, to all
@@ -29,13 +33,13 @@ void complete_sources(const Table *table, Request *request, char **sources) {
         size_t integers = table->columns[c].integers;
         if (integers && sources[c])
             sources[integers - 1] = ZEROS;
-        else if (!sources[c] && (request->kind == APPEND || (integers && sources[integers - 1])))
+        else if (!sources[c] && (has_new_rows(request) || (integers && sources[integers - 1])))
             sources[c] = ZEROS;
     }
 }
 
 static bool is_staged(const Request *request, size_t column) {
-    return request->kind == APPEND || request->sources[column];
+    return has_new_rows(request) || request->sources[column];
 }
 
 size_t journal_bytes(const Table *table, const Request *request) {
@@ -45,6 +49,14 @@ size_t journal_bytes(const Table *table, const Request *request) {
     return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
 
+/* The old word needs no validation: if it is not final, the commit finds the row's stamp changed.
+ */
+static uint64_t stream_word(const Table *table, const Request *request, uint64_t row) {
+    if (!request->replaces) return request->stream;
+    if (request->tickets[row] >= request->cursor) return 0;
+    return atomic_load(&stream_words(table)[request->tickets[row] % table->capacity]) + REPLACEMENT;
+}
+
 /* G3: once an operation is staged, any process can finish it without its writer. */
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
@@ -52,7 +64,8 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
     size_t columns = table->count + request->late;
     if (request->kind == EDIT)
         memcpy(header + columns, request->tickets, request->rows * sizeof(uint64_t));
-    if (request->receipt) header[columns] = request->mark;
+    if (request->receipt)
+        header[columns + (request->kind == EDIT ? request->rows : 0)] = request->mark;
 
     size_t offset = header_bytes(table, request);
     for (size_t c = 0; c < columns; c++) {
@@ -66,7 +79,7 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
             memcpy(journal + offset, request->sources[c], bytes);
         else if (c + 1 == table->count)
             for (uint64_t row = 0; row < request->rows; row++)
-                ((uint64_t *)(journal + offset))[row] = request->stream;
+                ((uint64_t *)(journal + offset))[row] = stream_word(table, request, row);
         offset += aligned(bytes);
         STEP("staging");
     }
@@ -105,11 +118,16 @@ int64_t staged_row(const Table *table, const Change *change, const char *journal
 }
 
 uint64_t staged_mark(const Table *table, const Change *change, const char *journal) {
-    return header_word(journal, listed(table, change));
+    return header_word(journal, listed(table, change) + (change->kind == EDIT ? change->rows : 0));
+}
+
+uint64_t edited_ticket(const Table *table, const Change *change, const char *journal,
+                       uint64_t row) {
+    return header_word(journal, listed(table, change) + row);
 }
 
 uint64_t edited_slot(const Table *table, const Change *change, const char *journal, uint64_t row) {
-    return header_word(journal, listed(table, change) + row) % table->capacity;
+    return edited_ticket(table, change, journal, row) % table->capacity;
 }
 
 static void append_column(const Table *table, const Column *column, const Change *change,
@@ -141,6 +159,9 @@ static void stamp_slots(const Table *table, uint64_t word, const Change *change,
  * Readers detect an append by the new floor; only an edit needs stamps (G2). */
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal) {
     if (change->kind == EDIT) stamp_slots(table, word, change, journal);
+    /* G2: whoever finds a row's new generation in the ring finds its priority too. */
+    if (is_replacement(change) && replace_priorities(table, change, journal) != DONE)
+        return DAMAGED;
     atomic_thread_fence(memory_order_release); /* Release [overwrite]. */
 
     for (size_t c = 0; c < listed(table, change); c++) {
@@ -157,5 +178,6 @@ Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, co
         STEP("copying");
     }
     fence_copies(); /* Release [finished]. */
+    if (is_replacement(change)) return log_replaced(table, change, journal), DONE;
     return change->priority ? give_priorities(table, change, journal) : DONE;
 }

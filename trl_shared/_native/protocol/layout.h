@@ -144,9 +144,15 @@ typedef struct {
 typedef struct {
     alignas(CACHE_LINE) Word size; /* bytes reserved in the file of blocks */
     Word window;
+    Word demand; /* how much further back frames are worth sharing, in bytes; only a guide */
     alignas(CACHE_LINE) Word descriptors[MAX_JOURNALS][2][WORDS_IN(ArenaChange)];
     Word blocks[MAX_BLOCKS];
 } ArenaControl;
+
+/* In a ranked ring, rows are replaced where they are and have no streams. The word of a row's
+ * stream id is added to its generation instead, and each replacement raises it by this much. The
+ * number is prime, so that the tags of priorities do not repeat. */
+#define REPLACEMENT 2654435761u
 
 /* A priority is the bits of a non-negative float, so priorities compare as integers. */
 typedef uint32_t Priority;

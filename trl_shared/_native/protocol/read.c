@@ -156,6 +156,13 @@ static Outcome read_once(Ring *ring, const Gather *gather, Row *rows, size_t *co
         for (size_t r = 0; view.table->columns[c].integers && gather->targets[c] && r < *count; r++)
             widen_integers(ring, view.table, gather, &rows[r], c);
 
+    for (size_t r = 0; view.table->is_ranked && gather->generations && r < *count; r++) {
+        int64_t word;
+        memcpy(&word, find_part(ring, view.table, gather, &rows[r], view.table->count - 1),
+               sizeof word);
+        gather->generations[rows[r].position] += word & INT64_MAX >> 1;
+    }
+
     if (view.arena && extents_wanted(view.table, gather))
         return validate_with_values(ring, &view, gather, rows, count);
     *count = mark_torn_rows(ring->control, &view, rows, *count) ? keep_torn_rows(rows, *count) : 0;

@@ -58,8 +58,9 @@ typedef struct {
     uint64_t capacity, lanes;
     uint64_t log_length; /* a power of two */
     size_t max_journal;  /* the maximum bytes that one operation stages, but for values */
-    Word *stamps;        /* per slot, the number of the last operation that edited it */
-    Word *edited;        /* per column, at least the number of its last edit; see edited_word */
+    int is_ranked;
+    Word *stamps; /* per slot, the number of the last operation that edited it */
+    Word *edited; /* per column, at least the number of its last edit; see edited_word */
     Priorities *priorities;
     size_t count;     /* the first write's columns, and then one for stream ids */
     Word late;        /* how many late columns are mapped; they follow those */
@@ -81,7 +82,7 @@ typedef struct {
 typedef struct {
     uint64_t capacity;
     uint64_t budget;     /* the bytes above which rows are evicted, or NO_BOUND */
-    uint64_t reach;      /* about how many rows back a frame can be shared */
+    uint64_t reach;      /* about how many rows back a frame can always be shared */
     uint64_t hint_count; /* a power of two, or 0 */
     int is_queue;
     char *folder;
@@ -136,6 +137,9 @@ typedef struct {
     uint64_t restarts;       /* ...valid while the restart count has this value */
     const uint64_t *tickets; /* EDIT: ascending */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
+    bool replaces;           /* EDIT: its rows are new ones, in old slots or at the cursor. It takes
+                              * `dropped`, `priorities` and a receipt as an append does... */
+    uint64_t floor, cursor;  /* ...and gives CONFLICT unless these are the ring's */
     bool moves;              /* EDIT: it stores all values of the next rows of a sweep again */
     uint64_t ticket;         /* RESTART: the lowest ticket to continue from; 0 for the next lap */
     int64_t written;         /* RESTART: the new count of rows written, or -1 to keep it */
@@ -200,6 +204,19 @@ static inline uint64_t generation_at(const Table *table, uint64_t floor, uint64_
     return floor / table->capacity + (cell < floor % table->capacity * table->lanes);
 }
 
+static inline uint64_t lap_of(const Table *table, uint64_t generation) {
+    return table->is_ranked ? generation % REPLACEMENT : generation;
+}
+
+static inline Word *stream_words(const Table *table) {
+    return (Word *)table->columns[table->count - 1].data;
+}
+
+/* Only an edit that replaces its rows has a priority. */
+static inline bool is_replacement(const Change *change) {
+    return change->kind == EDIT && change->priority;
+}
+
 static inline void raise_to(Word *word, uint64_t value) {
     uint64_t seen = atomic_load(word);
     while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
@@ -226,6 +243,7 @@ Outcome map_arena(Arena *arena, size_t bytes, char **data);
 Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
 
 /* view.c */
+uint64_t generation_of(Ring *ring, const View *view, uint64_t slot, uint64_t lap);
 uint64_t read_state(const Control *control, State *state);
 void read_arena_state(const Control *control, const Arena *arena, ArenaState *state);
 void load_change(const Control *control, const Arena *arena, uint64_t word, Change *change);
@@ -240,6 +258,7 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
 uint64_t staged_mark(const Table *table, const Change *change, const char *journal);
+uint64_t edited_ticket(const Table *table, const Change *change, const char *journal, uint64_t row);
 uint64_t edited_slot(const Table *table, const Change *change, const char *journal, uint64_t row);
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);

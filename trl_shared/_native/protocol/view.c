@@ -61,9 +61,10 @@ static bool is_within(uint64_t offset, uint64_t bytes, const Change *change) {
 Outcome check_change(const Table *table, const Change *change) {
     if (change->skip == change->rows) return DONE;
     if (!table) return UNBOUND;
-    bool valid = change->kind <= EDIT && change->skip < change->rows &&
-                 change->rows <= table->capacity &&
-                 change->bytes >= (table->count + change->late + change->rows) * sizeof(uint64_t);
+    bool valid =
+        change->kind <= EDIT && change->skip < change->rows && change->rows <= table->capacity &&
+        change->bytes >= (table->count + change->late + change->rows + (change->receipt != 0)) *
+                             sizeof(uint64_t);
     const ArenaChange *arena = &change->arena;
     valid &= is_within(arena->values, arena->bytes, change) && arena->bases % sizeof(Word) == 0 &&
              is_within(arena->bases, change->rows * sizeof(Word), change);
@@ -121,4 +122,22 @@ Outcome take_view(Ring *ring, View *view) {
         if (pending->change.skip != pending->change.rows) view->count++;
     }
     return DONE;
+}
+
+/* The generation of the row that a slot has in the view, or of a later one. */
+uint64_t generation_of(Ring *ring, const View *view, uint64_t slot, uint64_t lap) {
+    const Table *table = view->table;
+    if (!table->is_ranked) return lap;
+    for (const Pending *pending = view->pending; pending < view->pending + view->count; pending++) {
+        const Change *change = &pending->change;
+        char *journal;
+        if (map_journal(ring, journal_of(pending->word), change->bytes, &journal) != DONE) continue;
+        int64_t row = staged_row(table, change, journal, lap * table->capacity + slot);
+        const Word *staged = (const Word *)staged_column(table, change, journal, table->count - 1);
+        if (row < 0 || !staged) continue;
+        uint64_t word = atomic_load_explicit(&staged[row], memory_order_relaxed);
+        atomic_thread_fence(memory_order_acquire); /* Acquire [reuse]. */
+        if (is_pending(ring->control, pending->word)) return lap + word;
+    }
+    return lap + atomic_load(&stream_words(table)[slot]);
 }

@@ -32,6 +32,7 @@ void ring_file_grew(Ring *ring, unsigned file, uint64_t size) {
 bool break_seal(Control *control, uint64_t word) {
     uint64_t seal = atomic_load(&control->seal);
     if (!seal || number_of(word) < seal) return true;
+    STEP("unsealing");
     if (!os_sync_page(control)) return false;
     atomic_compare_exchange_strong(&control->seal, &seal, 0);
     return true;
@@ -156,6 +157,22 @@ static Outcome plan_edit(const Request *request, State *state, Change *change) {
     return DONE;
 }
 
+/* G1: the new rows take the places of others, or the next tickets. No row moves. */
+static Outcome plan_replacement(const Table *table, const Request *request, State *state,
+                                Change *change) {
+    if (state->floor != request->floor || state->cursor != request->cursor) return CONFLICT;
+    change->first = request->tickets[0];
+    change->span = request->tickets[request->rows - 1] + 1 - change->first;
+    if (state->cursor < change->first + change->span) state->cursor = change->first + change->span;
+    state->inserted += request->dropped + request->rows;
+    state->written += request->dropped + request->rows;
+    state->edits++;
+    plan_priority(table, state->restarts, change);
+    /* Even the default is stored, so that a late update of the old row fails. */
+    if (!change->priority) change->priority = tagged(state->restarts, DEFAULT_PRIORITY);
+    return DONE;
+}
+
 /* Continuing from the next lap makes every earlier index and generation stale. */
 static void plan_restart(const Table *table, const Request *request, State *state) {
     uint64_t capacity = table ? table->capacity : 1;
@@ -173,7 +190,9 @@ static Outcome plan(const View *view, const Request *request, State *state, Chan
     if (state->shut_down && !is_allowed) return SHUT_DOWN;
     switch (request->kind) {
     case APPEND: return plan_append(view->table, request, state, change);
-    case EDIT: return plan_edit(request, state, change);
+    case EDIT:
+        return request->replaces ? plan_replacement(view->table, request, state, change)
+                                 : plan_edit(request, state, change);
     case RESTART: plan_restart(view->table, request, state); break;
     case SHUTDOWN: state->shut_down = !request->reopens; break;
     case EVICT: return view->arena ? DONE : NOTHING;
@@ -194,6 +213,7 @@ static Outcome check_overlap(Ring *ring, const Table *table, const Request *requ
                              const Change *change, const Pending *other) {
     if (!change->span || !spans_share_a_slot(change, &other->change, table->capacity)) return DONE;
     if (request->kind == APPEND && other->change.kind == APPEND) return BLOCKED;
+    if (request->replaces && other->change.first < request->floor) return BLOCKED;
 
     char *journal;
     Outcome outcome = map_journal(ring, journal_of(other->word), other->change.bytes, &journal);
@@ -263,7 +283,8 @@ static Outcome check_unedited(const Table *table, const Request *request, const 
 
 /* Runs before the commit, so that a sampler that sees the edit also sees which columns changed. */
 static void note_edited(const Table *table, const Request *request, uint64_t word) {
-    for (size_t c = 0; request->kind == EDIT && c < table->count + request->late; c++)
+    for (size_t c = 0;
+         request->kind == EDIT && !request->replaces && c < table->count + request->late; c++)
         if (request->sources[c]) raise_to(edited_word(table, c), number_of(word));
 }
 
@@ -414,7 +435,7 @@ Outcome ring_write(Ring *ring, const Request *request, Reply *reply) {
     outcome = write_through(ring, j, request, true, reply);
     if (outcome == STALE) outcome = write_through(ring, j, request, false, reply);
     journal_release(&ring->control->journals[j]);
-    return outcome == REPEATED ? DONE : outcome;
+    return outcome == REPEATED && !request->replaces ? DONE : outcome;
 }
 
 /* Returns DONE once every operation up to number `reply->value` is in the ring. */

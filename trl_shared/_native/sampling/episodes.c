@@ -117,6 +117,7 @@ bool episodes_add(Episodes *episodes, uint64_t cell, Key key, const Step *step) 
     episodes->ordinals[cell] = ordinal;
     if (episode->count == episodes->least) move_to(episodes, episode, episodes->long_count++);
     if (step->ends) close_episode(episodes, episode);
+    episodes->ended_count += (episode->has_ended = step->ends);
     return true;
 }
 
@@ -126,6 +127,7 @@ Episode *episodes_drop(Episodes *episodes, uint64_t cell) {
     episode->first++;
     if (--episode->count) return episode;
     if (episode->open) close_episode(episodes, episode);
+    episodes->ended_count -= episode->has_ended;
     move_to(episodes, episode, --episodes->count);
     free_episode(episode);
     return NULL;

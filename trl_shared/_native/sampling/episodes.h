@@ -23,6 +23,7 @@ typedef struct Episode {
     uint64_t next_step;
     struct Episode *chained; /* the next open episode in its bucket */
     bool open;
+    bool has_ended;        /* its last step has a flag */
     uint32_t rank;         /* its position in `all` */
     uint32_t first, count; /* the ordinal of its oldest live step, and how many there are */
     uint32_t room;         /* the capacity of `cells`; a power of two */
@@ -37,7 +38,7 @@ typedef struct {
     size_t bucket_count, open_count;
 
     Episode **all; /* long episodes, which have at least `least` steps, come first */
-    uint32_t count, long_count;
+    uint32_t count, long_count, ended_count;
     uint64_t least;
 } Episodes;
 

@@ -37,7 +37,9 @@ Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *fie
     Index *index = calloc(1, sizeof *index);
     if (!index) return NULL;
     index->prioritized = prioritized;
+    bool is_replaced = prioritized && table->is_ranked;
     if ((!prioritized || tree_init(&index->tree, cells_of(table))) &&
+        (!is_replaced || (index->weighed_rows = calloc(cells_of(table), sizeof(uint64_t)))) &&
         (!fields || init_episodes(index, table, fields)))
         return index;
     index_free(index);
@@ -48,6 +50,7 @@ void index_free(Index *index) {
     for (size_t c = 0; c < index->columns; c++)
         free(index->scratch[c]);
     free(index->scratch);
+    free(index->weighed_rows);
     episodes_free(&index->episodes);
     tree_free(&index->tree);
     free(index);
@@ -93,6 +96,8 @@ static void weigh_again(Index *index, uint64_t cell) {
 static Outcome refresh(Ring *ring, const View *view, Index *index, uint64_t cell,
                        uint64_t generation, bool always) {
     Priority priority;
+    if (index->weighed_rows)
+        generation = index->weighed_rows[cell] = generation_of(ring, view, cell, generation);
     Outcome outcome = priority_of(ring, view, cell, generation, &priority);
     if (outcome == DONE && (always || tree_priority(&index->tree, cell) != priority))
         weigh(index, cell, priority);
@@ -139,6 +144,24 @@ static Outcome follow_log(Ring *ring, const View *view, Index *index, uint64_t l
         if (outcome != DONE) return outcome;
     }
     return followed ? DONE : refresh_rows(ring, view, index, index->floor, index->cursor, false);
+}
+
+/* G4: a replacement is logged only as it finishes. */
+static Outcome refresh_pending(Ring *ring, const View *view, Index *index) {
+    Outcome outcome = DONE;
+    for (const Pending *pending = view->pending; pending < view->pending + view->count; pending++) {
+        const Change *change = &pending->change;
+        char *journal;
+        if (outcome == DONE && is_replacement(change))
+            outcome = map_journal(ring, journal_of(pending->word), change->bytes, &journal);
+        for (uint64_t row = 0; outcome == DONE && is_replacement(change) && row < change->rows;
+             row++) {
+            uint64_t ticket = edited_ticket(view->table, change, journal, row);
+            if (index->floor <= ticket && ticket < index->cursor)
+                outcome = refresh_rows(ring, view, index, ticket, ticket + 1, false);
+        }
+    }
+    return outcome;
 }
 
 /* G3: eventually finds the updates of a learner that was killed before it could log them. */
@@ -295,6 +318,7 @@ Outcome catch_up(Ring *ring, Index *index, const SamplerParams *params) {
     if (index->prioritized) {
         outcome = reweighs ? refresh_rows(ring, &view, index, index->floor, index->cursor, true)
                            : follow_log(ring, &view, index, logged);
+        if (outcome == DONE) outcome = refresh_pending(ring, &view, index);
         if (outcome == DONE) outcome = rescan_some(ring, &view, index);
         index->logged = logged;
     }

@@ -40,6 +40,7 @@ typedef struct {
     Priority weighed;          /* the last priority whose weight was computed, and... */
     double weight;             /* ...its cached weight, as most new rows share it */
     Tree tree;
+    uint64_t *weighed_rows; /* in a ranked ring, per cell, the generation that its weight is for */
     Episodes episodes;
     char **scratch; /* per column, a buffer for reading episode fields */
     size_t columns;
@@ -61,12 +62,40 @@ typedef struct {
     Pile *pile;       /* as in Gather */
 } Draw;
 
+typedef struct {
+    int64_t cell, generation;
+} Place;
+
+/* Asks for the steps at some offsets from a step, within its episode. */
+typedef struct {
+    Place step;
+    int64_t offsets[];
+} Question;
+
+/* The counts are -1 if the step has gone. An offset past an end gives the step at that end. */
+typedef struct {
+    int64_t before, after; /* how many live steps its episode has on each side */
+    int64_t ordinal;       /* its number, which stays when earlier steps go */
+    int64_t has_ended;
+    Place steps[];
+} Answer;
+
+typedef struct {
+    Place first, last;
+    int64_t count;
+} Listed;
+
 /* index.c. After FAILED or DAMAGED, an index can only be freed. */
 Index *index_new(const Table *table, bool prioritized, const EpisodeColumns *fields);
 void index_free(Index *index);
 Outcome catch_up(Ring *ring, Index *index, const SamplerParams *params);
 double mass_of(const Table *table, const Index *index); /* 0 if there is nothing to draw */
 double min_weight_of(const Index *index);
+
+/* locate.c: for an index with episodes that has just caught up. */
+void locate_steps(const Table *table, const Index *index, const int64_t *questions, uint64_t count,
+                  uint64_t offsets, int64_t *answers);
+void list_episodes(const Table *table, const Index *index, Listed *listed, uint64_t room);
 
 /* sample.c */
 Outcome ring_sample(Ring *ring, Index *index, const SamplerParams *params, Draw *draw);

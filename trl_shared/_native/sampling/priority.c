@@ -62,37 +62,56 @@ static Priority staged_priority(const Change *change, const char *journal, uint6
 }
 
 /* A learner may have read a row from the journal and updated its priority; that update is kept. */
+static void give_priority(Word *word, uint64_t generation, Priority priority) {
+    uint64_t seen = atomic_load(word), given = tagged(generation, priority);
+    while (!has_tag(seen, generation) && !atomic_compare_exchange_weak(word, &seen, given)) {
+    }
+}
+
+Outcome replace_priorities(const Table *table, const Change *change, const char *journal) {
+    const uint64_t *words =
+        (const uint64_t *)staged_column(table, change, journal, table->count - 1);
+    if (!words || !priorities_in_bounds(table, change)) return DAMAGED;
+    for (uint64_t row = 0; row < change->rows; row++) {
+        uint64_t ticket = edited_ticket(table, change, journal, row);
+        give_priority(&table->priorities->cells[ticket % table->capacity],
+                      ticket / table->capacity + words[row], staged_priority(change, journal, row));
+    }
+    if (change->priorities) raise_maximum(table, change->priority);
+    return DONE;
+}
+
 Outcome give_priorities(const Table *table, const Change *change, const char *journal) {
     if (!priorities_in_bounds(table, change)) return DAMAGED;
     uint64_t cell = change->first % table->capacity * table->lanes;
     uint64_t generation = change->first / table->capacity;
     for (uint64_t position = 0; position < change->rows * table->lanes; position++) {
-        Word *word = &table->priorities->cells[cell];
-        uint64_t seen = atomic_load(word);
-        uint64_t given = tagged(generation, staged_priority(change, journal, position));
-        while (!has_tag(seen, generation) && !atomic_compare_exchange_weak(word, &seen, given)) {
-        }
+        give_priority(&table->priorities->cells[cell], generation,
+                      staged_priority(change, journal, position));
         if (++cell == cells_of(table)) cell = 0, generation++;
     }
     if (change->priorities) raise_maximum(table, change->priority);
     return DONE;
 }
 
-/* G4: until its append has finished, a row's initial priority is in the journal. */
+/* G4: until its operation has finished, a row's initial priority is in the journal. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority) {
     const Table *table = view->table;
     const Word *word = &table->priorities->cells[cell];
     for (unsigned p = 0; p < view->count && !has_tag(atomic_load(word), generation); p++) {
         const Change *change = &view->pending[p].change;
-        uint64_t position = generation * cells_of(table) + cell - change->first * table->lanes;
-        if (!change->priority || position >= change->rows * table->lanes) continue;
+        uint64_t place = lap_of(table, generation) * cells_of(table) + cell;
+        uint64_t position = place - change->first * table->lanes;
+        if (!change->priority || position >= change->span * table->lanes) continue;
         if (!priorities_in_bounds(table, change)) return DAMAGED;
 
         char *journal;
         Outcome outcome =
             map_journal(ring, journal_of(view->pending[p].word), change->bytes, &journal);
         if (outcome != DONE) return outcome;
+        if (change->kind == EDIT) position = (uint64_t)staged_row(table, change, journal, place);
+        if (position >= change->rows * table->lanes) continue;
         *priority = staged_priority(change, journal, position);
         atomic_thread_fence(memory_order_acquire); /* Acquire [reuse]. */
         if (is_pending(ring->control, view->pending[p].word)) return DONE;
@@ -103,7 +122,7 @@ Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t genera
 
 static bool is_live(const Table *table, const State *state, uint64_t cell, uint64_t generation) {
     uint64_t place;
-    return !__builtin_mul_overflow(generation, cells_of(table), &place) &&
+    return !__builtin_mul_overflow(lap_of(table, generation), cells_of(table), &place) &&
            !__builtin_add_overflow(place, cell, &place) && place >= state->floor * table->lanes &&
            place < state->cursor * table->lanes;
 }
@@ -117,6 +136,7 @@ Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float 
         if (cell >= cells_of(view.table) || !is_live(view.table, &view.state, cell, generation))
             return DEAD_SLOT;
         Priority priority = DEFAULT_PRIORITY;
+        generation = generation_of(ring, &view, cell, generation);
         outcome = priority_of(ring, &view, cell, generation, &priority);
         priorities[i] = as_float(priority);
     }
@@ -133,13 +153,22 @@ static uint64_t lap_bits(const Table *table, uint64_t position) {
 
 /* The cells get their new priorities before the log's count grows. So a sampler that finds an entry
  * missing, even because its writer died, loses nothing by rescanning every cell. */
+static void log_cell(const Table *table, uint64_t position, uint64_t cell) {
+    atomic_store_explicit(log_entry(table, position), lap_bits(table, position) | cell,
+                          memory_order_relaxed);
+}
+
+void log_replaced(const Table *table, const Change *change, const char *journal) {
+    uint64_t position = atomic_fetch_add(&table->priorities->logged, change->rows);
+    for (uint64_t row = 0; change->rows <= table->log_length && row < change->rows; row++)
+        log_cell(table, position + row, edited_slot(table, change, journal, row));
+}
+
 static void log_cells(const Table *table, const Update *update) {
     uint64_t position = atomic_fetch_add(&table->priorities->logged, update->count);
     STEP("logging");
     for (uint64_t i = 0; update->count <= table->log_length && i < update->count; i++)
-        atomic_store_explicit(log_entry(table, position + i),
-                              lap_bits(table, position + i) | (uint64_t)update->cells[i],
-                              memory_order_relaxed);
+        log_cell(table, position + i, (uint64_t)update->cells[i]);
 }
 
 int64_t logged_cell(const Table *table, uint64_t position) {
@@ -150,14 +179,21 @@ int64_t logged_cell(const Table *table, uint64_t position) {
 
 /* The priority word is read before the state. If the row is live in that state, the word cannot
  * belong to a later row, and the compare-and-swap fails if a later row takes the cell meanwhile. */
-static bool update_cell(const Control *control, View *view, uint64_t cell, uint64_t generation,
+static bool update_cell(Ring *ring, View *view, uint64_t cell, uint64_t generation,
                         Priority priority) {
-    Word *word = &view->table->priorities->cells[cell];
+    const Table *table = view->table;
+    Word *word = &table->priorities->cells[cell];
     uint64_t seen = atomic_load(word);
     do {
-        if (atomic_load(&control->commit) != view->word)
-            view->word = read_state(control, &view->state);
-        if (!is_live(view->table, &view->state, cell, generation)) return false;
+        if (atomic_load(&ring->control->commit) != view->word) {
+            if (!table->is_ranked)
+                view->word = read_state(ring->control, &view->state);
+            else if (take_view(ring, view) != DONE)
+                return false;
+        }
+        if (!is_live(table, &view->state, cell, generation) ||
+            generation_of(ring, view, cell, lap_of(table, generation)) != generation)
+            return false;
         STEP("updating");
     } while (!atomic_compare_exchange_weak(word, &seen, tagged(generation, priority)));
     return true;
@@ -183,10 +219,12 @@ Outcome update_priorities(Ring *ring, const Update *update) {
     uint64_t stale = 0, largest = 0;
     for (uint64_t i = 0; i < update->count; i++) {
         uint64_t cell = (uint64_t)update->cells[i];
-        uint64_t generation = update->generations ? (uint64_t)update->generations[i]
-                                                  : generation_at(table, first.floor, cell);
+        uint64_t generation =
+            update->generations
+                ? (uint64_t)update->generations[i]
+                : generation_of(ring, &view, cell, generation_at(table, first.floor, cell));
         Priority priority = as_priority(update->priorities[i]);
-        if (!update_cell(ring->control, &view, cell, generation, priority))
+        if (!update_cell(ring, &view, cell, generation, priority))
             stale++;
         else if (tagged(view.state.restarts, priority) > largest)
             largest = tagged(view.state.restarts, priority);

@@ -38,6 +38,10 @@ void stage_priorities(const Table *table, const Request *request, char *journal,
 void plan_priority(const Table *table, uint64_t restarts, Change *change);
 Outcome give_priorities(const Table *table, const Change *change, const char *journal);
 
+/* The steps of a replacement, before and after its rows are copied. */
+Outcome replace_priorities(const Table *table, const Change *change, const char *journal);
+void log_replaced(const Table *table, const Change *change, const char *journal);
+
 /* Reads the priority of `cell`, whose row of that generation must be live in `view`. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority);

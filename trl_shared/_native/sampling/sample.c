@@ -135,8 +135,12 @@ static uint64_t select_slices_to_redraw(const Ring *ring, const Table *table, co
     uint64_t kept = 0;
     for (uint64_t i = 0; i < count; i++) {
         bool replaced = false;
-        for (uint64_t p = slices[i] * length; p < (slices[i] + 1) * length; p++)
-            replaced |= (uint64_t)draw->generations[p] != lap + ((uint64_t)draw->cells[p] < oldest);
+        for (uint64_t p = slices[i] * length; p < (slices[i] + 1) * length; p++) {
+            uint64_t cell = (uint64_t)draw->cells[p], generation = (uint64_t)draw->generations[p];
+            replaced |= (int64_t)generation < 0 ||
+                        lap_of(table, generation) != lap + (cell < oldest) ||
+                        (index->weighed_rows && index->weighed_rows[cell] != generation);
+        }
         if (replaced || (edited && !is_one_episode(table, index, draw, slices[i])))
             slices[kept++] = slices[i];
     }

@@ -4,18 +4,24 @@ import functools
 import json
 from typing import Any
 
+import numpy as np
+
 from trl_shared.net import payloads
 from trl_shared.net.client.connection import ConnectedRing
 from trl_shared.ring import admission, packed
 from trl_shared.ring.sampler_index import (
+    LISTED_WORDS,
     UNCOUNTED,
     DrawOptions,
     EpisodeColumns,
     IndexStats,
+    Integers,
     Output,
     SamplerIndex,
     SamplerParams,
+    answer_words,
 )
+from trl_shared.ring.schema import PIECE_BYTES, WORD
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,3 +79,24 @@ class RemoteIndex(SamplerIndex):
             sizes = [drawn * width for width in output.widths(params.length, schema.encoded)]
             payloads.unpack(data, schema, addresses, sizes, output.blobs)
         return drawn
+
+    def answer(self, params: SamplerParams, questions: Integers) -> Integers:
+        session, words = self.store.session, answer_words(questions)
+        answers, step = (
+            np.empty((len(questions), words), np.int64),
+            PIECE_BYTES // WORD // words + 1,
+        )
+        for start in range(0, len(questions), step):
+            asked, found = questions[start : start + step], answers[start : start + step]
+            arguments = session.who, self._kind, params, *asked.shape
+            payload = packed.pack([asked.ctypes.data], [asked.nbytes])
+            data = session.call("locate", *arguments, payload=payload)[1]
+            packed.unpack(packed.given(data), [found.ctypes.data], [found.nbytes])
+        return answers
+
+    def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
+        session = self.store.session
+        (count, ended), data = session.call("episodes", session.who, self._kind, params, most)
+        listed = np.empty((min(most, count), LISTED_WORDS), np.int64)
+        packed.unpack(packed.given(data), [listed.ctypes.data], [listed.nbytes])
+        return listed, count, ended

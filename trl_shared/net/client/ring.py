@@ -86,7 +86,7 @@ class RemoteRing(ConnectedRing):
     def _send_all(
         self, whole: Batch, addresses: list[int], blobs: Blobs, slots: int, deadline: Deadline
     ) -> int:
-        schema, firsts = blobs.form_of(self.schema_for(whole.columns)), []
+        schema, firsts = blobs.form_of(self.schema_for(whole.columns)), list[Any]()
         step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
         for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
@@ -97,12 +97,16 @@ class RemoteRing(ConnectedRing):
             batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities, size)
             parts = payloads.of_append(schema, batch)
             firsts.append(self._send(batch, [*sent, address], parts, deadline))
-            if slots and firsts[-1] < 0:
+            if isinstance(firsts[-1], list):  # a ranked ring's slots
+                if slots:
+                    packed.integers_at(slots + WORD * start, count)[:] = firsts[-1]
+                firsts[-1] = 0
+            elif slots and firsts[-1] < 0:
                 packed.integers_at(slots + WORD * start, count).fill(-1)
             elif slots:
                 core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
             addresses = _shifted(addresses, [*(count * w for w in schema.widths), *parts[-3:-1]])
-        return firsts[0]
+        return int(firsts[0])
 
     def _send(
         self, batch: Batch, addresses: list[int], parts: list[int], deadline: Deadline

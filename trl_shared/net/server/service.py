@@ -26,10 +26,13 @@ from trl_shared.ring import admission, packed
 from trl_shared.ring.blobs import NO_BLOBS, EncodedBlobs
 from trl_shared.ring.errors import NoRoom, ReceiptExpired, ShutDown
 from trl_shared.ring.limits import UNBOUNDED, Limit
+from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.sampler_index import (
+    LISTED_WORDS,
     MAX_ALPHA,
+    QUESTION_WORDS,
     DrawOptions,
     EpisodeColumns,
     PackedOutput,
@@ -114,9 +117,10 @@ class Service:
         return self.ring.new_writer(), None
 
     def _on_append(
-        self, payload: Bytes, batches: list[list[int]], tickets: list[int], *receipt: int
+        self, payload: Bytes, batches: list[list[int]], tickets: list[Any], *receipt: int
     ) -> _Reply:
-        """`tickets` gets each batch's first. It is the request's own, so a retry goes on.
+        """`tickets` gets each batch's first, or in a ranked ring its slots. It is the request's
+        own, so a retry goes on.
 
         A `receipt` is the writer, and the first batch's sequence number.
         """
@@ -137,10 +141,13 @@ class Service:
             restored = streams * (batch.stream == payloads.RESTORED)
             writer, given = GivenStream(batch.stream), priorities * bool(batch.has_priorities)
             own = receipt and self._receipt(receipt[0], receipt[1] + number)
+            slots = np.empty(rows, np.int64) if ring.is_ranked else None
+            place = 0 if slots is None else slots.ctypes.data
             try:
-                tickets.append(
-                    ring.append(sources, rows, 0, 0, batch.at, writer, given, blobs, restored, own)
+                first = ring.append(
+                    sources, rows, place, 0, batch.at, writer, given, blobs, restored, own
                 )
+                tickets.append(first if slots is None else slots.tolist())
             except TimeoutError as error:
                 raise self._deferred(tickets, error, ("append", rows)) from None
             except ReceiptExpired:
@@ -211,10 +218,31 @@ class Service:
         self.ring.read(indices, count, targets, generations, parts, reply, streams)
         return None, reply.payload()
 
-    def _on_survey(self, _: Bytes, who: str, kind: Any, params: list[Any], count: int) -> _Reply:
+    def _index(self, who: str, kind: Any, params: list[Any]) -> tuple[LocalIndex, SamplerParams]:
         self.ring.refresh()  # late columns may mark its episodes
         checked = self._params(params)
-        return self._indexes.get(who, *_kind(kind), checked).stats(checked, _count(count)), None
+        return self._indexes.get(who, *_kind(kind), checked), checked
+
+    def _on_survey(self, _: Bytes, who: str, kind: Any, params: list[Any], count: int) -> _Reply:
+        index, checked = self._index(who, kind, params)
+        return index.stats(checked, _count(count)), None
+
+    def _on_locate(
+        self, payload: Bytes, who: str, kind: Any, params: list[Any], count: int, words: int
+    ) -> _Reply:
+        (address,) = packed.pieces(payload, [WORD * _count(count) * _count(words, QUESTION_WORDS)])
+        check_size(2 * payload.size)
+        index, checked = self._index(who, kind, params)
+        answers = index.answer(
+            checked, packed.integers_at(address, count * words).reshape(-1, words)
+        )
+        return None, packed.pack([answers.ctypes.data], [answers.nbytes])
+
+    def _on_episodes(self, _: Bytes, who: str, kind: Any, params: list[Any], most: int) -> _Reply:
+        check_size(WORD * LISTED_WORDS * _count(most))
+        index, checked = self._index(who, kind, params)
+        listed, *counts = index.list_episodes(checked, most)
+        return counts, packed.pack([listed.ctypes.data], [listed.nbytes])
 
     def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
         kind, params, options, count, form, sizes = self._orders(order)

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from torchrl.data.replay_buffers import (
     ConsumingSampler,
-    HERReplayBuffer,
     ImmutableDatasetWriter,
     PrioritizedSampler,
     PromptGroupSampler,
@@ -15,28 +14,18 @@ from torchrl.data.replay_buffers import (
     RoundRobinWriter,
     Sampler,
     SliceSampler,
-    SliceSamplerWithoutReplacement,
     StalenessAwareSampler,
-    StreamingSliceSampler,
     TensorDictRoundRobinWriter,
-    Transition,
 )
 
 _UNIFORM = "use RandomSampler, the default, or a LazyMemmapStorage in one process"
-_SLICES = "use SharedSliceSampler"
 
-_NOT_YET = {
-    SliceSamplerWithoutReplacement: f"it would mix the episodes of different writers; {_SLICES}",
-    StreamingSliceSampler: f"it would miss the writes of other processes; {_SLICES}",
-}
 # The exact classes become their shared versions, but a subclass counts on their private state.
 _DERIVE_FROM = {
     SliceSampler: "SharedSliceSampler or SharedPrioritizedSliceSampler",
     PrioritizedSampler: "SharedPrioritizedSampler",
 }
 _NEVER = {
-    HERReplayBuffer: "it would take goals from other writers' episodes; relabel each episode in "
-    "its actor, and write it to a TensorDictReplayBuffer",
     StalenessAwareSampler: "a row can be overwritten between its choice and the read; use "
     "RandomSampler, and weight or mask the batch by the version that it holds",
     ConsumingSampler: "other processes would not see which rows it has used up; use "
@@ -58,23 +47,19 @@ def refuse_checkpoints(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def refuse_trajectories(what: str) -> NoReturn:
-    raise unsupported(what, f"it would mix the episodes of different writers; {_SLICES}")
-
-
-def check_class(part: object) -> None:
-    """For a buffer or a sampler."""
-    name = type(part).__name__
-    for cls, advice in _NOT_YET.items():
-        if isinstance(part, cls):
-            raise unsupported(name, advice)
-    for cls, advice in _NEVER.items():
-        if isinstance(part, cls):
-            raise TypeError(f"{name} cannot be right on a SharedStorage: {advice}")
+def refusal_of_episodes() -> TypeError:
+    return TypeError(
+        "a buffer with a TensorDictMaxValueWriter keeps single rows, not consecutive steps; store "
+        "each episode as one row"
+    )
 
 
 def check_sampler(sampler: Any) -> None:
-    check_class(sampler)
+    for cls, advice in _NEVER.items():
+        if isinstance(sampler, cls):
+            raise TypeError(
+                f"{type(sampler).__name__} cannot be right on a SharedStorage: {advice}"
+            )
     ours = next((cls for cls in type(sampler).__mro__ if _is_ours(cls)), Sampler)
     for cls, advice in _DERIVE_FROM.items():
         if isinstance(sampler, cls) and ours is Sampler:
@@ -102,11 +87,6 @@ def check_queue_sampler(sampler: Any) -> None:
         )
 
 
-def check_sample_unit(unit: object) -> None:
-    if unit is not None and type(unit) is not Transition:
-        refuse_trajectories(f"sample_unit={type(unit).__name__}")
-
-
 def is_round_robin(writer: object) -> bool:
     """Subclasses may place rows otherwise, so only the exact classes count."""
     return type(writer) in (RoundRobinWriter, TensorDictRoundRobinWriter)
@@ -115,6 +95,6 @@ def is_round_robin(writer: object) -> bool:
 def check_foreign_writer(writer: object) -> None:
     if type(writer) is not ImmutableDatasetWriter:
         raise TypeError(
-            f"{type(writer).__name__} keeps its cursor or ranking in one process, so it would "
+            f"{type(writer).__name__} keeps its cursor in one process, so it would "
             "overwrite other processes' rows; leave writer= out, or use SharedWriter"
         )

@@ -1,17 +1,24 @@
 """Draws one batch with whichever sampler the buffer has, and counts it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torchrl.data import RandomSampler, SamplerWithoutReplacement
+from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import has_steps, pin_memory_output
 from trl_shared.replay.engine import transforming
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
+from trl_shared.replay.samplers.epochs import Epochs
+from trl_shared.replay.units.custom import Checked
+from trl_shared.replay.units.expansion import Anchors, Expansion, draw_expanded
+from trl_shared.replay.units.stock import expansion_of
 from trl_shared.ring import admission
 from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
+from trl_shared.ring.interface import Counts
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.sampler_index import SamplerParams
 from trl_shared.rows import indexing
@@ -19,16 +26,14 @@ from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Allocator, new_integers
+from trl_shared.tensors.threads import on_one_thread
 
 
 @pin_memory_output
 def sample(buffer: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
     """TorchRL's hook `_sample`."""
     storage = buffer._storage
-    try:
-        data, info, breaks = _draw(buffer, batch_size)
-    except Outgrown:
-        data, info, breaks = storage._rows.retry_if_outgrown(lambda: _draw(buffer, batch_size))
+    data, info, breaks = draw_rows(buffer, batch_size, _expansions(buffer))
     # `batches()` makes its own, quicker copy of what it has gathered into its block.
     if storage._read_device is not None and buffer._trl_shared.thread.allocator is None:
         data = storage._on_device(data)
@@ -48,7 +53,33 @@ def is_counted_later(buffer: Any) -> bool:
     return buffer._prefetch and is_drawn_here and store.limit == NO_LIMIT
 
 
-def _draw(buffer: Any, count: int) -> Sample:
+def _expansions(buffer: Any) -> list[Expansion]:
+    engine = buffer._trl_shared
+    if buffer._sample_unit is not engine.unit:
+        engine.expansion, engine.unit = expansion_of(buffer._sample_unit), buffer._sample_unit
+    return [stage for stage in (engine.expansion, engine.goals) if stage]
+
+
+def can_draw(buffer: Any, count: int) -> bool:
+    storage, sampler = buffer._storage, buffer._sampler
+    if _divides_epochs(buffer):
+        count *= buffer._trl_shared.world.size
+    return bool(sampler.can_sample(storage, count)) and all(
+        storage._rows.retry_if_outgrown(partial(stage.can_sample, storage, count))
+        for stage in _expansions(buffer)
+    )
+
+
+def draw_rows(buffer: Any, count: int, expansions: Sequence[Expansion] = ()) -> Sample:
+    """With no `expansions`, the rows that the sampler itself chooses."""
+    try:
+        return _draw(buffer, count, expansions)
+    except Outgrown:
+        rows: Rows = buffer._storage._rows
+        return rows.retry_if_outgrown(lambda: _draw(buffer, count, expansions))
+
+
+def _draw(buffer: Any, count: int, expansions: Sequence[Expansion]) -> Sample:
     rows, sampler, thread = buffer._storage._rows, buffer._sampler, buffer._trl_shared.thread
     store = rows.store
     if (layout := rows._layout or rows.known_layout) is None:
@@ -59,8 +90,43 @@ def _draw(buffer: Any, count: int) -> Sample:
     # A block has no room for the extents that text is read through.
     allocator = rows.pool if layout.schema.texts else thread.allocator or rows.pool
     is_counted = not (buffer._prefetch and is_counted_later(buffer))
-    context = generator, allocator, is_counted
+    if not expansions:
+        return _from_sampler(buffer, count, (generator, allocator, is_counted))
+    if store.is_queue:
+        raise ValueError("a queue gives each row out once, so it takes no sample unit or hindsight")
 
+    def draw() -> tuple[Sample, int]:
+        found = on_one_thread(lambda: _expanded(buffer, count, generator, expansions))
+        return found, found[1]["index_generation"].numel()
+
+    return admission.take(store, count * expansions[0].size, draw) if is_counted else draw()[0]
+
+
+def _expanded(
+    buffer: Any, count: int, generator: torch.Generator | None, expansions: Sequence[Expansion]
+) -> Sample:
+    rows, sampler = buffer._storage._rows, buffer._sampler
+    if not expansions:
+        return _from_sampler(buffer, count, (generator, rows.pool, False))
+    *inner, last = expansions
+    if not (type(last) is Checked or getattr(rows.layout.root, "kind", None) == "tensordict"):
+        raise TypeError("sample units and hindsight require the storage to hold a TensorDict")
+
+    def anchors(count: int) -> Anchors:
+        return Anchors.of(rows, _expanded(buffer, count, generator, inner), generator)
+
+    is_divisible = not (inner or isinstance(sampler, SliceSampler))
+    tops_up = not isinstance(sampler, SamplerWithoutReplacement)
+    return draw_expanded(buffer._storage, last, count, anchors, is_divisible, tops_up)
+
+
+def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
+    rows, sampler, (generator, allocator, is_counted) = (
+        buffer._storage._rows,
+        buffer._sampler,
+        context,
+    )
+    store = rows.store
     if is_queue := not store.is_unlimited and store.is_queue:
         unsupported.check_queue_sampler(sampler)
     if type(sampler).sample is IndexedSampler.sample:
@@ -72,7 +138,7 @@ def _draw(buffer: Any, count: int) -> Sample:
 
     # No index takes part in these two, so their batches are claimed and counted here.
     def draw() -> tuple[Sample, int]:
-        if is_uniform and not layout.lanes:
+        if is_uniform and not rows.layout.lanes:
             data, slots, generations = rows.draw(count, generator, allocator)
             return (data, {"index": slots, "index_generation": generations}, None), count
         found = rows.retry_if_emptied(lambda: _ask_sampler(buffer, count, generator, allocator))
@@ -111,7 +177,10 @@ def _ask_sampler(
                 engine.epoch_restarts = counts.restarts
                 if isinstance(sampler, SamplerWithoutReplacement):
                     sampler._empty()  # another process emptied the buffer: a new epoch
-            index, info = _choose(buffer._storage, sampler, count, generator)
+            if _divides_epochs(buffer):
+                index, info = _share_of_epoch(buffer, counts, count), {}
+            else:
+                index, info = _choose(buffer._storage, sampler, count, generator)
         if not isinstance(sampler, IndexedSampler):
             index = indexing.from_positions(rows, index)
         data, generations = indexing.take(rows, index, allocator)
@@ -123,6 +192,20 @@ def _ask_sampler(
         f"for {DEFAULT_TIMEOUT} s, writers replaced the rows that {type(sampler).__name__} chose "
         "before they could be read; use a larger buffer"
     )
+
+
+def _divides_epochs(buffer: Any) -> bool:
+    is_of_rows = type(buffer._sampler).sample is SamplerWithoutReplacement.sample
+    return is_of_rows and buffer._trl_shared.world.size > 1
+
+
+def _share_of_epoch(buffer: Any, counts: Counts, count: int) -> Any:
+    engine, sampler, rows = buffer._trl_shared, buffer._sampler, buffer._storage._rows
+    epochs = engine.epochs = engine.epochs or Epochs(engine.world)
+    if epochs.is_due(source := (rows.store.id, counts.restarts, counts.size)):
+        epochs.begin(source, rows.store.transitions(counts.size), sampler.shuffle, None)
+    index = rows.coordinates(torch.from_numpy(epochs.take(count, sampler)))
+    return index if len(index) > 1 else index[0]
 
 
 def _choose(storage: Any, sampler: Any, count: int, generator: torch.Generator | None) -> Any:

@@ -6,12 +6,23 @@ from typing import Any
 import torch
 
 from trl_shared.layout.keys import Key
+from trl_shared.replay.samplers.epochs import ALONE, Epochs
 from trl_shared.replay.transforms.multi_step import MultiStepState
+from trl_shared.replay.units.expansion import Expansion
+from trl_shared.replay.units.hindsight import Goals
 from trl_shared.ring.sampler_index import SamplerIndex
 from trl_shared.tensors.allocators import Allocator
 
 # What a copy of the buffer inherits. Pickles hold these names.
-_INHERITED = "fields", "reduction", "rate", "own_seed", "epoch_restarts", "has_warned_of_uniform"
+_INHERITED = (
+    "fields",
+    "reduction",
+    "rate",
+    "own_seed",
+    "epoch_restarts",
+    "has_warned_of_uniform",
+    "world",
+)
 
 
 class ThreadState(threading.local):
@@ -35,6 +46,11 @@ class Engine:
         self.multi_step = MultiStepState()
         self.thread = ThreadState()
         self.uniform_index: SamplerIndex | None = None
+        self.world = ALONE
+        self.epochs: Epochs | None = None  # of rows, in a world of several
+        self.unit: Any = None  # the sample unit that `expansion` carries out
+        self.expansion: Expansion | None = None
+        self.goals: Goals | None = None
         vars(self).update(inherited or {})
 
     def inheritance(self) -> dict[str, Any]:

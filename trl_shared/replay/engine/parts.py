@@ -1,15 +1,17 @@
 """Checks a buffer's sampler, writer and limit, and ties them to its rows."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from torchrl.data import RandomSampler
+from torchrl.data import RandomSampler, SamplerWithoutReplacement
 
 from trl_shared._native import core
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.engine import generators
 from trl_shared.replay.persistence import handle_state
 from trl_shared.replay.samplers.base import IndexedSampler
+from trl_shared.replay.samplers.epochs import World
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.stock import SHARED
 from trl_shared.ring.interface import Store
@@ -20,9 +22,16 @@ from trl_shared.rows.priority_input import PriorityKey
 _OWN_SAMPLERS = RandomSampler, *SHARED.values()
 
 
-def join(buffer: Any, store: Store, sampler: Any) -> None:
+def join(buffer: Any, store: Store, sampler: Any, writer: Any = None) -> None:
     """Checks this handle's settings, then tells the store those that apply to all (G5)."""
-    wanted = _wanted_limit(buffer, store.settings)
+    wanted, ranking = (
+        _wanted_limit(buffer, store.settings),
+        getattr(writer or buffer._writer, "ranking", None),
+    )
+    if ranking:
+        limit = wanted or store.limit or NO_LIMIT
+        wanted = Limit.checked(store.settings, **asdict(limit) | {"ranking": ranking})
+    _check_world(buffer._trl_shared.world, sampler)
     limit = wanted or store.limit or NO_LIMIT
     if limit != NO_LIMIT and (limit.queue_size or not store.readonly):
         if buffer._prefetch:
@@ -39,6 +48,15 @@ def join(buffer: Any, store: Store, sampler: Any) -> None:
         store.require_limit(wanted)
     if isinstance(sampler, SharedPrioritizedSampler):
         store.count(core.PRIORITIZED, 1)  # tells the writers, which need no sampler
+
+
+def _check_world(world: World, sampler: Any) -> None:
+    is_own = type(sampler).sample in (SamplerWithoutReplacement.sample, IndexedSampler.sample)
+    if world.size > 1 and isinstance(sampler, SamplerWithoutReplacement) and not is_own:
+        raise TypeError(
+            f"{type(sampler).__name__} has a sample() of its own, so its epochs cannot be divided "
+            "among ranks; use SamplerWithoutReplacement, or leave rank and world_size out"
+        )
 
 
 def _wanted_limit(buffer: Any, settings: Settings) -> Limit | None:
@@ -73,6 +91,7 @@ def bind(buffer: Any, generator: torch.Generator | None) -> None:
     engine.has_own_sampler, engine.uniform_index = type(sampler) in _OWN_SAMPLERS, None
     if isinstance(sampler, IndexedSampler):
         sampler._bind(rows)
+        sampler._world = engine.world
 
 
 def priority_key(buffer: Any, is_used: bool = True) -> PriorityKey | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl.data import SliceSampler
 
 from trl_shared.replay.engine import parts
+from trl_shared.replay.units.stock import has_anchors
 from trl_shared.rows import priority_updates
 from trl_shared.rows.priority_input import PriorityKey
 
@@ -36,8 +37,10 @@ def update_from_batch(buffer: Any, data: Any, is_overridden: bool) -> None:
     engine, sampler, rows = buffer._trl_shared, buffer._sampler, buffer._storage._rows
     if not (engine.is_prioritized or rows.store.has_priorities()):
         return
+    is_anchored = has_anchors(buffer._sample_unit) and "anchor_index" in data
     is_usual = (
         engine.has_own_sampler
+        and not is_anchored
         and (engine.is_prioritized or engine.has_warned_of_uniform)
         and not (is_overridden or getattr(sampler, "_max_priority_within_buffer", False))
     )
@@ -46,6 +49,10 @@ def update_from_batch(buffer: Any, data: Any, is_overridden: bool) -> None:
     key = cast(PriorityKey, parts.priority_key(buffer))
     has_slices = engine.is_prioritized and isinstance(sampler, SliceSampler)
     index, priority, generations = priority_updates.from_batch(rows, data, key, has_slices)
+    if is_anchored:
+        index, priority, generations = priority_updates.to_anchors(
+            rows, data, index, priority, generations
+        )
     if is_overridden:
         priority_updates.across_override(
             partial(buffer.update_priority, index, priority), index, generations

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torchrl.data import ReplayBuffer
 
+from trl_shared.replay.engine import drawing
 from trl_shared.ring.errors import NoRows, closed_handle
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE
@@ -24,7 +25,7 @@ def size_of_batch(buffer: Any, batch_size: int | None) -> int:
 
 def wait(buffer: Any, size: int, count: int, deadline: Deadline, cancel_event: Any) -> bool:
     """Until the sampler can draw `size`, and the limit allows `count` transitions."""
-    can_draw = partial(buffer._sampler.can_sample, buffer._storage, size)
+    can_draw = partial(drawing.can_draw, buffer, size)
     cancelled = None if cancel_event is None else cancel_event.is_set
     return wait_for_rows(buffer._storage._rows.store, count, can_draw, deadline, cancelled)
 

@@ -9,7 +9,7 @@ from tensordict import is_tensor_collection
 from trl_shared.replay.compat.torchrl_private import REPLAY_SERVICE
 from trl_shared.replay.engine import labels, parts, transforming
 from trl_shared.replay.transforms.multi_step import multi_steps
-from trl_shared.replay.writer import SharedWriter
+from trl_shared.replay.writer import SharedMaxValueWriter, SharedWriter, kept_slot
 from trl_shared.rows.layout import clean
 from trl_shared.tensors.torch_private import CPU
 
@@ -38,7 +38,10 @@ def write(
     writer, storage, cls = buffer._writer, buffer._storage, type(buffer)
     is_usual = (
         (cls._extend is extend_through_writer if batched else cls._add is add_through_writer)
-        and type(writer) is SharedWriter
+        and (
+            type(writer) is SharedWriter
+            or (type(writer) is SharedMaxValueWriter and buffer._is_tensordict)
+        )
         and writer._storage is storage
         and storage.ndim == 1
         and not buffer._dim_extend
@@ -49,7 +52,7 @@ def write(
     slots = storage._rows.append(data, batched, 0, timeout, writer._streams, key)
     if key and REPLAY_SERVICE not in buffer.__dict__ and not labels.try_label(data, slots):
         labels.label(buffer, data, slots, batched)
-    return slots if batched else slots.tolist()
+    return slots if batched else kept_slot(storage._rows, slots.tolist())
 
 
 def _write_through_hooks(
@@ -64,7 +67,7 @@ def _write_through_hooks(
         index = (
             buffer._extend(data) if has_priorities else buffer._extend(data, update_priority=False)
         )
-    if buffer._is_tensordict and REPLAY_SERVICE not in buffer.__dict__:
+    if buffer._is_tensordict and index is not None and REPLAY_SERVICE not in buffer.__dict__:
         labels.label(buffer, data, torch.as_tensor(index, device=CPU), batched)
     return index
 

@@ -1,16 +1,25 @@
 """A sampler's class and settings as plain values, from which `load` builds it again (G9)."""
 
 import warnings
+from inspect import signature
 from typing import Any
 
-from torchrl.data import RandomSampler, SamplerWithoutReplacement
+from torchrl.data import (
+    RandomSampler,
+    SamplerWithoutReplacement,
+    SliceSamplerWithoutReplacement,
+    StreamingSliceSampler,
+)
 
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
+from trl_shared.replay.samplers.stock import SHARED
 
 # Subclasses come before their bases.
 _CLASSES: dict[str, Any] = {
     "prioritized slices": SharedPrioritizedSliceSampler,
+    "slices without replacement": SliceSamplerWithoutReplacement,
+    "streaming slices": StreamingSliceSampler,
     "slices": SharedSliceSampler,
     "prioritized": SharedPrioritizedSampler,
     "without replacement": SamplerWithoutReplacement,
@@ -27,7 +36,7 @@ def describe_sampler(sampler: Any) -> dict[str, Any]:
     kind = next((kind for kind, cls in _CLASSES.items() if isinstance(sampler, cls)), "uniform")
     keywords: dict[str, Any] = {}
     record = {"kind": kind, "keywords": keywords}
-    if type(sampler) is not _CLASSES[kind]:
+    if type(sampler) not in (cls := _CLASSES[kind], SHARED.get(cls)):
         record["subclass"] = type(sampler).__name__
     if isinstance(sampler, SharedPrioritizedSampler):
         keywords.update(alpha=sampler.alpha, beta=sampler.beta, eps=sampler._eps)
@@ -40,6 +49,9 @@ def describe_sampler(sampler: Any) -> dict[str, Any]:
         record["prefers_ids"] = sampler._fetch_traj
     if isinstance(sampler, SamplerWithoutReplacement):
         keywords.update(drop_last=bool(sampler.drop_last), shuffle=bool(sampler.shuffle))
+    if cls in SHARED:  # TorchRL's own class, which takes fewer
+        taken = signature(cls.__init__).parameters
+        record["keywords"] = {k: v for k, v in keywords.items() if k in taken}
     return record
 
 

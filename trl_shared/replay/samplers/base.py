@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torchrl.data.replay_buffers import Sampler
 
-from trl_shared.replay.compat.unsupported import refuse_checkpoints
+from trl_shared.replay.compat.unsupported import refusal_of_episodes, refuse_checkpoints
+from trl_shared.replay.samplers.epochs import ALONE
 from trl_shared.ring.errors import no_rows_to_sample
 from trl_shared.ring.sampler_index import EpisodeColumns, SamplerIndex, SamplerParams
 from trl_shared.rows.layout import TensorLayout
@@ -28,6 +29,7 @@ class IndexedSampler(Sampler):
     requires_shared_state = False  # of a kind that DataLoader workers would not share
 
     _is_prioritized = False
+    _world = ALONE
     _rows: Rows | None = None
     _index: SamplerIndex | None = None
     _episodes_layout: object = None  # the layout in which the index found its episodes, if any
@@ -51,7 +53,8 @@ class IndexedSampler(Sampler):
         is_outdated = self._episodes_layout not in (None, rows._layout)
         if index is None or index.store is not rows.store or is_outdated:
             layout = rows.refresh()  # late columns may mark episodes
-            episodes = self._episode_columns(layout)
+            if (episodes := self._episode_columns(layout)) and rows.store.is_ranked:
+                raise refusal_of_episodes()
             index = rows.store.new_index(self._is_prioritized, episodes)
             # In one step, so that no thread pairs its index with another's layout.
             self.__dict__.update(_index=index, _episodes_layout=episodes and layout)

@@ -25,7 +25,7 @@ def find_episode_columns(layout: TensorLayout, sampler: Any) -> EpisodeColumns:
 
     if sampler.cross_resets:
         episodes = EpisodeColumns(id=_column(layout, id_key or id_keys[0]))
-        step = _step_column(layout, sampler.step_key) if sampler.fragmented else NO_COLUMN
+        step = step_column(layout, sampler.step_key) if sampler.fragmented else NO_COLUMN
         return episodes._replace(step=step)
     by_flags = end_keys and not sampler._fetch_traj  # even then, ids keep environments apart
     if id_key is not None and not (by_flags and not _is_one_number(layout, id_key)):
@@ -35,7 +35,7 @@ def find_episode_columns(layout: TensorLayout, sampler: Any) -> EpisodeColumns:
         episodes = _signs_of_a_break(layout)._replace(id=_column(layout, id_key), ends=ends)
         if sampler.fragmented:
             return episodes._replace(
-                step=_step_column(layout, sampler.step_key), next_step=NO_COLUMN
+                step=step_column(layout, sampler.step_key), next_step=NO_COLUMN
             )
         return episodes
     if sampler.fragmented or not end_keys:
@@ -103,7 +103,7 @@ def _column(layout: TensorLayout, key: Any) -> int:
     return column
 
 
-def _step_column(layout: TensorLayout, key: Any) -> int:
+def step_column(layout: TensorLayout, key: Any) -> int:
     if layout.dtypes[column := _column(layout, key)].is_floating_point:
-        raise TypeError(f"step_key {key!r} must hold integers, not {layout.dtypes[column]}")
+        raise TypeError(f"{key!r} must hold integers, not {layout.dtypes[column]}")
     return column

@@ -18,6 +18,7 @@ from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.arguments import whole_number
+from trl_shared.tensors.allocators import Shape
 from trl_shared.tensors.threads import on_one_thread
 
 
@@ -105,10 +106,7 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         params = self._params(rows, batch_size)
         size = batch_size * (self._batch_size_multiplier or 1)
         shape = (size,) if self.output_layout == "flat" else (size // params.length, params.length)
-        dtype = self.dtype if self._is_prioritized else None
-        layout = rows.layout  # first, as a later one may have flags that the index does not follow
-        index, is_padded = self._index_of(rows), self.pad_output or len(shape) > 1
-        if not (drawn := rows.draw_from(index, params, shape, dtype, context, is_padded, layout)):
+        if not (drawn := self._draw(rows, params, shape, context)):
             raise NoRows(
                 f"Did not find a single trajectory with sufficient length ({params.length} steps). "
                 "To wait for one, use sample(wait=True)."
@@ -116,6 +114,17 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         sample = on_one_thread(lambda: self._laid_out(rows, drawn, params.length))
         self._warn_if_short_batch(sample[1]["index"], size)
         return sample
+
+    def _draw(
+        self, rows: Rows, params: SamplerParams, shape: Shape, context: DrawContext
+    ) -> Drawn | None:
+        dtype = self.dtype if self._is_prioritized else None
+        layout = rows.layout  # first, as a later one may have flags that the index does not follow
+        index, is_padded = self._index_of(rows), self.pad_output or len(shape) > 1
+        drawn: Drawn | None = rows.draw_from(
+            index, params, shape, dtype, context, is_padded, layout
+        )
+        return drawn
 
     def _laid_out(self, rows: Rows, drawn: Drawn, length: int) -> Sample:
         tensors, cells, generations, weights, lengths = drawn

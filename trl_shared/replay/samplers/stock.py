@@ -2,8 +2,18 @@
 
 from typing import Any
 
-from torchrl.data.replay_buffers import PrioritizedSampler, PrioritizedSliceSampler, SliceSampler
+from torchrl.data.replay_buffers import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
+    StreamingSliceSampler,
+)
 
+from trl_shared.replay.samplers.episode_slices import (
+    SharedSliceSamplerWithoutReplacement,
+    SharedStreamingSliceSampler,
+)
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
 from trl_shared.replay.samplers.split_check import SplitCheck
@@ -12,6 +22,8 @@ SHARED: dict[type, Any] = {
     PrioritizedSampler: SharedPrioritizedSampler,
     SliceSampler: SharedSliceSampler,
     PrioritizedSliceSampler: SharedPrioritizedSliceSampler,
+    SliceSamplerWithoutReplacement: SharedSliceSamplerWithoutReplacement,
+    StreamingSliceSampler: SharedStreamingSliceSampler,
 }
 # Its trees, its index and its compiled method.
 _PRIVATE_STATE = "_sum_tree", "_min_tree", "_max_priority", "_fragmented_index", "_get_index"

@@ -26,7 +26,7 @@ class ArenaState(NamedTuple):
 
 
 def _reach(schema: Schema) -> int:
-    """How many rows back a frame can be shared. Their bytes outlive them, so it costs memory."""
+    """How many rows back a frame is always shared. Their bytes outlive them, so it costs memory."""
     capacity = schema.capacity
     return min(capacity // 2, max(16, min(capacity // 16, 512 + capacity // 64)))
 

@@ -2,19 +2,27 @@
 
 import math
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring import admission, packed
 from trl_shared.ring.blobs import NO_BLOBS
 from trl_shared.ring.local.mapping import MappedRing
 from trl_shared.ring.sampler_index import (
+    LISTED_WORDS,
+    QUESTION_WORDS,
     UNCOUNTED,
     DrawOptions,
     EpisodeColumns,
     IndexStats,
+    Integers,
     Output,
     SamplerIndex,
     SamplerParams,
+    answer_words,
 )
 from trl_shared.ring.schema import WORD
 from trl_shared.runtime import deadline as clock
@@ -22,6 +30,7 @@ from trl_shared.runtime.deadline import Deadline
 from trl_shared.runtime.hooks import renew_after_fork
 
 _NO_ADDRESSES = [0] * 4
+_T = TypeVar("_T")
 
 
 class LocalIndex(SamplerIndex):
@@ -79,29 +88,45 @@ class LocalIndex(SamplerIndex):
         self, params: SamplerParams, count: int, seed: int, output: Output | None, min_weight: float
     ) -> tuple[float, float]:
         """Returns the mass, which is 0 if nothing was drawn, and the least weight."""
-        ring, deadline, self.last_params = self.store, None, params
-        handle, are_doubles = ring.native, output is not None and output.weight_bytes == WORD
+        are_doubles = output is not None and output.weight_bytes == WORD
         *columns, cells, generations, weights, lengths = (
             output.allocate() if output else _NO_ADDRESSES
         )
         blobs = output.blobs if output and output.schema.coded else NO_BLOBS
         outputs = columns, cells, generations, weights, are_doubles, lengths
-        values = blobs.new_pile(), blobs.encoded
+        rest = min_weight, *outputs, blobs.new_pile(), blobs.encoded
+        return self._call(self.store.native.sample, params, count, seed, *rest)
+
+    def answer(self, params: SamplerParams, questions: Integers) -> Integers:
+        answers = np.empty((len(questions), answer_words(questions)), np.int64)
+        shape = len(questions), questions.shape[1] - QUESTION_WORDS
+        if answers.size:
+            locate = self.store.native.locate
+            self._call(locate, params, questions.ctypes.data, *shape, answers.ctypes.data)
+        return answers
+
+    def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
+        listed = np.empty((most, LISTED_WORDS), np.int64)
+        count, ended = self._call(self.store.native.locate, params, 0, most, 0, listed.ctypes.data)
+        return listed[:count], count, ended
+
+    def _call(
+        self, method: Callable[..., tuple[int, _T, _T]], params: SamplerParams, *arguments: Any
+    ) -> tuple[_T, _T]:
+        ring, deadline, self.last_params = self.store, None, params
+        handle = ring.native
         while True:
             with self._lock:
                 # Kept only if the call ends well, as a failed one may leave it half changed.
                 index, self._native = self._native or handle.new_index(*self.kind), None
-                outcome, mass, least = handle.sample(
-                    index, params, count, seed, min_weight, *outputs, *values
-                )
+                outcome, first, second = method(index, params, *arguments)
                 if outcome != core.DAMAGED:
                     self._native = index
             if outcome in (core.DONE, core.NOTHING):
-                return mass, least
+                return first, second
             if outcome != core.CONTENDED:
                 raise ring.error(outcome)
-            deadline, seed = deadline or Deadline(clock.DEFAULT_TIMEOUT), seed + 1
-            if not deadline.interval():
+            if not (deadline := deadline or Deadline(clock.DEFAULT_TIMEOUT)).interval():
                 raise TimeoutError(
                     f"for {deadline.timeout} s, writers replaced or edited rows faster than they "
                     "could be drawn; use a larger buffer"

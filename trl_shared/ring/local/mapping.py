@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 from trl_shared._native import core
 from trl_shared.ring import admission, growth
 from trl_shared.ring.errors import (
+    AlreadyWritten,
     ArenaFull,
     Conflict,
     DeadSlot,
@@ -23,9 +24,10 @@ from trl_shared.ring.errors import (
     edit_timeout,
 )
 from trl_shared.ring.interface import BUFFER, Memory, Ring, State
-from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.limits import NO_LIMIT, Limit, Ranking
 from trl_shared.ring.local import durability, files, heap_migration, migration
 from trl_shared.ring.local.arena import Arena, ArenaState
+from trl_shared.ring.ranks import rank_column
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
 from trl_shared.ring.waiting import WaitMarker
@@ -72,6 +74,7 @@ class MappedRing(Ring):
         self._streams = Streams()
         self._has_receipts = False
         self.arena: Arena | None = None  # known with the schema
+        self._ranking: Ranking | None = None  # likewise
         self.native = core.Core()
         try:
             self._map_control(force)
@@ -216,7 +219,7 @@ class MappedRing(Ring):
             paths = [*paths, *(folder / str(c) for c in range(len(paths), len(schema.columns)))]
             late, piece_rows = len(paths) - schema.first_count, schema.piece_rows()
             self._capacity, self._lanes = schema.capacity, schema.lane_count
-            self.columns = self.columns or folder
+            self.columns, self._ranking = self.columns or folder, self.limit.ranking
             # With no call in between, so that no thread puts an earlier version back.
             if late > self._late or self._schema is None:
                 self._late, self._piece_rows, self.column_files = late, piece_rows, paths
@@ -238,7 +241,7 @@ class MappedRing(Ring):
         if known:
             return self.native.bind_late(path, known - schema.first_count, columns[known:])
         sizes = schema.capacity, schema.lane_count, schema.log_length, schema.max_journal
-        return self.native.bind(path, *sizes, columns)
+        return self.native.bind(path, *sizes, self.is_ranked, columns)
 
     def damaged(self, what: str) -> Exception:
         return self.explain(damaged(self.segment.path, what))
@@ -258,6 +261,8 @@ class MappedRing(Ring):
             return Outgrown()
         if outcome == core.RECEIPT_EXPIRED:
             return ReceiptExpired()
+        if outcome == core.REPEATED:
+            return AlreadyWritten()
         if outcome == core.FULL:
             return ArenaFull()
         if outcome == core.LIMITED:
@@ -279,7 +284,7 @@ class MappedRing(Ring):
             raise ShutDown()
         if self.schema is None:
             admission.bound_for_write(self.limit or NO_LIMIT, state, first_rows, schema.lane_count)
-            first = schema.as_of(schema.first_count)
+            self._check_ranks(first := schema.as_of(schema.first_count))
             self.use_files(
                 files.publish_schema, self.segment.path, self.settings, first, first_rows
             )
@@ -294,9 +299,14 @@ class MappedRing(Ring):
             before = self.require_schema()
             if (grown := growth.merged(before, schema)) is before:
                 return
+            self._check_ranks(grown)
             path = self.segment.path
             self.use_files(files.publish_growth, path, self.settings, grown, before, spare)
         raise ShutDown()
+
+    def _check_ranks(self, schema: Schema) -> None:
+        if ranking := (self.limit or NO_LIMIT).ranking:
+            rank_column(schema, ranking)
 
     # Committing
 

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.ring import admission
+from trl_shared.ring import admission, packed
 from trl_shared.ring import schema as schemas
 from trl_shared.ring.blobs import NO_BLOBS, Blobs, Values, text_bytes
-from trl_shared.ring.errors import ArenaFull, Limited, NoRoom, Outgrown, ShutDown
+from trl_shared.ring.errors import ArenaFull, Conflict, Limited, NoRoom, Outgrown, ShutDown
 from trl_shared.ring.interface import ANY_SLOT, Counts
-from trl_shared.ring.limits import Limit
+from trl_shared.ring.limits import Limit, Ranking
 from trl_shared.ring.local import durability, files, trimming
 from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.local.mapping import MappedRing, Reply
+from trl_shared.ring.local.ranking import Batch, RankedWriter
 from trl_shared.ring.sampler_index import EpisodeColumns
 from trl_shared.ring.schema import WORD
 from trl_shared.ring.streams import Streams
@@ -27,6 +28,8 @@ _ANY_EDIT = _NO_BOUND = (1 << 64) - 1
 
 
 class LocalRing(MappedRing):
+    _ranked_writer: RankedWriter | None = None
+
     # Writes
 
     def append(
@@ -48,9 +51,15 @@ class LocalRing(MappedRing):
         A `receipt` is a writer and a sequence number, for rows that are one operation. If that
         writer has sent it before, nothing is written, and the ticket is that of its latest batch.
         """
+        if self._ranking and rows:
+            return self._place(
+                self._ranking, Batch(sources, rows, priorities, timeout, receipt), slots, at
+            )
         stream = (streams or self._streams).current(self.new_stream)
         capacity, arena, piece, values = self._capacity, self.arena, self._piece_rows, None
         if arena and rows:
+            if self.settings.heap_size:
+                trimming.catch_up(self, arena.budget, timeout)
             piece, values = self._cut(sources, rows, blobs, bool(receipt), not restored)
         if self.is_unlimited and 0 < rows <= piece:  # the fast path
             whole = sources, values, priorities, 0, rows, 0, stream, restored, at, _NO_BOUND, 0
@@ -107,6 +116,15 @@ class LocalRing(MappedRing):
             if arena:
                 trimming.trim(self, arena.budget)
         return first
+
+    def _place(self, ranking: Ranking, batch: Batch, slots: int, at: int) -> int:
+        if at != ANY_SLOT:
+            raise Conflict("a ranked ring chooses its rows' slots")
+        writer = self._ranked_writer = self._ranked_writer or RankedWriter(ranking)
+        placed = writer.write(self, batch)
+        if slots:
+            packed.integers_at(slots, batch.rows)[:] = placed
+        return 0
 
     def _values(self, sources: list[int], start: int, count: int, blobs: Blobs) -> Values:
         return Values(blobs.form_of(self.require_schema()), sources, count, 1, start)
@@ -259,6 +277,7 @@ class LocalRing(MappedRing):
         gone, schema = 0, self.require_schema()
         piece = schema.piece_rows(c for c, address in enumerate(sources) if address)
         if arena := self.arena:
+            trimming.catch_up(self, arena.budget, timeout)
             piece = self._piece_of_text(sources, rows, piece)
             if rows > piece:
                 self._check_fits(sources, range(0, rows, piece), blobs)

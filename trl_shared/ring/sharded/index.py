@@ -4,15 +4,19 @@ import numpy as np
 
 from trl_shared.ring import admission, packed
 from trl_shared.ring.sampler_index import (
+    ANSWER_WORDS,
+    LISTED_WORDS,
     NO_COLUMN,
     UNCOUNTED,
     DrawOptions,
     EpisodeColumns,
     IndexStats,
+    Integers,
     Output,
     PackedOutput,
     SamplerIndex,
     SamplerParams,
+    answer_words,
 )
 from trl_shared.ring.sharded.shards import Shards
 
@@ -117,3 +121,31 @@ class ShardedIndex(SamplerIndex):
                         -1, width
                     )
         return total
+
+    def answer(self, params: SamplerParams, questions: Integers) -> Integers:
+        store, lanes = self.store, self.store.require_schema().lane_count
+        answers = np.empty((len(questions), answer_words(questions)), np.int64)
+        split = {number: rest for number, *rest in store.split(questions[:, 0], lanes)}
+
+        def ask(number: int) -> None:
+            positions, own = split[number][0], questions[split[number][0]]
+            own[:, 0] = split[number][1]
+            found = self._index(number).answer(params, own)
+            found[:, ANSWER_WORDS::2] += store.offsets[number] * lanes
+            answers[positions] = found
+
+        store.each(ask, split)
+        return answers
+
+    def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
+        store, lanes = self.store, self.store.require_schema().lane_count
+
+        def ask(number: int) -> tuple[Integers, int, int]:
+            if store.rings[number].schema is None:
+                return np.empty((0, LISTED_WORDS), np.int64), 0, 0
+            listed, count, ended = self._index(number).list_episodes(params, most)
+            listed[:, (0, 2)] += store.offsets[number] * lanes
+            return listed, count, ended
+
+        listed, counts, ended = zip(*store.each(ask), strict=True)
+        return np.concatenate(listed)[:most], sum(counts), sum(ended)

@@ -1,7 +1,7 @@
 """Several rings as one. Each shard's slots come after those of the shards before it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -67,8 +67,9 @@ class ShardSet(Shards):
         first = self._rings[home].append(
             sources, rows, slots, timeout, at, streams, priorities, blobs
         )
-        if slots and first >= 0:
-            packed.integers_at(slots, rows)[:] += self.offsets[home]
+        if slots:
+            placed = packed.integers_at(slots, rows)
+            placed[placed >= 0] += self.offsets[home]
         return first
 
     def flush(self, timeout: float | None = None) -> None:
@@ -85,7 +86,7 @@ class ShardSet(Shards):
     ) -> int:
         schema, gone = self.schema_for(len(sources)), 0
         generations, slots = np.divmod(packed.integers_at(tickets, rows), schema.capacity)
-        for number, positions, local in self._split(slots, 1):
+        for number, positions, local in self.split(slots, 1):
             convert = self.conversion(number, len(sources), True)
             local += generations[positions] * convert.target.capacity
             given = _gathered(sources, schema.widths, rows, positions)
@@ -109,16 +110,6 @@ class ShardSet(Shards):
 
     # Reads
 
-    def _split(self, indices: _Integers, parts: int) -> Iterator[tuple[int, _Integers, _Integers]]:
-        """For each shard that they name: its number, their positions, and its own indices."""
-        starts = np.array(self.offsets) * parts
-        if indices.size and not 0 <= indices.min() <= indices.max() < starts[-1]:
-            raise DeadSlot("an index names no row of any shard")
-        numbers = np.searchsorted(starts, indices, "right") - 1
-        for number in np.unique(numbers).tolist():
-            positions = np.flatnonzero(numbers == number)
-            yield number, positions, indices[positions] - starts[number]
-
     def read(
         self,
         indices: int,
@@ -131,7 +122,7 @@ class ShardSet(Shards):
     ) -> None:
         widths = [*(width // parts for width in self.schema_for(len(targets)).widths), WORD, WORD]
         places = list(zip([*targets, generations, streams], widths, strict=True))
-        split = {n: rest for n, *rest in self._split(packed.integers_at(indices, count), parts)}
+        split = {n: rest for n, *rest in self.split(packed.integers_at(indices, count), parts)}
 
         def fetch(number: int) -> list[packed.Bytes | None]:
             local, convert = split[number][1], self.conversion(number, len(targets))
@@ -174,7 +165,7 @@ class ShardSet(Shards):
         if (schema := self.schema) is None:
             raise DeadSlot("an index names no row; the buffer holds 0 rows")
         indices, lanes = packed.integers_at(cells, count), schema.lane_count
-        split = {number: rest for number, *rest in self._split(indices, lanes)}
+        split = {number: rest for number, *rest in self.split(indices, lanes)}
         if not generations and len(split) > 1:  # G5: before any shard is changed
             live = self.live()
             slots = indices // lanes

@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from trl_shared._native import core
 from trl_shared.ring.errors import DeadSlot, Outgrown
 from trl_shared.ring.growth import Conversion, keys_of, merged
 from trl_shared.ring.interface import Counts, Memory, Ring, Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.sampler_index import Integers
 from trl_shared.ring.schema import ADD, Schema
 from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.runtime.threads import run_concurrently
@@ -82,11 +85,11 @@ class Shards(Store):
 
     @property
     def limit(self) -> Limit | None:
-        if self._limit is None and (limits := set(self._all(lambda s: s.limit)) - {None}):
-            if len({replace(one, queue_size=bool(one.queue_size)) for one in limits if one}) > 1:
-                found = sorted(map(str, limits))
+        if self._limit is None and (limits := list(filter(None, self._all(lambda s: s.limit)))):
+            if len({(replace(x, queue_size=bool(x.queue_size)), x.ranking) for x in limits}) > 1:
+                found = sorted(set(map(str, limits)))
                 raise ValueError(f"the shards have different limits, {found}; give all the same")
-            self._limit = min(filter(None, limits), key=lambda limit: limit.queue_size)
+            self._limit = min(limits, key=lambda limit: limit.queue_size)
             self.is_unlimited = self._limit == NO_LIMIT
         return self._limit
 
@@ -166,6 +169,16 @@ class Shards(Store):
             own = shard.require_schema()
         self._conversions[key] = Conversion(schema, own) if writes else Conversion(own, schema)
         return self._conversions[key]
+
+    def split(self, indices: Integers, parts: int) -> Iterator[tuple[int, Integers, Integers]]:
+        """For each shard that they name: its number, their positions, and its own indices."""
+        starts = np.array(self.offsets) * parts
+        if indices.size and not 0 <= indices.min() <= indices.max() < starts[-1]:
+            raise DeadSlot("an index names no row of any shard")
+        numbers = np.searchsorted(starts, indices, "right") - 1
+        for number in np.unique(numbers).tolist():
+            positions = np.flatnonzero(numbers == number)
+            yield number, positions, indices[positions] - starts[number]
 
     # Counts
 

@@ -1,0 +1,60 @@
+/* Answers where steps lie in their episodes. Nothing is read here: the caller reads the cells, and
+ * compares their generations with those that it was given (G2). */
+#include "sampling/index.h"
+
+static Place place_in(const Table *table, const Index *index, const Episode *episode,
+                      uint64_t position) {
+    uint64_t cell = cell_at(episode, position);
+    return (Place){(int64_t)cell, (int64_t)generation_at(table, index->floor, cell)};
+}
+
+static bool is_indexed(const Table *table, const Index *index, Place step) {
+    uint64_t cell = (uint64_t)step.cell, generation = generation_at(table, index->floor, cell);
+    return cell < cells_of(table) && (uint64_t)step.generation == generation &&
+           generation * table->capacity + cell / table->lanes < index->cursor;
+}
+
+static void locate_one(const Table *table, const Index *index, const Question *question,
+                       uint64_t offsets, Answer *answer) {
+    const Episodes *episodes = &index->episodes;
+    uint64_t cell = (uint64_t)question->step.cell;
+    const Episode *episode =
+        is_indexed(table, index, question->step) ? episodes->owners[cell] : NULL;
+    if (!episode) {
+        answer->before = answer->after = answer->ordinal = -1;
+        answer->has_ended = false;
+        for (uint64_t o = 0; o < offsets; o++)
+            answer->steps[o] = question->step;
+        return;
+    }
+    int64_t before = (int64_t)position_of(episodes, cell), after = episode->count - 1 - before;
+    *answer = (Answer){before, after, episodes->ordinals[cell], episode->has_ended};
+    for (uint64_t o = 0; o < offsets; o++) {
+        int64_t offset = question->offsets[o];
+        offset = offset < -before ? -before : offset > after ? after : offset;
+        answer->steps[o] = place_in(table, index, episode, (uint64_t)(before + offset));
+    }
+}
+
+void locate_steps(const Table *table, const Index *index, const int64_t *questions, uint64_t count,
+                  uint64_t offsets, int64_t *answers) {
+    size_t asked = WORDS_IN(Question) + offsets, answered = WORDS_IN(Answer) + 2 * offsets;
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t cell = (uint64_t)questions[i * asked];
+        if (cell >= cells_of(table)) continue;
+        __builtin_prefetch(&index->episodes.owners[cell]);
+        __builtin_prefetch(&index->episodes.ordinals[cell]);
+    }
+    for (uint64_t i = 0; i < count; i++)
+        locate_one(table, index, (const Question *)(questions + i * asked), offsets,
+                   (Answer *)(answers + i * answered));
+}
+
+void list_episodes(const Table *table, const Index *index, Listed *listed, uint64_t room) {
+    for (uint32_t rank = 0; rank < index->episodes.count && rank < room; rank++) {
+        const Episode *episode = index->episodes.all[rank];
+        listed[rank] =
+            (Listed){place_in(table, index, episode, 0),
+                     place_in(table, index, episode, episode->count - 1), episode->count};
+    }
+}

@@ -1,0 +1,211 @@
+"""TorchRL's slice samplers that choose their own episodes or windows, for many writers."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data.replay_buffers import SliceSamplerWithoutReplacement, StreamingSliceSampler
+
+from trl_shared.replay.samplers.epochs import Epochs
+from trl_shared.replay.samplers.slices import SharedSliceSampler
+from trl_shared.ring import admission
+from trl_shared.ring.sampler_index import Integers, SamplerIndex, SamplerParams
+from trl_shared.rows.backend import as_bits
+from trl_shared.rows.episodes import Steps, read_steps
+from trl_shared.rows.output import Drawn
+from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.tensors.allocators import Shape
+from trl_shared.tensors.torch_private import CPU
+
+_RENEWING_SHARE = 8
+
+
+class _ChosenSlices(SharedSliceSampler):
+    requires_shared_state = True  # each worker of a loader would go through the same slices
+
+    def _slices(
+        self, rows: Rows, params: SamplerParams, count: int, context: DrawContext
+    ) -> Drawn | None:
+        """At most `count`, in the shape (slices, steps). None if there is nothing to draw."""
+        raise NotImplementedError
+
+    def _draw(
+        self, rows: Rows, params: SamplerParams, shape: Shape, context: DrawContext
+    ) -> Drawn | None:
+        count = int(np.prod(shape)) // params.length
+
+        def draw() -> tuple[Drawn | None, int]:
+            if (drawn := rows.retry_if_emptied(attempt)) is None:
+                return None, 0
+            is_whole = drawn.lengths is None or self.pad_output or len(shape) > 1
+            steps = (
+                drawn.cells.numel()
+                if is_whole or drawn.lengths is None
+                else int(drawn.lengths.sum())
+            )
+            return drawn if len(shape) > 1 else _flat(drawn), steps
+
+        def attempt() -> Drawn | None:
+            with rows.sampler_lock:
+                return self._slices(rows, params, count, (context[0], rows.pool, False))
+
+        return admission.take(rows.store, count * params.length, draw) if context[2] else draw()[0]
+
+
+def _flat(drawn: Drawn) -> Drawn:
+    *tensors, cells, generations = (
+        tensor.reshape(drawn.cells.numel(), *tensor.shape[2:])
+        for tensor in (*drawn.tensors, drawn.cells, drawn.generations)
+    )
+    return Drawn(tensors, cells, generations, None, drawn.lengths)
+
+
+def _intact(steps: Steps, lengths: Integers | None) -> Drawn:
+    parts = [*steps.tensors, steps.cells, steps.generations]
+    if not steps.is_intact.all():
+        kept = torch.from_numpy(np.flatnonzero(steps.is_intact))
+        parts = [as_bits(part)[kept].view(part.dtype) for part in parts]
+    *tensors, cells, generations = parts
+    kept_lengths = None if lengths is None else torch.from_numpy(lengths[steps.is_intact])
+    return Drawn(tensors, cells, generations, None, kept_lengths)
+
+
+class SharedSliceSamplerWithoutReplacement(_ChosenSlices, SliceSamplerWithoutReplacement):
+    """An epoch has one slice of each episode that was long enough when it began."""
+
+    _epochs: Epochs | None = None
+    _began_at = 0  # the count of rows written
+    _last_steps: Integers  # of the epoch's episodes, each a cell and its generation
+
+    def _slices(
+        self, rows: Rows, params: SamplerParams, count: int, context: DrawContext
+    ) -> Drawn | None:
+        index, generator = self._index_of(rows), context[0]
+        epochs = self._epochs = self._epochs or Epochs(self._world)
+        while True:
+            if epochs.is_due(source := self._source(rows, params)):
+                listed = in_order(rows, index.episodes(params))
+                self._last_steps = listed[listed[:, 4] >= params.length * params.strict, 2:4]
+                if not self._last_steps.size:
+                    return None
+                epochs.begin(source, len(self._last_steps), self.shuffle, generator)
+            cells, generations = self._last_steps[epochs.take(count, self)].T
+            drawn = self._slices_of(rows, index, params, cells, generations, generator)
+            # A rank keeps in step with the others, even if all of its episodes have gone.
+            if drawn.cells.numel() or self._world.size > 1:
+                return drawn
+
+    def _source(self, rows: Rows, params: SamplerParams) -> Hashable:
+        """Alone, an epoch outlasts a few writes, as listing the episodes takes time."""
+        counts = rows.store.counts()
+        leeway = counts.size // _RENEWING_SHARE if self._world.size == 1 else 0
+        if not 0 <= counts.written - self._began_at <= leeway:
+            self._began_at = counts.written
+        return rows.store.id, counts.restarts, self._began_at, params.length
+
+    @staticmethod
+    def _slices_of(
+        rows: Rows,
+        index: SamplerIndex,
+        params: SamplerParams,
+        cells: Integers,
+        generations: Integers,
+        generator: torch.Generator | None,
+    ) -> Drawn:
+        found = index.locate(params, cells, generations)
+        lengths = np.minimum(params.length, steps := found.before + 1 + found.after)
+        share = torch.rand(len(cells), generator=generator, device=CPU).numpy()
+        starts = (share * (steps - lengths + 1)).astype(np.int64) - found.before
+        offsets = starts[:, None] + np.minimum(np.arange(params.length), lengths[:, None] - 1)
+        found = index.locate(params, cells, generations, offsets)
+        read = read_steps(rows, found.cells, found.generations)
+        is_long = lengths >= (params.length if params.strict else 1)
+        read.is_intact[:] &= is_long & (starts >= -found.before) & (offsets[:, -1] <= found.after)
+        return _intact(read, None if params.strict else lengths)
+
+    def can_sample(self, storage: Any, batch_size: int) -> bool:
+        if not (self.drop_last and (rows := self._rows_of(storage)).known_layout):
+            return super().can_sample(storage, batch_size)
+        params = self._params(rows, batch_size)
+        needed = batch_size * (self._batch_size_multiplier or 1) // params.length * self._world.size
+        return rows.retry_if_outgrown(lambda: self._index_of(rows).stats(params, 0).mass) >= needed
+
+    def _empty(self) -> None:
+        self._epochs, self.ran_out = None, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_epochs": None, "_last_steps": None}
+
+
+def in_order(rows: Rows, listed: Integers) -> Integers:
+    """Lane by lane, and the oldest first, as TorchRL has them."""
+    slots, lanes = np.divmod(listed[:, 0], rows.layout.lane_count)
+    return listed[np.lexsort([slots, listed[:, 1], lanes])]
+
+
+class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
+    """Each handle gets each whole window of any writer once, and random slices when none is new."""
+
+    _seen: dict[int, int]  # for each ring, `ticket * lanes + lane` of the next step to look at
+
+    def _slices(
+        self, rows: Rows, params: SamplerParams, count: int, context: DrawContext
+    ) -> Drawn | None:
+        index = self._index_of(rows)
+        cells, generations = self._new_windows(rows, index, params, count)
+        fresh = _intact(read_steps(rows, cells, generations), None)
+        if (new := len(fresh.cells)) == count:
+            return fresh
+        shape = count, params.length
+        drawn: Drawn | None = rows.draw_from(
+            index, params, shape, None, context, True, rows.layout_of(fresh.tensors)
+        )
+        if drawn is None:
+            return fresh if new else None
+        for ours, theirs in zip(_parts(fresh), _parts(drawn), strict=True):
+            as_bits(theirs)[:new] = as_bits(ours)
+        if drawn.lengths is not None:
+            drawn.lengths[:new] = params.length
+        return drawn
+
+    def _new_windows(
+        self, rows: Rows, index: SamplerIndex, params: SamplerParams, count: int
+    ) -> tuple[Integers, Integers]:
+        """A window is new once its last step is written. The first starts with its episode."""
+        length, lanes, ends = params.length, rows.layout.lane_count, [np.empty((0, 2), np.int64)]
+        states = [ring.state() for ring in rows.store.rings]
+        seen = [max(self._seen.get(n, 0), state.floor * lanes) for n, state in enumerate(states)]
+        # The shard that is furthest behind comes first, so that none is starved.
+        for number in sorted(range(len(states)), key=lambda n: seen[n] - states[n].cursor * lanes):
+            size = -(-rows.store.rings[number].settings.max_size // lanes) * lanes
+            first_cell = getattr(rows.store, "offsets", [0])[number] * lanes
+            start, stop, step = seen[number], states[number].cursor * lanes, 2 * count * length
+            while count and start < stop:
+                places = np.arange(start, min(stop, start + step))
+                generations, cells = np.divmod(places, size)
+                found = index.locate(params, cells := cells + first_cell, generations)
+                is_end = (found.ordinal % length == length - 1) & (found.before >= length - 1)
+                taken = np.flatnonzero(is_end)[:count]
+                ends.append(np.stack([cells[taken], generations[taken]], 1))
+                count, step = count - taken.size, 2 * step
+                start = self._seen[number] = 1 + int(places[-1] if count else places[taken[-1]])
+        cells, generations = np.concatenate(ends).T
+        found = index.locate(params, cells, generations, np.arange(1 - length, 1))
+        is_whole = found.before >= length - 1
+        return found.cells[is_whole], found.generations[is_whole]
+
+    def _bind(self, rows: Rows) -> None:
+        if rows is not self._rows:
+            self._seen = {}
+        super()._bind(rows)
+
+    def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        """The index learns of every process's rows by itself."""
+
+    def _end_stream(self, index: Any, *, storage: Any) -> None:
+        """The index sees the flag that ends it."""
+
+
+def _parts(drawn: Drawn) -> list[Any]:
+    return [*drawn.tensors, drawn.cells, drawn.generations]
