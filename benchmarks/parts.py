@@ -76,10 +76,10 @@ def _write_and_sample(make: Any, count: int, storage: Any) -> Call:
     while len(buffer) < storage.max_size:
         buffer.extend(many.copy())
         many["episode"] = many["episode"] + step // EPISODE_LENGTH
-    batches = itertools.cycle(_steps(0, 2 * EPISODE_LENGTH).split(EXTEND_ROWS))
+    batches = itertools.cycle(_steps(0, 50 * EPISODE_LENGTH).split(EXTEND_ROWS))
 
     def call() -> Any:
-        buffer.extend(next(batches).copy())
+        buffer.extend(next(batches))
         # TorchRL's hindsight buffer raises where it should find its cache outdated.
         vars(buffer)["_last_cache_key"] = None
         return buffer.sample(count)

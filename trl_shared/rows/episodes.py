@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from trl_shared.rows.rows import Rows
 
 
 class Steps(NamedTuple):
-    """Transitions that were read, in a shape whose first dimension counts groups of them."""
+    """Transitions that were read, one group of them after another."""
 
     tensors: list[Any]
     cells: Tensor
@@ -23,9 +22,8 @@ class Steps(NamedTuple):
 def read_steps(
     rows: Rows, cells: Integers, generations: Integers, columns: Sequence[int] | None = None
 ) -> Steps:
-    """Raises `DeadSlot` if the buffer has been emptied since."""
-    indices = torch.from_numpy(np.ascontiguousarray(cells))
+    """`cells` may have a row for each group. Raises `DeadSlot` if the buffer was emptied since."""
+    indices = torch.from_numpy(cells.flatten())
     tensors, found = rows.read(indices, columns, True, rows.pool)
-    return Steps(
-        tensors, indices, found, (found.numpy() == generations).all(tuple(range(1, cells.ndim)))
-    )
+    is_intact = found.numpy().reshape(cells.shape) == generations
+    return Steps(tensors, indices, found, is_intact.all(1) if cells.ndim > 1 else is_intact)

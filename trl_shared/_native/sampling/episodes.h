@@ -51,8 +51,11 @@ Episode *episodes_drop(Episodes *episodes, uint64_t cell);
 void episodes_require(Episodes *episodes, uint64_t least);
 
 /* `position` counts from the oldest live step. */
+static inline const uint32_t *entry_at(const Episode *episode, uint64_t position) {
+    return &episode->cells[(episode->first + position) & (episode->room - 1)];
+}
 static inline uint64_t cell_at(const Episode *episode, uint64_t position) {
-    return episode->cells[(episode->first + position) & (episode->room - 1)];
+    return *entry_at(episode, position);
 }
 static inline uint64_t position_of(const Episodes *episodes, uint64_t cell) {
     return (uint32_t)(episodes->ordinals[cell] - episodes->owners[cell]->first);

@@ -36,15 +36,28 @@ static void locate_one(const Table *table, const Index *index, const Question *q
     }
 }
 
+/* Each depth needs the memory of the one before, so all of a batch's misses overlap. */
+static void prefetch(const Table *table, const Index *index, const Question *question,
+                     unsigned depth) {
+    const Episodes *episodes = &index->episodes;
+    uint64_t cell = (uint64_t)question->step.cell;
+    if (cell >= cells_of(table)) return;
+    if (!depth) {
+        __builtin_prefetch(&episodes->owners[cell]);
+        __builtin_prefetch(&episodes->ordinals[cell]);
+    } else if (depth == 1) {
+        __builtin_prefetch(episodes->owners[cell]);
+    } else if (is_indexed(table, index, question->step) && episodes->owners[cell]) {
+        __builtin_prefetch(entry_at(episodes->owners[cell], position_of(episodes, cell)));
+    }
+}
+
 void locate_steps(const Table *table, const Index *index, const int64_t *questions, uint64_t count,
                   uint64_t offsets, int64_t *answers) {
     size_t asked = WORDS_IN(Question) + offsets, answered = WORDS_IN(Answer) + 2 * offsets;
-    for (uint64_t i = 0; i < count; i++) {
-        uint64_t cell = (uint64_t)questions[i * asked];
-        if (cell >= cells_of(table)) continue;
-        __builtin_prefetch(&index->episodes.owners[cell]);
-        __builtin_prefetch(&index->episodes.ordinals[cell]);
-    }
+    for (unsigned depth = 0; depth < 3; depth++)
+        for (uint64_t i = 0; i < count; i++)
+            prefetch(table, index, (const Question *)(questions + i * asked), depth);
     for (uint64_t i = 0; i < count; i++)
         locate_one(table, index, (const Question *)(questions + i * asked), offsets,
                    (Answer *)(answers + i * answered));

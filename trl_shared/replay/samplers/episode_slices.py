@@ -27,7 +27,7 @@ class _ChosenSlices(SharedSliceSampler):
     def _slices(
         self, rows: Rows, params: SamplerParams, count: int, context: DrawContext
     ) -> Drawn | None:
-        """At most `count`, in the shape (slices, steps). None if there is nothing to draw."""
+        """At most `count`, one after another. None if there is nothing to draw."""
         raise NotImplementedError
 
     def _draw(
@@ -44,7 +44,7 @@ class _ChosenSlices(SharedSliceSampler):
                 if is_whole or drawn.lengths is None
                 else int(drawn.lengths.sum())
             )
-            return drawn if len(shape) > 1 else _flat(drawn), steps
+            return _by_slice(drawn, params.length) if len(shape) > 1 else drawn, steps
 
         def attempt() -> Drawn | None:
             with rows.sampler_lock:
@@ -53,18 +53,16 @@ class _ChosenSlices(SharedSliceSampler):
         return admission.take(rows.store, count * params.length, draw) if context[2] else draw()[0]
 
 
-def _flat(drawn: Drawn) -> Drawn:
-    *tensors, cells, generations = (
-        tensor.reshape(drawn.cells.numel(), *tensor.shape[2:])
-        for tensor in (*drawn.tensors, drawn.cells, drawn.generations)
-    )
+def _by_slice(drawn: Drawn, length: int) -> Drawn:
+    shape = len(drawn.cells) // length, length
+    *tensors, cells, generations = (part.reshape(*shape, *part.shape[1:]) for part in _parts(drawn))
     return Drawn(tensors, cells, generations, None, drawn.lengths)
 
 
-def _intact(steps: Steps, lengths: Integers | None) -> Drawn:
+def _intact(steps: Steps, length: int, lengths: Integers | None) -> Drawn:
     parts = [*steps.tensors, steps.cells, steps.generations]
     if not steps.is_intact.all():
-        kept = torch.from_numpy(np.flatnonzero(steps.is_intact))
+        kept = torch.from_numpy(np.flatnonzero(steps.is_intact.repeat(length)))
         parts = [as_bits(part)[kept].view(part.dtype) for part in parts]
     *tensors, cells, generations = parts
     kept_lengths = None if lengths is None else torch.from_numpy(lengths[steps.is_intact])
@@ -122,7 +120,7 @@ class SharedSliceSamplerWithoutReplacement(_ChosenSlices, SliceSamplerWithoutRep
         read = read_steps(rows, found.cells, found.generations)
         is_long = lengths >= (params.length if params.strict else 1)
         read.is_intact[:] &= is_long & (starts >= -found.before) & (offsets[:, -1] <= found.after)
-        return _intact(read, None if params.strict else lengths)
+        return _intact(read, params.length, None if params.strict else lengths)
 
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         if not (self.drop_last and (rows := self._rows_of(storage)).known_layout):
@@ -154,10 +152,10 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
     ) -> Drawn | None:
         index = self._index_of(rows)
         cells, generations = self._new_windows(rows, index, params, count)
-        fresh = _intact(read_steps(rows, cells, generations), None)
-        if (new := len(fresh.cells)) == count:
+        fresh = _intact(read_steps(rows, cells, generations), params.length, None)
+        if (new := len(fresh.cells)) == count * params.length:
             return fresh
-        shape = count, params.length
+        shape = (count * params.length,)
         drawn: Drawn | None = rows.draw_from(
             index, params, shape, None, context, True, rows.layout_of(fresh.tensors)
         )
@@ -166,31 +164,35 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
         for ours, theirs in zip(_parts(fresh), _parts(drawn), strict=True):
             as_bits(theirs)[:new] = as_bits(ours)
         if drawn.lengths is not None:
-            drawn.lengths[:new] = params.length
+            drawn.lengths[: new // params.length] = params.length
         return drawn
 
     def _new_windows(
         self, rows: Rows, index: SamplerIndex, params: SamplerParams, count: int
     ) -> tuple[Integers, Integers]:
         """A window is new once its last step is written. The first starts with its episode."""
-        length, lanes, ends = params.length, rows.layout.lane_count, [np.empty((0, 2), np.int64)]
-        states = [ring.state() for ring in rows.store.rings]
-        seen = [max(self._seen.get(n, 0), state.floor * lanes) for n, state in enumerate(states)]
+        length, lanes, rings = params.length, rows.layout.lane_count, rows.store.rings
+        spans = []
+        for number, ring in enumerate(rings):
+            state = ring.state()
+            start = max(self._seen.get(number, 0), state.floor * lanes)
+            spans.append((start - state.cursor * lanes, number, start, state.cursor * lanes))
+
+        ends = [np.empty((2, 0), np.int64)]
         # The shard that is furthest behind comes first, so that none is starved.
-        for number in sorted(range(len(states)), key=lambda n: seen[n] - states[n].cursor * lanes):
-            size = -(-rows.store.rings[number].settings.max_size // lanes) * lanes
+        for _, number, start, stop in sorted(spans):
+            size = -(-rings[number].settings.max_size // lanes) * lanes
             first_cell = getattr(rows.store, "offsets", [0])[number] * lanes
-            start, stop, step = seen[number], states[number].cursor * lanes, 2 * count * length
+            step = (count + 2) * length
             while count and start < stop:
-                places = np.arange(start, min(stop, start + step))
-                generations, cells = np.divmod(places, size)
+                generations, cells = np.divmod(np.arange(start, min(stop, start + step)), size)
                 found = index.locate(params, cells := cells + first_cell, generations)
                 is_end = (found.ordinal % length == length - 1) & (found.before >= length - 1)
-                taken = np.flatnonzero(is_end)[:count]
-                ends.append(np.stack([cells[taken], generations[taken]], 1))
+                taken = is_end.nonzero()[0][:count]
+                ends.append(np.array([cells[taken], generations[taken]]))
                 count, step = count - taken.size, 2 * step
-                start = self._seen[number] = 1 + int(places[-1] if count else places[taken[-1]])
-        cells, generations = np.concatenate(ends).T
+                start = self._seen[number] = start + (len(cells) if count else int(taken[-1]) + 1)
+        cells, generations = np.concatenate(ends, 1)
         found = index.locate(params, cells, generations, np.arange(1 - length, 1))
         is_whole = found.before >= length - 1
         return found.cells[is_whole], found.generations[is_whole]

@@ -85,17 +85,15 @@ class Expansion(IndexedSampler):
 
 
 def as_expanded(rows: Rows, anchors: Anchors, steps: Steps, info: dict[str, Any]) -> Expanded:
-    """`steps` and the arrays of `info` have the shape (anchors, steps)."""
-    size, count = steps.cells.shape[1], steps.cells.numel()
-    found = repeated(anchors.info, size)
+    """The arrays of `info` have the shape (anchors, steps)."""
+    cells, count = steps.cells, len(steps.cells)
+    found = repeated(anchors.info, count // len(anchors.cells))
     for key, value in info.items():
         found[key] = torch.from_numpy(value.reshape(count, *value.shape[2:]))
-    cells = steps.cells.view(-1)
     index = rows.coordinates(cells)
     found["index"] = index if rows.layout.lanes else cells
-    found["index_generation"] = steps.generations.view(-1)
-    tensors = [tensor.reshape(count, *tensor.shape[2:]) for tensor in steps.tensors]
-    return Expanded(rows.build(tensors, index[0], by_lane=True), found, steps.is_intact)
+    found["index_generation"] = steps.generations
+    return Expanded(rows.build(steps.tensors, index[0], by_lane=True), found, steps.is_intact)
 
 
 def repeated(info: dict[Any, Any], times: int) -> dict[Any, Any]:

@@ -5,16 +5,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchrl.data.replay_buffers import SampleUnit
 
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key, describe
 from trl_shared.replay.units.expansion import Anchors, Expanded, Expansion, unchanged
-from trl_shared.ring.sampler_index import SamplerParams
+from trl_shared.ring.sampler_index import Integers, SamplerParams
 from trl_shared.ring.schema import MAX_SIZE
 from trl_shared.rows.episodes import read_steps
 from trl_shared.rows.layout import TensorLayout, build
 from trl_shared.rows.rows import Rows, spread
+from trl_shared.rows.tensordict_private import set_in_new
 from trl_shared.runtime.arguments import real_number, whole_number
 
 
@@ -67,7 +69,10 @@ def _next(key: Any) -> tuple[str, ...]:
 
 class Returns(Expansion):
     def __init__(self, unit: NStep) -> None:
-        self._unit = unit
+        self._unit, self._steps = unit, np.arange(unit.n_steps)
+        self._discounts = unit.gamma**self._steps
+        self._known: tuple[object, tuple[list[tree.Leaf], list[tree.Leaf]]] = None, ([], [])
+        self._has_mask = False
 
     def end_keys(self) -> list[Any]:
         return [_next(self._unit.done_key)]
@@ -84,39 +89,46 @@ class Returns(Expansion):
 
     def expand(self, storage: Any, anchors: Anchors) -> Expanded:
         rows, unit, data = storage._rows, self._unit, anchors.data
-        layout, steps = rows.layout, np.arange(unit.n_steps)
-        found = self.locate(rows, anchors, steps)
-        reward_columns = [_reward_column(layout, key) for key in unit.reward_keys]
-        rewards = read_steps(rows, found.cells, found.generations, reward_columns)
-        moved = _moved_leaves(layout, unit)
+        found = self.locate(rows, anchors, self._steps)
+        rewarded, moved = self._leaves(rows.layout)
+        rewards = read_steps(rows, found.cells, found.generations, [n.column for n in rewarded])
         last = read_steps(
             rows, found.cells[:, -1], found.generations[:, -1], [n.column for n in moved]
         )
 
-        later = np.clip(found.after, 0, unit.n_steps - 1)
-        weights = torch.from_numpy((steps <= later[:, None]) * unit.gamma**steps)
-        after = data.get("next")
+        shape, later = data.batch_size, np.minimum(found.after, unit.n_steps - 1)
         for leaf, tensor in zip(moved, last.tensors, strict=True):
-            after.set(leaf.key[1:], build(leaf, {leaf.column: tensor}, data.batch_size))
-        for key, reward in zip(unit.reward_keys, rewards.tensors, strict=True):
-            dtype = reward.dtype if reward.is_floating_point() else torch.get_default_dtype()
-            scale = weights.to(dtype).view(*weights.shape, *[1] * (reward.ndim - 2))
-            after.set("original_reward", after.get(key))
-            # Past the end, the last reward is repeated, and may be infinite.
-            after.set(as_key(key), (reward * scale).masked_fill_(scale == 0, 0).sum(1))
+            set_in_new(data, leaf.key, build(leaf, {leaf.column: tensor}, shape))
+        for leaf, reward in zip(rewarded, rewards.tensors, strict=True):
+            set_in_new(data, ("next", "original_reward"), reward[:: unit.n_steps].contiguous())
+            set_in_new(data, leaf.key, self._discounted(reward, later))
 
-        taken = torch.from_numpy(later + 1)
         nonterminal = torch.from_numpy(later != 0)
-        if (mask := data.get(unit.mask_key, None)) is not None:
-            nonterminal &= mask.view(-1)
-        for name, value in {
-            "steps_to_next_obs": taken,
-            "gamma": unit.gamma**taken,
-            "nonterminal": nonterminal,
-        }.items():
-            data.set(name, spread(value, data.batch_size))
+        if self._has_mask:
+            nonterminal &= data.get(unit.mask_key).view(-1)
+        taken = torch.from_numpy(later + 1)
+        labels = {"steps_to_next_obs": taken, "gamma": unit.gamma**taken}
+        for name, value in (labels | {"nonterminal": nonterminal}).items():
+            set_in_new(data, name, spread(value, shape))
         is_complete = found.has_ended | (found.after >= unit.n_steps - 1)
         return Expanded(data, unchanged(anchors), is_complete & rewards.is_intact & last.is_intact)
+
+    def _leaves(self, layout: TensorLayout) -> tuple[list[tree.Leaf], list[tree.Leaf]]:
+        """Those of the rewards, and those that come from the last step."""
+        if (known := self._known)[0] is not layout:
+            unit = self._unit
+            rewards = [layout.leaves[_reward_column(layout, key)] for key in unit.reward_keys]
+            known = self._known = layout, (rewards, _moved_leaves(layout, unit))
+            self._has_mask = layout.column_of(unit.mask_key) is not None
+        return known[1]
+
+    def _discounted(self, rewards: Tensor, later: Integers) -> Tensor:
+        """Of each anchor's own reward, and so many `later` ones."""
+        dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
+        values = rewards.double().numpy().reshape(len(later), -1, *rewards.shape[1:]).T
+        # Past the end, the last reward is repeated, and may be infinite.
+        values = self._discounts @ np.where(self._steps[:, None] <= later, values, 0)
+        return torch.from_numpy(np.ascontiguousarray(values.T)).to(dtype)
 
 
 def _reward_column(layout: TensorLayout, key: Any) -> int:
