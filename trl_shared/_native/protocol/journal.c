@@ -49,14 +49,6 @@ size_t journal_bytes(const Table *table, const Request *request) {
     return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
 
-/* The old word needs no validation: if it is not final, the commit finds the row's stamp changed.
- */
-static uint64_t stream_word(const Table *table, const Request *request, uint64_t row) {
-    if (!request->replaces) return request->stream;
-    if (request->tickets[row] >= request->cursor) return 0;
-    return atomic_load(&stream_words(table)[request->tickets[row] % table->capacity]) + REPLACEMENT;
-}
-
 /* G3: once an operation is staged, any process can finish it without its writer. */
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
@@ -79,11 +71,26 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
             memcpy(journal + offset, request->sources[c], bytes);
         else if (c + 1 == table->count)
             for (uint64_t row = 0; row < request->rows; row++)
-                ((uint64_t *)(journal + offset))[row] = stream_word(table, request, row);
+                ((uint64_t *)(journal + offset))[row] = request->stream;
         offset += aligned(bytes);
         STEP("staging");
     }
     if (request->priorities) stage_priorities(table, request, journal, offset, change);
+}
+
+/* G2: a new row's generation follows that of the old, which may still be in a journal. If an
+ * operation after this view replaces the row too, the commit finds its stamp changed. */
+Outcome stage_generations(Ring *ring, const Request *request, char *journal) {
+    View view;
+    Outcome outcome = take_view(ring, &view);
+    uint64_t *words = (uint64_t *)(journal + header_word(journal, view.table->count - 1));
+    for (uint64_t row = 0; outcome == DONE && row < request->rows; row++) {
+        uint64_t ticket = request->tickets[row];
+        uint64_t lap = ticket / view.table->capacity, slot = ticket % view.table->capacity;
+        uint64_t raised = generation_of(ring, &view, slot, lap) - lap + REPLACEMENT;
+        words[row] = ticket < request->cursor ? raised : 0;
+    }
+    return outcome;
 }
 
 /* The number of columns in a journal's header, after which its tickets or its mark lie. */

@@ -255,6 +255,7 @@ bool is_pending(const Control *control, uint64_t word);
 void complete_sources(const Table *table, Request *request, char **sources);
 size_t journal_bytes(const Table *table, const Request *request);
 void stage(const Table *table, const Request *request, char *journal, Change *change);
+Outcome stage_generations(Ring *ring, const Request *request, char *journal);
 const char *staged_column(const Table *table, const Change *change, const char *journal,
                           size_t column);
 uint64_t staged_mark(const Table *table, const Change *change, const char *journal);

@@ -408,6 +408,8 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, boo
     if (request->rows) {
         Outcome outcome = prepare(ring, j, request, arena, &journal, &change, reply);
         if (outcome == DONE) stage(atomic_load(&ring->table), request, journal, &change);
+        if (outcome == DONE && request->replaces)
+            outcome = stage_generations(ring, request, journal);
         if (outcome == DONE && arena)
             outcome = stage_values(ring, request, shares, journal, &change);
         if (outcome != DONE) return outcome;
