@@ -116,7 +116,9 @@ Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t genera
         atomic_thread_fence(memory_order_acquire); /* Acquire [reuse]. */
         if (is_pending(ring->control, view->pending[p].word)) return DONE;
     }
-    *priority = untagged(atomic_load(word), generation);
+    /* Every ranked row stores its priority, so another tag is a successor's, not the default. */
+    uint64_t stored = atomic_load(word);
+    *priority = table->is_ranked ? finite_part(stored) : untagged(stored, generation);
     return DONE;
 }
 

@@ -42,7 +42,8 @@ Outcome give_priorities(const Table *table, const Change *change, const char *jo
 Outcome replace_priorities(const Table *table, const Change *change, const char *journal);
 void log_replaced(const Table *table, const Change *change, const char *journal);
 
-/* Reads the priority of `cell`, whose row of that generation must be live in `view`. */
+/* Reads the priority of `cell`, whose row of that generation must be live in `view`. In a ranked
+ * ring it may be that of a row that has replaced this one since. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority);
 Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float *priorities);
