@@ -111,12 +111,15 @@ Outcome checked_write(Request request, Reply *reply) {
         bind_late(files.control.late);
         outcome = CONTENDED;
     }
+    bool was_made_before = request.receipt && latest()->mark >= request.mark;
+    totals.repeated_replacements += outcome == REPEATED;
     require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED ||
+                (request.replaces && was_made_before && outcome == REPEATED) ||
                 (request.kind == EVICT && (outcome == NOTHING || outcome == DISPLACED)),
             "a write failed");
     if (outcome == BLOCKED) check_wait(&request, number_of(reply->value), since);
-    bool was_made_before = request.receipt && latest()->mark >= request.mark;
-    require(outcome == DONE ? current->commits == 1 || was_made_before : !current->commits,
+    require(outcome == DONE ? current->commits == 1 || (was_made_before && !request.replaces)
+                            : !current->commits,
             "a write's outcome is untrue");
     return outcome;
 }

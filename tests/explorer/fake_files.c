@@ -28,7 +28,7 @@ static void add_arena(Column *columns, uint64_t capacity) {
     columns[TEXT] = (Column){(char *)files.rows.texts, sizeof(Extent), .codec = {.extents = 1}};
 }
 
-void reset_files(uint64_t capacity) {
+void reset_files(uint64_t capacity, bool is_ranked) {
     memset(&files, 0, sizeof files);
     for (unsigned j = 0; j < JOURNAL_FILES; j++)
         files.control.journals[j].size = JOURNAL_BYTES;
@@ -43,12 +43,13 @@ void reset_files(uint64_t capacity) {
                            .integers = VERSION + 1},
     };
     arena = NULL;
-    if (one_in(2)) add_arena(columns, capacity);
+    if (!is_ranked && one_in(2)) add_arena(columns, capacity);
     if (!table) table = malloc(TABLE_BYTES);
     *table = (Table){.capacity = capacity,
                      .lanes = 1,
                      .log_length = LOG_LENGTH,
                      .max_journal = JOURNAL_BYTES,
+                     .is_ranked = is_ranked,
                      .stamps = files.stamps,
                      .edited = files.edited,
                      .priorities = (Priorities *)files.priorities,

@@ -29,7 +29,7 @@ extern Files files;
 extern Table *table;
 extern Arena *arena; /* or NULL */
 
-void reset_files(uint64_t capacity);
+void reset_files(uint64_t capacity, bool is_ranked);
 /* Each process has a table of its own, as it maps late columns in its own time. */
 void open_files(Ring *ring, unsigned process);
 /* Maps the first `count` late columns for the current task's process, and returns how many it has.

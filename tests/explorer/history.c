@@ -18,14 +18,36 @@ static uint64_t source(const Request *request, unsigned column, uint64_t row) {
     return ((const uint64_t *)request->sources[column])[row];
 }
 
+static void put_row(Snapshot *ring, uint64_t slot, const Request *request, uint64_t r) {
+    set_row(&ring->rows, slot, source(request, ID, r), 0);
+    ring->rows.notes[slot] = request->sources[NOTE] ? source(request, NOTE, r) : 0;
+}
+
 static void apply_append(Snapshot *ring, const Request *request) {
     for (uint64_t r = 0; r < request->rows; r++) {
-        set_row(&ring->rows, ring->cursor % table->capacity, source(request, ID, r), 0);
-        uint64_t note = request->sources[NOTE] ? source(request, NOTE, r) : 0;
-        ring->rows.notes[ring->cursor % table->capacity] = note;
+        put_row(ring, ring->cursor % table->capacity, request, r);
         if (++ring->cursor - ring->floor > table->capacity) ring->floor++;
     }
-    if (!request->receipt) return;
+}
+
+/* Its writer chose the rows to replace by what they were after operation `since`. */
+static void apply_replacement(Snapshot *ring, const Request *request) {
+    const Snapshot *seen = &snapshots[request->since];
+    require(ring->floor == seen->floor && ring->cursor == seen->cursor,
+            "a replacement was planned for other tickets");
+    for (uint64_t r = 0; r < request->rows; r++) {
+        uint64_t slot = request->tickets[r] % table->capacity;
+        bool fills = request->tickets[r] == ring->cursor;
+        require(fills || ring->rows.payloads[slot][0] == seen->rows.payloads[slot][0],
+                "a row was replaced unseen");
+        put_row(ring, slot, request, r);
+        ring->replacements[slot] = fills ? 0 : ring->replacements[slot] + 1;
+        ring->cursor += fills;
+        totals.replaced_rows += !fills;
+    }
+}
+
+static void apply_receipt(Snapshot *ring, const Request *request) {
     require(request->mark > ring->mark, "a batch with a receipt went in twice");
     ring->mark = request->mark;
 }
@@ -74,7 +96,7 @@ static void record_arena(Snapshot *ring, const Request *request) {
 static void apply(Snapshot *ring, const Request *request) {
     switch (request->kind) {
     case APPEND: apply_append(ring, request); break;
-    case EDIT: apply_edit(ring, request); break;
+    case EDIT: (request->replaces ? apply_replacement : apply_edit)(ring, request); break;
     case RESTART: apply_restart(ring); break;
     case EVICT: apply_eviction(ring); break;
     case CLAIM:
@@ -102,6 +124,7 @@ void record_commit(void) {
     after->slots = slots_written(before, current->request);
     after->has_receipt = current->request->receipt;
     apply(after, current->request);
+    if (after->has_receipt) apply_receipt(after, current->request);
     if (arena) record_arena(after, current->request);
     current->commits++;
     totals.commits++;
@@ -114,9 +137,10 @@ void check_state(const State *state, uint64_t operation, uint64_t since) {
 }
 
 static bool has_row(const Snapshot *ring, const Batch *batch, uint64_t r) {
-    uint64_t slot = (uint64_t)batch->slots[r];
-    uint64_t ticket = (uint64_t)batch->generations[r] * table->capacity + slot;
+    uint64_t slot = (uint64_t)batch->slots[r], generation = (uint64_t)batch->generations[r];
+    uint64_t ticket = generation % REPLACEMENT * table->capacity + slot;
     return ring->floor <= ticket && ticket < ring->cursor &&
+           ring->replacements[slot] == generation / REPLACEMENT &&
            ring->rows.ids[slot] == batch->rows.ids[r] &&
            ring->rows.notes[slot] == batch->rows.notes[r] &&
            ring->rows.versions[slot] == batch->rows.versions[r];

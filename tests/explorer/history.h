@@ -9,8 +9,9 @@
 
 typedef struct {
     uint64_t floor, cursor;
-    uint64_t mark; /* of the last append with a receipt */
-    Rows rows;     /* by slot */
+    uint64_t mark;                   /* of the last batch with a receipt */
+    Rows rows;                       /* by slot */
+    uint64_t replacements[MAX_ROWS]; /* of each slot's row, since the slot was filled */
     /* What the operation that led here writes: a bit for each slot, and whether the receipt. */
     unsigned slots;
     bool has_receipt;

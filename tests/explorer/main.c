@@ -13,6 +13,8 @@
 #include "schedule.h"
 #include "workloads.h"
 
+#define RANKED_EVERY 5
+
 static Process *survivor; /* it is never paused or killed */
 
 /* G4: a reader completes wherever the others have stopped. */
@@ -28,7 +30,7 @@ static void add_tasks(void) {
 
 static void explore(uint64_t seed) {
     begin_schedule(seed);
-    reset_files(2 + below(MAX_ROWS - 1));
+    reset_files(2 + below(MAX_ROWS - 1), seed % RANKED_EVERY == 0);
     reset_os();
     reset_history();
     reset_scheduler();
@@ -72,4 +74,6 @@ int main(int argc, char **argv) {
     PRINT_TOTAL(reused_blocks);
     PRINT_TOTAL(sweeps);
     PRINT_TOTAL(evictions);
+    PRINT_TOTAL(replaced_rows);
+    PRINT_TOTAL(repeated_replacements);
 }

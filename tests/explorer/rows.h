@@ -4,8 +4,8 @@
  * Two late columns may come: a note, which only some rows have, and then floats that widen the
  * versions.
  *
- * Half of the schedules have an arena. A row then has two frames, of which it shares one with the
- * next id, and a text of up to two words. */
+ * A fifth of the schedules have a ranked ring, and half of the others have an arena. A row then has
+ * two frames, of which it shares one with the next id, and a text of up to two words. */
 #ifndef EXPLORER_ROWS_H
 #define EXPLORER_ROWS_H
 

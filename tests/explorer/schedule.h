@@ -8,7 +8,8 @@
 /* What all schedules so far have done. A count of 0 means that something went untested. */
 typedef struct {
     uint64_t steps, commits, rows_read, draws, outgrown, waits, marked_deaths, unmarked_deaths,
-        takeovers, shared_frames, reused_blocks, sweeps, evictions;
+        takeovers, shared_frames, reused_blocks, sweeps, evictions, replaced_rows,
+        repeated_replacements;
 } Totals;
 extern Totals totals;
 

@@ -19,7 +19,28 @@ typedef struct {
     Rows rows;
     char *sources[COLUMNS];
     float priorities[MAX_ROWS];
+    uint64_t tickets[MAX_ROWS];
 } NewRows;
+
+/* Some of the rows fill free slots, and the others replace any live rows: ranks are Python's. */
+static void make_replacement(Request *request, uint64_t *tickets) {
+    State state;
+    request->since = checked_state(&state);
+    request->kind = EDIT;
+    request->replaces = true;
+    request->tickets = tickets;
+    request->floor = state.floor;
+    request->cursor = state.cursor;
+
+    uint64_t live = state.cursor - state.floor, free = table->capacity - live;
+    uint64_t fewest = request->rows > live ? request->rows - live : 0;
+    uint64_t fills = fewest + below((request->rows < free ? request->rows : free) - fewest + 1);
+    uint64_t left = request->rows - fills;
+    for (uint64_t ticket = state.floor; left; ticket++)
+        if (below(state.cursor - ticket) < left) *tickets++ = ticket, left--;
+    for (uint64_t r = 0; r < fills; r++)
+        *tickets++ = state.cursor + r;
+}
 
 static Request append_of(NewRows *new, uint64_t count) {
     *new = (NewRows){.sources = COLUMNS_OF(new->rows)};
@@ -28,8 +49,10 @@ static Request append_of(NewRows *new, uint64_t count) {
         new->rows.notes[r] = last_id;
         new->priorities[r] = (float)last_id;
     }
-    return (Request){
+    Request request = {
         .kind = APPEND, .rows = count, .sources = new->sources, .priorities = new->priorities};
+    if (table->is_ranked) make_replacement(&request, new->tickets);
+    return request;
 }
 
 static void evict(void);
@@ -73,7 +96,8 @@ static void edit_some_rows(bool is_conditional) {
                             .since = is_conditional ? since : UINT64_MAX});
 }
 
-static void edit(void) { edit_some_rows(false); }
+/* In a ranked ring, an edit with no condition may give another row this one's payload. */
+static void edit(void) { edit_some_rows(table->is_ranked); }
 static void edit_conditionally(void) { edit_some_rows(true); }
 static void restart(void) { write_or_wait((Request){.kind = RESTART, .written = -1}); }
 static void claim(void) { write_or_wait((Request){.kind = CLAIM, .taken = 1}); }
@@ -147,13 +171,15 @@ static bool draw_by_priority(Batch *batch) {
 }
 
 static void learn(void) {
-    Batch batch = {.count = DRAWN_ROWS};
+    /* In a ranked ring, drawing one row anew may weigh the successor of another. */
+    Batch batch = {.count = table->is_ranked ? 1 : DRAWN_ROWS};
     if (!draw_by_priority(&batch)) return;
+    require(min_weight_of(current->index) > 1, "a row counts with the default priority");
 
     float priorities[DRAWN_ROWS];
     for (uint64_t r = 0; r < batch.count; r++) {
         uint64_t slot = (uint64_t)batch.slots[r], id = batch.rows.ids[r];
-        uint64_t ticket = (uint64_t)batch.generations[r] * table->capacity + slot;
+        uint64_t ticket = lap_of(table, (uint64_t)batch.generations[r]) * table->capacity + slot;
         /* The index may have dropped this row while it drew the other anew. */
         if (ticket >= current->index->floor)
             require((uint64_t)as_float(tree_priority(&current->index->tree, slot)) == id,
