@@ -20,7 +20,10 @@ from tests.processes import DEADLINE, shared_integers, wait_for
 from tests.replay.episodes import handles
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer, attach
+from trl_shared.ring import schema
 from trl_shared.ring.local import ranking
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.runtime import deadline
 
 
 def by_id():
@@ -116,6 +119,49 @@ def test_copies_and_checkpoints_go_on_ranking(tmp_path):
         other.extend(batch([0, 10]))
         assert sorted(ids_in(other[:])) == [7, 8, 9, 10]
     assert sorted(ids_in(trl_shared.load(tmp_path, max_size=2)[:])) == [8, 9]
+
+
+@pytest.mark.local_only("it writes in the middle of a scan")
+def test_checkpoint_gives_no_row_the_priority_of_the_one_that_it_replaced(tmp_path, monkeypatch):
+    def rows(ids):
+        return batch(ids).set("td_error", torch.tensor(ids).float())
+
+    rb = SharedReplayBuffer(3, writer=by_id(), sampler=SharedPrioritizedSampler(1, 1, 0))
+    rb.extend(rows([4, 2, 8]))
+    read_priorities, later = LocalRing.read_priorities, [[16]]
+
+    def then_replace(*arguments):
+        read_priorities(*arguments)
+        if later:
+            rb.extend(rows(later.pop()))
+
+    monkeypatch.setattr(LocalRing, "read_priorities", then_replace)
+    rb.dumps(tmp_path)
+    sample = trl_shared.load(tmp_path).sample(500)
+    assert 16 in ids_in(sample)
+    assert torch.equal(sample["priority_weight"], sample["id"].min() / sample["id"])
+
+
+@pytest.mark.local_only("it limits the size of a journal")
+@pytest.mark.filterwarnings("ignore:adding ")
+def test_batch_that_late_columns_make_too_large_goes_in_pieces(monkeypatch):
+    monkeypatch.setattr(schema, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(schema, "MAX_LATE_WIDTH", 1 << 13)
+    monkeypatch.setattr(deadline, "DEFAULT_TIMEOUT", 1.0)
+    writer, other = handles(rb := SharedReplayBuffer(200, writer=by_id()), 2)
+    writer.add({"id": 0})
+    other.add({"id": 1, "wide": torch.ones(1024)})
+    writer.extend({"id": torch.arange(2, 202)})
+    assert sorted(rb["id"].tolist()) == list(range(2, 202))
+
+
+def test_row_whose_rank_was_edited_to_nan_is_loaded_and_ranks_lowest(tmp_path):
+    rb = SharedReplayBuffer(2, writer=TensorDictMaxValueWriter(rank_key="score"))
+    rb.extend({"score": [1.0, 2.0]})
+    rb[1] = {"score": torch.nan}
+    rb.dumps(tmp_path)
+    (loaded := trl_shared.load(tmp_path)).add({"score": 0.0})
+    assert loaded["score"].tolist() == [1, 0]
 
 
 @pytest.mark.local_only("it attaches by name")

@@ -55,6 +55,10 @@ def edit_timeout(seconds: float | None) -> TimeoutError:
     return TimeoutError(f"for {seconds} s, other edits kept coming first; edit fewer rows at once")
 
 
+def too_large_to_send() -> ValueError:
+    return ValueError("new keys have made this batch too large to send; write it again")
+
+
 class NoRoom(TimeoutError):
     """A write's time ran out while a limit held it back."""
 

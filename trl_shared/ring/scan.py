@@ -42,6 +42,12 @@ class Chunk(NamedTuple):
         return [column.ctypes.data for column in self.columns]
 
 
+def _generations(ring: Ring, slots: Any, columns: int) -> Any:
+    generations = np.empty_like(slots)
+    ring.read(slots.ctypes.data, slots.size, [0] * columns, generations.ctypes.data)
+    return generations
+
+
 def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
     """Raises `DeadSlot` if the rows go meanwhile, and `Outgrown` if the schema grows."""
     schema = schema.encoded
@@ -54,6 +60,7 @@ def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
         slots, generations = np.arange(slot, slot + count), np.empty(count, np.int64)
         cells = np.arange(slot * lanes, (slot + count) * lanes)
         priorities = np.empty(cells.size, np.float32)
+        earlier = _generations(ring, slots, len(addresses)) if ring.is_ranked else None
         # The priorities come first, so that the rows' generations vouch for them too.
         ring.read_priorities(cells.ctypes.data, cells.size, priorities.ctypes.data)
         ring.read(
@@ -65,6 +72,9 @@ def scan(ring: Ring, schema: Schema, tickets: range) -> Iterator[Chunk]:
             blobs,
             streams.ctypes.data,
         )
+        if earlier is not None and (is_new := earlier != generations).any():
+            # These may be the priorities of the rows that they replaced, so they get a new row's.
+            priorities[is_new] = ring.running_maximum()
         lapped = int(np.flatnonzero(ring.laps(generations) > lap).max(initial=-1)) + 1
         columns = [column[: count * width] for column, width in zip(memory, widths, strict=True)]
         sizer.learn(Values(schema, addresses, count).size)

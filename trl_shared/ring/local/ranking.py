@@ -14,12 +14,20 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_shared._native import core
 from trl_shared.ring import packed
 from trl_shared.ring import schema as schemas
-from trl_shared.ring.errors import AlreadyWritten, Conflict, DeadSlot, Outgrown, ShutDown
+from trl_shared.ring.errors import (
+    AlreadyWritten,
+    Conflict,
+    DeadSlot,
+    Outgrown,
+    ShutDown,
+    too_large_to_send,
+)
 from trl_shared.ring.interface import State
 from trl_shared.ring.limits import Ranking
-from trl_shared.ring.local.mapping import MappedRing
+from trl_shared.ring.local.mapping import MappedRing, Reply
 from trl_shared.ring.ranks import Ranks, rank_column, ranks_of
 from trl_shared.ring.scan import STEP_BYTES
 from trl_shared.ring.schema import PRIORITY_BYTES
@@ -30,6 +38,7 @@ from trl_shared.runtime.hooks import renew_after_fork
 _Entry = tuple[float, int]  # a row's rank and its ticket
 _Integers = NDArray[np.int64]
 
+_DONE: Reply = core.DONE, 0, 0
 _HEAP_SHARE, _LEAST_HEAP = 16, 1024  # so a scan of all ranks costs at most 16 for each replacement
 
 
@@ -58,6 +67,7 @@ class Batch:
     priorities: int
     timeout: float | None
     receipt: tuple[int, ...]
+    is_restored: bool
 
 
 class RankedWriter:
@@ -77,43 +87,60 @@ class RankedWriter:
         address = batch.sources[rank_column(schema, self._ranking)]
         ranks = ranks_of(schema, self._ranking, address, batch.rows).tolist()
         if any(map(math.isnan, ranks)):
-            raise ValueError(
-                f"a row's {self._ranking.name} is NaN, so it has no rank; leave it out"
-            )
-        slots = [-1] * batch.rows
-        step = batch.rows if batch.receipt else schemas.PIECE_BYTES // schema.raw_width + 1
-        for start in range(0, batch.rows, step):
+            if not batch.is_restored:
+                raise ValueError(
+                    f"a row's {self._ranking.name} is NaN, so it has no rank; leave it out"
+                )
+            ranks = np.fmax(ranks, -math.inf).tolist()  # an edit may have stored it
+        slots, start = [-1] * batch.rows, 0
+        while start < batch.rows:
+            schema = ring.require_schema()  # late columns are staged too
+            step = batch.rows if batch.receipt else -(-schemas.PIECE_BYTES // schema.raw_width)
             piece = list(zip(ranks[start : start + step], itertools.count(start)))
-            for ticket, row in self._write_piece(ring, batch, piece).items():
+            try:
+                placed = self._write_piece(ring, batch, piece)
+            except Outgrown:
+                ring.refresh()
+                if ring.schema is schema:
+                    raise too_large_to_send() from None
+                continue
+            for ticket, row in placed.items():
                 slots[row] = ticket % schema.capacity
+            start += step
         return slots
 
     def _write_piece(self, ring: MappedRing, batch: Batch, piece: list[_Entry]) -> dict[int, int]:
         """`piece` has each row's rank and position. Returns the position that each ticket got."""
-        deadline = None
-        while True:
+        placed: dict[int, int] = {}
+
+        def attempt() -> Reply:
+            """G8: it never waits, as other threads wait for its lock with no timeout."""
+            nonlocal placed
             with self._lock:
                 # Kept only if the attempt ends well, as a failed one may leave it half changed.
                 lowest, self._lowest = self._lowest, None
                 state = ring.state()
                 if state.shut_down:
                     raise ShutDown()
-                try:
-                    lowest = self._renewed(ring, lowest, state)
-                    placed = self._attempt(ring, batch, piece, lowest, state)
-                except AlreadyWritten:
-                    return {}
-                except (DeadSlot, Outgrown):
-                    ring.refresh()
-                    placed, lowest = None, None
+                lowest = self._renewed(ring, lowest, state)
+                reply, placed = self._attempt(ring, batch, piece, lowest, state)
                 self._lowest = lowest
-            if placed is not None:
+            return reply
+
+        deadline = None
+        while True:
+            try:
+                ring.commit(attempt, (), batch.timeout)
+            except AlreadyWritten:
+                return {}
+            except (Conflict, DeadSlot):
+                if not (deadline := deadline or Deadline(clock.DEFAULT_TIMEOUT)).interval():
+                    raise TimeoutError(
+                        f"for {deadline.timeout} s, other writers kept replacing the same rows "
+                        "first; write smaller batches"
+                    ) from None
+            else:
                 return placed
-            if not (deadline := deadline or Deadline(clock.DEFAULT_TIMEOUT)).interval():
-                raise TimeoutError(
-                    f"for {deadline.timeout} s, other writers kept replacing the same rows first; "
-                    "write smaller batches"
-                )
 
     def _renewed(self, ring: MappedRing, lowest: _Lowest | None, state: State) -> _Lowest:
         """An edit may have lowered any row's rank."""
@@ -125,14 +152,14 @@ class RankedWriter:
 
     def _attempt(
         self, ring: MappedRing, batch: Batch, piece: list[_Entry], lowest: _Lowest, state: State
-    ) -> dict[int, int] | None:
-        """None if another write came first. Rows are placed one by one, as TorchRL does it."""
+    ) -> tuple[Reply, dict[int, int]]:
+        """Rows are placed one by one, as TorchRL does it."""
         free = ring.require_schema().capacity - (state.cursor - state.floor)
         fillers, contenders = piece[:free], piece[free:]
         if not free and lowest.heap:
             contenders = [entry for entry in contenders if entry[0] > lowest.heap[0][0]]
         if not (fillers or contenders):
-            return {}
+            return _DONE, {}
 
         old = self._take_lowest(ring, lowest, len(contenders))
         placed = {state.cursor + n: row for n, (_, row) in enumerate(fillers)}
@@ -144,15 +171,13 @@ class RankedWriter:
                 placed[ticket := rivals[0][1]] = row
                 heapq.heapreplace(rivals, (rank, ticket))
                 accepted += 1
-        try:
-            if placed:
-                _commit(ring, batch, placed, accepted, state)
-        except Conflict:
+        reply = _replace(ring, batch, placed, accepted, state) if placed else _DONE
+        if reply[0] == core.DONE:
+            lowest.cursor += len(fillers)
+            lowest.add(rivals)
+        else:
             lowest.add(old)
-            return None
-        lowest.cursor += len(fillers)
-        lowest.add(rivals)
-        return placed
+        return reply, placed
 
     def _take_lowest(self, ring: MappedRing, lowest: _Lowest, count: int) -> list[_Entry]:
         """Takes so many rows out of the heap, having read their ranks again; or all there are."""
@@ -201,10 +226,10 @@ class RankedWriter:
         return np.fmax(ranks_of(schema, self._ranking, targets[column], slots.size), -math.inf)
 
 
-def _commit(
+def _replace(
     ring: MappedRing, batch: Batch, placed: dict[int, int], accepted: int, state: State
-) -> None:
-    """Raises `Conflict` if the ring has filled, or any of these rows has changed, since `state`."""
+) -> Reply:
+    """Gives `CONFLICT` if the ring has filled, or any of these rows has changed, since `state`."""
     tickets, rows = np.array(sorted(placed.items())).T.copy()
     addresses, start = [*batch.sources, batch.priorities], int(rows[0])
     if (rows != np.arange(start, start + rows.size)).any():
@@ -215,5 +240,5 @@ def _commit(
     *sources, priorities = addresses
     counts = tickets.size, accepted - tickets.size
     condition = state.operation, state.floor, state.cursor
-    arguments = sources, priorities, start, tickets.ctypes.data, *counts, *condition, *batch.receipt
-    ring.commit(ring.native.replace, arguments, batch.timeout)
+    numbers = priorities, start, tickets.ctypes.data, *counts, *condition, *batch.receipt
+    return ring.native.replace(sources, *numbers)

@@ -9,7 +9,15 @@ from trl_shared._native import core
 from trl_shared.ring import admission, packed
 from trl_shared.ring import schema as schemas
 from trl_shared.ring.blobs import NO_BLOBS, Blobs, Values, text_bytes
-from trl_shared.ring.errors import ArenaFull, Conflict, Limited, NoRoom, Outgrown, ShutDown
+from trl_shared.ring.errors import (
+    ArenaFull,
+    Conflict,
+    Limited,
+    NoRoom,
+    Outgrown,
+    ShutDown,
+    too_large_to_send,
+)
 from trl_shared.ring.interface import ANY_SLOT, Counts
 from trl_shared.ring.limits import Limit, Ranking
 from trl_shared.ring.local import durability, files, trimming
@@ -52,9 +60,8 @@ class LocalRing(MappedRing):
         writer has sent it before, nothing is written, and the ticket is that of its latest batch.
         """
         if self._ranking and rows:
-            return self._place(
-                self._ranking, Batch(sources, rows, priorities, timeout, receipt), slots, at
-            )
+            batch = Batch(sources, rows, priorities, timeout, receipt, bool(restored))
+            return self._place(self._ranking, batch, slots, at)
         stream = (streams or self._streams).current(self.new_stream)
         capacity, arena, piece, values = self._capacity, self.arena, self._piece_rows, None
         if arena and rows:
@@ -161,7 +168,7 @@ class LocalRing(MappedRing):
         """G1: a bound of 0 admits no rows, so this succeeds only for a batch that is in already."""
         with contextlib.suppress(Limited):
             return self.commit(self.native.append, arguments, timeout)
-        raise ValueError("new keys have made this batch too large to send; write it again")
+        raise too_large_to_send()
 
     def restore(
         self, sources: list[int], rows: int, streams: int, priorities: int, blobs: Blobs
