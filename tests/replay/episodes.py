@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from tests.processes import DEADLINE, wait_for
+from trl_shared.rows.episodes import read_steps
 
 
 def observation(who, step):
@@ -81,6 +82,16 @@ def interleave(rb, writers=3, count=40, size=4):
     for first in range(0, count, size):
         for writer, handle in enumerate(others):
             handle.extend(played(writer, first, min(size, count - first)))
+
+
+def before_each_read(patch, module, write):
+    """Calls `write` after that module has located some steps, and before it reads them."""
+
+    def write_and_read(*arguments):
+        write()
+        return read_steps(*arguments)
+
+    patch.setattr(module, "read_steps", write_and_read)
 
 
 def beside_killed_writers(processes, rb, check):

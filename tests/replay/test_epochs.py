@@ -19,6 +19,7 @@ from torchrl.data.replay_buffers import traj
 import trl_shared
 from tests.replay.episodes import (
     assert_drawn_in_proportion,
+    before_each_read,
     beside_killed_writers,
     handles,
     interleave,
@@ -29,6 +30,7 @@ from tests.replay.episodes import (
 )
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedReplayBuffer, attach
+from trl_shared.replay.engine import trajectories
 from trl_shared.replay.samplers.epochs import Epochs, World
 
 pytestmark = pytest.mark.filterwarnings(
@@ -197,6 +199,14 @@ def test_export_keeps_writers_with_the_same_ids_apart(make):
     found = rb.export(Listing(), trajectory_key=("collector", "traj_ids"), step_key="step")
     runs = [[step for _, step in run] for _, run in itertools.groupby(found, lambda row: row[0])]
     assert runs == [list(range(length)) for length in (7, 9, 5, 3)] * 2
+
+
+def test_export_orders_an_episode_whose_first_step_goes_meanwhile_by_its_own_id(monkeypatch):
+    rb, later = SharedReplayBuffer(14), [rollout(0, 1, 14, 1)[0]]
+    rb.extend(rollout(0, 1, 0, 14)[0])
+    before_each_read(monkeypatch, trajectories, lambda: later and rb.extend(later.pop()))
+    found = rb.export(Listing(), trajectory_key=("collector", "traj_ids"), step_key="step")
+    assert found == [divmod(time, 7) for time in range(1, 14)]
 
 
 @pytest.mark.local_only("it needs no buffer")

@@ -1,5 +1,7 @@
 """Sample units and hindsight read only their anchor's own episode, and agree with TorchRL's."""
 
+import itertools
+
 import pytest
 import torch
 from tensordict import NonTensorStack
@@ -16,6 +18,7 @@ from torchrl.envs.transforms import MultiStepTransform
 from tests.processes import DEADLINE
 from tests.replay.episodes import (
     assert_drawn_in_proportion,
+    before_each_read,
     beside_killed_writers,
     handles,
     interleave,
@@ -25,6 +28,8 @@ from tests.replay.episodes import (
 )
 from tests.replay.rows import assert_same
 from trl_shared import NStep, SharedPrioritizedSampler, SharedReplayBuffer
+from trl_shared.replay.units import expansion, sequences
+from trl_shared.ring.errors import DeadSlot
 
 LAST = 8  # step of an episode
 BOUNDARIES = "pad", "stop", "include_reset"
@@ -319,6 +324,30 @@ def test_hindsight_names_a_missing_key():
     rb = hindsight(50, goal_key="target")
     rb.extend(played(0, 0, 9))
     with pytest.raises(KeyError, match="goal_key='target' is not present"):
+        rb.sample(4)
+
+
+def test_sequence_that_loses_a_step_after_it_is_located_is_drawn_anew(monkeypatch):
+    rb = SharedReplayBuffer(18, sample_unit=Sequence(4, burn_in=2))
+    rb.extend(played(0, 0, 18))
+    later = [played(1, 0, 4)]
+    before_each_read(monkeypatch, sequences, lambda: later and rb.extend(later.pop()))
+    batch = windows(rb.sample(200), 6)
+    assert not later
+    assert (batch["who"] == batch["who"][:, :1]).all()
+
+
+def test_unit_whose_steps_are_always_evicted_before_they_are_read_gives_up(monkeypatch):
+    rb, attempts = SharedReplayBuffer(18, sample_unit=Sequence(4)), itertools.count()
+    rb.extend(played(0, 0, 9))
+
+    def evict():
+        assert next(attempts) < 100, "it never gives up"
+        raise DeadSlot()
+
+    before_each_read(monkeypatch, sequences, evict)
+    monkeypatch.setattr(expansion, "DEFAULT_TIMEOUT", 0)
+    with pytest.raises(TimeoutError, match="use a larger buffer"):
         rb.sample(4)
 
 

@@ -48,17 +48,23 @@ def export(rows: Rows, trajectory_key: Any, step_key: Any) -> Any:
     columns = EpisodeColumns(step_column(layout, trajectory_key), step_column(layout, step_key))
 
     def by_id(rows: Rows, listed: Integers) -> Integers:
+        # Writers replace an episode's last step last. Its generation vouches for the stream too.
+        streams = rows.streams(torch.from_numpy(listed[:, 2] // layout.lane_count))[0].numpy()
+        last = [
+            read_steps(rows, listed[:, 2], listed[:, 3], [c]) for c in (columns.id, columns.step)
+        ]
+        is_left = last[-1].is_intact
+        listed, streams = listed[is_left], streams[is_left]
+        ids, steps = (read.tensors[0].view(-1).numpy()[is_left].astype(np.int64) for read in last)
+        steps -= listed[:, 4] - 1
         slots, lanes = np.divmod(listed[:, 0], layout.lane_count)
-        ids, steps = (
-            read_steps(rows, listed[:, 0], listed[:, 1], [column]).tensors[0].view(-1).numpy()
-            for column in (columns.id, columns.step)
-        )
-        streams = rows.streams(torch.from_numpy(slots))[0].numpy()
         shards = np.searchsorted(getattr(rows.store, "offsets", [0]), slots, "right")
-        keys = np.stack([ids.astype(np.int64), shards, streams, lanes], 1)
+        keys = np.stack([ids, shards, streams, lanes], 1)
         uses, use = np.unique(keys, axis=0, return_inverse=True)
         earlier_uses = np.arange(len(uses)) - np.searchsorted(uses[:, 0], uses[:, 0])
-        return listed[np.lexsort([slots, listed[:, 1], steps, ids, earlier_uses[use.ravel()]])]
+        order = np.lexsort([slots, listed[:, 1], steps, ids, earlier_uses[use.ravel()]])
+        ordered: Integers = listed[order]
+        return ordered
 
     data = rows.retry_if_emptied(lambda: _episodes(rows, columns, by_id))[0].exclude("index")
     return Subset(StorageDataset(TensorStorage(data), share_memory=False), range(len(data)))

@@ -125,7 +125,8 @@ def draw_expanded(
     while left > 0 and (tops_up or not parts):
         try:
             found = expansion.expand(storage, draw(left))
-        except DeadSlot:  # emptied meanwhile
+        except DeadSlot:  # emptied or evicted meanwhile
+            _check_time(deadline)
             parts, left = [], count
             continue
         if found.is_usable.all():
@@ -138,14 +139,19 @@ def draw_expanded(
             raise NoRows(
                 "No step has all of its successors yet. To wait for one, use sample(wait=True)."
             )
-        elif not deadline.interval():
-            raise TimeoutError(
-                f"for {DEFAULT_TIMEOUT} s, writers replaced steps before the rest of their "
-                "episodes could be read; use a larger buffer"
-            )
+        else:
+            _check_time(deadline)
     data, info, _ = parts[0] if len(parts) == 1 else _joined(parts)
     expansion.finish(info, sum(part.is_usable.size for part in parts))
     return data, info, None
+
+
+def _check_time(deadline: Deadline) -> None:
+    if not deadline.interval():
+        raise TimeoutError(
+            f"for {deadline.timeout} s, writers replaced steps before the rest of their episodes "
+            "could be read; use a larger buffer"
+        ) from None
 
 
 def _is_per_row(value: Any) -> bool:
