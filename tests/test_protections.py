@@ -10,6 +10,7 @@ STRESS = "ring/test_stress.py::test_"
 SAMPLING = "native/test_sampling_steps.py::test_"
 DEATHS = "native/test_deaths.py::test_"
 ARENA = "native/test_arena_steps.py::test_"
+RANKING = "native/test_ranking_steps.py::test_"
 SIGNALS = "net/zeromq/test_signals.py::test_"
 
 # What is removed: (file, its text, the replacement, a test that must then fail).
@@ -229,6 +230,18 @@ REMOVALS = {
         "forget_below(view.table, index, now.floor);",
         "",
         SAMPLING + "row_replaced_as_an_index_catches_up_does_not_count_as_the_lightest",
+    ),
+    "ranking: a late update checks the generation": (
+        "_native/sampling/priority.c",
+        "generation_of(ring, view, cell, lap_of(table, generation)) != generation",
+        "false",
+        RANKING + "update_that_is_overtaken_leaves_the_new_row_alone[None]",
+    ),
+    "episodes: checking generations after locating": (
+        "rows/episodes.py",
+        "found.numpy() == generations",
+        "found.numpy() >= generations",
+        "replay/test_units.py::test_sequence_that_loses_a_step_after_it_is_located_is_drawn_anew",
     ),
     "network: a new stream after a lost write": (
         "net/client/connection.py",
@@ -586,6 +599,26 @@ EXPLORED_REMOVALS = {
         "_native/sampling/priority.c",
         "if (is_pending(ring->control, view->pending[p].word)) return DONE;",
         "return DONE;",
+    ),
+    "ranking: the old generation may be in a journal": (
+        "_native/protocol/journal.c",
+        "generation_of(ring, &view, slot, lap) - lap",
+        "atomic_load(&stream_words(view.table)[slot])",
+    ),
+    "ranking: a commit checks the floor and cursor": (
+        "_native/protocol/write.c",
+        "state->floor != request->floor || state->cursor != request->cursor",
+        "false",
+    ),
+    "ranking: drawing anew after a replacement": (
+        "_native/sampling/sample.c",
+        "index->weighed_rows[cell] != generation",
+        "false",
+    ),
+    "ranking: a replaced row never has the default priority": (
+        "_native/sampling/priority.c",
+        "table->is_ranked ? finite_part(stored) : ",
+        "",
     ),
     "network: the receipt comes before the status": (
         "_native/protocol/write.c",

@@ -6,6 +6,7 @@ Each transition holds a serial number that is never 0, a trajectory id and a don
 import numpy as np
 
 from trl_shared.ring.blobs import NO_BLOBS
+from trl_shared.ring.limits import Limit, Ranking
 from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.packed import integers_at, rows_at
@@ -17,22 +18,28 @@ LINEAR = SamplerParams(alpha=1.0, beta=1.0)
 DTYPES = np.int64, np.int32, np.bool_
 
 
-def make_ring(capacity, lanes=(), name=None, limit=None):
+def make_ring(capacity, lanes=(), name=None, limit=None, structure=None):
     ring = LocalRing.open(
         Settings(capacity * int(np.prod(lanes)), 1 + len(lanes)), name, limit=limit
     )
     columns = tuple(Column(np.dtype(kind).name, np.dtype(kind).itemsize, lanes) for kind in DTYPES)
-    ring.define(Schema.fitted(ring.settings, lanes, columns, None))
+    ring.define(Schema.fitted(ring.settings, lanes, columns, structure))
     return ring
 
 
-def write(ring, serials, ids=0, done=False, given=None, streams=None):
+def make_ranked_ring(capacity, name=None):
+    """It keeps the highest serial numbers."""
+    limit = Limit(ranking=Ranking(("0",), "sum"))
+    return make_ring(capacity, (), name, limit, {"kind": "sequence", "items": [None] * 3})
+
+
+def write(ring, serials, ids=0, done=False, given=None, **options):
     serials = np.array(serials, np.int64)
     values = zip((serials, ids, done, given or 0), (*DTYPES, np.float32), strict=True)
     *columns, floats = (np.full(serials.shape, value, kind) for value, kind in values)
     sources = [column.ctypes.data for column in columns]
     address = 0 if given is None else floats.ctypes.data
-    ring.append(sources, len(serials), streams=streams, priorities=address)
+    ring.append(sources, len(serials), priorities=address, **options)
 
 
 def update(ring, cells, values, generations=None):
@@ -40,6 +47,14 @@ def update(ring, cells, values, generations=None):
     values, known = np.full(cells.shape, values, np.float32), np.full_like(cells, generations or 0)
     address = 0 if generations is None else known.ctypes.data
     ring.update_priorities(cells.ctypes.data, address, values.ctypes.data, cells.size)
+
+
+def stored_rows(ring):
+    """The serial numbers and generations, by slot."""
+    slots = np.arange(ring.size())
+    serials, generations = np.empty((2, slots.size), np.int64)
+    ring.read(slots.ctypes.data, slots.size, [serials.ctypes.data, 0, 0], generations.ctypes.data)
+    return serials.tolist(), generations.tolist()
 
 
 def stored_priorities(ring):
