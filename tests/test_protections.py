@@ -239,7 +239,7 @@ REMOVALS = {
     ),
     "episodes: checking generations after locating": (
         "rows/episodes.py",
-        "found.numpy() == generations",
+        "found.numpy().reshape(cells.shape) == generations",
         "found.numpy() >= generations",
         "replay/test_units.py::test_sequence_that_loses_a_step_after_it_is_located_is_drawn_anew",
     ),

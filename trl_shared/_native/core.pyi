@@ -76,6 +76,12 @@ def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
 def count_threads_with(function: Callable[[], int], /) -> None:
     """Each large read then asks it how many threads to use."""
 
+def ragged_shapes(values: int, count: int, rank: int, itemsize: int, shapes: int, /) -> bool: ...
+def ragged_gather(
+    values: int, count: int, shapes: int, starts: int, to: tuple[int, int, int, int, int, int], /
+) -> None:
+    """`to` is a `Destination` of values.h."""
+
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
 
@@ -239,6 +245,12 @@ class Core:
         self, ticket: int, written: int, inserted: int, taken: int, /
     ) -> tuple[int, int, int]: ...
     def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
+    def use(self, tickets: int, count: int, uses: int, restarts: int, /) -> tuple[int, int, int]:
+        """Claims a queue's rows, none of which may have been given out `uses` times."""
+
+    def awaited(self) -> int:
+        """The least count of transitions taken that a writer waits for, or 0."""
+
     def shutdown(self) -> tuple[int, int, int]: ...
     def reopen(self) -> tuple[int, int, int]: ...
     def evict(self) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from trl_shared.checkpoint.save import VALUES
 from trl_shared.checkpoint.stock.folder import rows_in
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import Schema
-from trl_shared.rows.layout import build
+from trl_shared.rows.containers import build
 from trl_shared.runtime.deadline import Deadline
 
 
@@ -27,8 +27,8 @@ class EncodedRows(NamedTuple):
 def data_in(path: Path, may_stay_encoded: Callable[[Schema], bool]) -> Any:
     """Of a checkpoint or a TensorDict memmap folder. Plain columns are mapped, not copied.
 
-    Shared frames would take many times their size as a batch, so those give `EncodedRows` if they
-    may.
+    Shared frames would take many times their size as a batch, and ragged arrays might lose their
+    kind. So those give `EncodedRows` if they may.
     """
     if not files.holds_checkpoint(path := path.absolute()):
         return load_memmap(path)
@@ -47,7 +47,7 @@ def _own_rows(found: files.FolderFiles, may_stay_encoded: Callable[[Schema], boo
     if layout is None or not count:
         return []
     schema, paths = layout.schema, list(map(found.path, source.names))
-    if schema.shared and may_stay_encoded(schema):
+    if (schema.shared or schema.ragged) and may_stay_encoded(schema):
         columns = [
             map_tensor(path, torch.uint8, (count, width)).numpy()
             for path, width in zip(paths, schema.encoded.widths, strict=True)

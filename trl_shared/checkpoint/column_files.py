@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from trl_shared.layout import tree
+from trl_shared.layout.leaves import Leaf
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.tensordict_private import MEMMAP_TYPE, file_name_of
 
@@ -22,7 +23,7 @@ def outline(layout: TensorLayout, rows: int) -> tuple[list[str], dict[str, bytes
         for number, (key, node) in enumerate(children):
             key = key if _is_usable(key := str(key)) and key not in record else f"{_OURS}-{number}"
             path = folder + file_name_of(key)
-            if not isinstance(node, tree.Leaf):
+            if not isinstance(node, Leaf):
                 record[key] = {"type": "TensorDict"}
                 visit(_children(node), f"{path}/", getattr(node, "batch_shape", ()))
             elif not (column := layout.schema.columns[node.column]).codec:
@@ -36,7 +37,7 @@ def outline(layout: TensorLayout, rows: int) -> tuple[list[str], dict[str, bytes
 
 
 def _children(node: tree.Node) -> Any:
-    if isinstance(node, tree.Leaf):
+    if isinstance(node, Leaf):
         return [("data", node)]
     return node.children.items() if isinstance(node, tree.Keyed) else enumerate(node.children)
 

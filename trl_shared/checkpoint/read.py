@@ -68,7 +68,7 @@ class OwnCheckpoint(Checkpoint):
             per_row = schema.codecs[column].extents
             extents = self._extents(self.names[column], start * per_row, count * per_row)
             self._load_values(self._file_of_values(column), extents, blobs)
-            if column in schema.texts:
+            if column in schema.varying:
                 memory.view(np.int64)[:] = extents.ravel()
             else:
                 decode(schema, column, extents, tensor.data_ptr())

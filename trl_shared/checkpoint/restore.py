@@ -12,7 +12,7 @@ from trl_shared._native import core
 from trl_shared.checkpoint.checkpoint import COUNTERS, Checkpoint, Part, Progress, no_progress
 from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.keys import describe
-from trl_shared.ring import growth
+from trl_shared.ring import growth, queues
 from trl_shared.ring.blobs import Blobs, text_bytes
 from trl_shared.ring.interface import Ring
 from trl_shared.ring.limits import NO_LIMIT, Limit
@@ -214,7 +214,7 @@ def _append(
     """Returns the bytes of their text."""
     tensors = layout.encode(columns, blobs := Blobs())
     addresses = [tensor.data_ptr() for tensor in tensors]
-    ring.restore(addresses, len(streams), streams.ctypes.data, priorities.ctypes.data, blobs)
+    queues.restore(ring, addresses, streams, priorities, blobs)
     return text_bytes(layout.schema, addresses, len(streams))
 
 

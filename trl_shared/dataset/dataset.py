@@ -20,13 +20,16 @@ from trl_shared.dataset.loader import is_collated_by_default
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key
 from trl_shared.layout.layout import SCHEMA_ERRORS
+from trl_shared.layout.leaves import Text
 from trl_shared.layout.settings import Wanted
 from trl_shared.ring import packed
 from trl_shared.ring.blobs import Blobs, decode
 from trl_shared.ring.schema import MAX_SIZE
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import TORCH
-from trl_shared.rows.layout import TensorLayout, build
+from trl_shared.rows.containers import build
+from trl_shared.rows.layout import TensorLayout
+from trl_shared.rows.ragged import AS_STACK, RaggedForm
 from trl_shared.runtime import callables
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.deadline import Deadline
@@ -54,7 +57,9 @@ class SharedDataset(Dataset[Any]):
         >>> data.unlink()
     """
 
-    def __init__(self, _home: Segment | Path, _id: str | None = None) -> None:
+    def __init__(
+        self, _home: Segment | Path, _id: str | None = None, _form: RaggedForm = AS_STACK
+    ) -> None:
         if not isinstance(_home, Segment | Path):
             raise TypeError("make a dataset with SharedDataset.create(data) or SharedDataset.open")
         folder = _home.of_kind(files.KIND).path if isinstance(_home, Segment) else _home
@@ -65,6 +70,7 @@ class SharedDataset(Dataset[Any]):
         rows = files.mapped(folder, record) if record else as_columns(folder)
         self._columns: DatasetColumns | None = rows
         self._maker: int | None = None
+        self._form = _form
         try:
             self._layout = TensorLayout(rows.schema)
         except SCHEMA_ERRORS as error:
@@ -79,6 +85,10 @@ class SharedDataset(Dataset[Any]):
         path: _Path | None = None,
         dedup: Any = None,
         compress: Any = None,
+        ragged: Any = None,
+        ragged_as: str = "stack",
+        padding_side: str = "right",
+        padding_value: Any = 0,
         timeout: float | None = None,
     ) -> "SharedDataset":
         """Makes a dataset, or opens the one that has this name or path.
@@ -92,7 +102,8 @@ class SharedDataset(Dataset[Any]):
             name: it then lasts until `unlink()` or a reboot. With neither name nor path, it lasts
                 until its last user ends.
             path: a folder for it, perhaps on a disk.
-            dedup, compress: as in `SharedStorage`. A checkpoint's shared frames stay shared.
+            dedup, compress, ragged, ragged_as, padding_side, padding_value: as in `SharedStorage`.
+                A checkpoint's shared frames stay shared.
             timeout: seconds to wait for another process that is loading it.
 
         Raises:
@@ -101,7 +112,8 @@ class SharedDataset(Dataset[Any]):
         if name is not None and path is not None:
             raise ValueError("a dataset has a name or a path; leave one of them out")
         deadline, home = Deadline(timeout), None if path is None else Path(path).resolve()
-        settings = Wanted.of(TORCH, 1, dedup=dedup, compress=compress).settings
+        settings = Wanted.of(TORCH, 1, dedup=dedup, compress=compress, ragged=ragged).settings
+        form = RaggedForm.checked(ragged_as, padding_side, padding_value)
         given = None if callable(data) else as_columns(data, settings)
         loader = callables.fingerprint(None if given else data)
 
@@ -110,9 +122,9 @@ class SharedDataset(Dataset[Any]):
 
         if home is None:
             segment = files.in_memory(load, name, deadline)
-            is_new, dataset = segment.is_new, cls(segment)
+            is_new, dataset = segment.is_new, cls(segment, None, form)
         else:
-            is_new, dataset = files.on_disk(load, home, deadline), cls(home)
+            is_new, dataset = files.on_disk(load, home, deadline), cls(home, None, form)
         if is_new:
             dataset._maker = os.getpid()
         elif given and not are_equal(given, dataset._rows):
@@ -130,7 +142,14 @@ class SharedDataset(Dataset[Any]):
 
     @classmethod
     def open(
-        cls, name: str | None = None, *, path: _Path | None = None, timeout: float | None = None
+        cls,
+        name: str | None = None,
+        *,
+        path: _Path | None = None,
+        ragged_as: str = "stack",
+        padding_side: str = "right",
+        padding_value: Any = 0,
+        timeout: float | None = None,
     ) -> "SharedDataset":
         """Opens a dataset.
 
@@ -142,9 +161,10 @@ class SharedDataset(Dataset[Any]):
         """
         if (name is None) == (path is None):
             raise TypeError("open() needs the name or the path of a dataset, and not both")
+        form = RaggedForm.checked(ragged_as, padding_side, padding_value)
 
         def attempt() -> "SharedDataset":
-            return cls(Path(path).resolve() if path is not None else _find(name))
+            return cls(Path(path).resolve() if path is not None else _find(name), None, form)
 
         return Deadline(timeout or 0).retry(attempt, FileNotFoundError)
 
@@ -161,7 +181,7 @@ class SharedDataset(Dataset[Any]):
         """A copy of a row; of the rows that a slice, an array or a mask picks; or of a column."""
         if key := as_key(index):
             column = self._read(indexing.slots_of(slice(None), len(self)), key)
-            is_text = isinstance(tree.find(self._layout.root, key), tree.Text)
+            is_text = type(tree.find(self._layout.root, key)) is Text
             return column.tolist() if is_text else column  # as a TensorDict does
         first, *rest = indexing.as_index(index)
         if rest or not indexing.takes_one_dimension(first):
@@ -197,7 +217,10 @@ class SharedDataset(Dataset[Any]):
     def _read(self, slots: Tensor, key: tuple[str, ...] = ()) -> Any:
         tensors = self._take(slots, node := tree.find(self._layout.root, key))
         return build(
-            node, dict(zip(node.columns, tensors, strict=True)), slots.shape + self._layout.lanes
+            node,
+            dict(zip(node.columns, tensors, strict=True)),
+            slots.shape + self._layout.lanes,
+            self._form,
         )
 
     def _take(self, slots: Tensor, node: tree.Node) -> list[Any]:
@@ -206,7 +229,7 @@ class SharedDataset(Dataset[Any]):
         flat, blobs = slots.numpy().reshape(-1), Blobs()
         for column, tensor in zip(node.columns, tensors, strict=True):
             target = None  # for the extents of an array
-            if column in schema.texts or column not in schema.coded:
+            if column in schema.varying or column not in schema.coded:
                 target = packed.rows_at(tensor.data_ptr(), flat.size, schema.widths[column])
             taken = columns[column].take(flat, 0, target, "clip")  # "raise" would copy twice
             if column in schema.coded:
@@ -249,7 +272,7 @@ class SharedDataset(Dataset[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         _ = self._rows
-        return type(self), (self._home, self._id)
+        return type(self), (self._home, self._id, self._form)
 
     def __repr__(self) -> str:
         size = "closed" if self._columns is None else f"len={len(self)}"

@@ -7,6 +7,10 @@ from typing import Any
 _written: dict[str, type] = {}
 
 
+class UnknownClass(TypeError):
+    pass
+
+
 def remember_class(cls: type) -> str:
     _written[class_name(cls)] = cls
     return class_name(cls)
@@ -19,7 +23,7 @@ def find_class(name: str, registered: Iterable[Any]) -> type:
     for cls in (*registered, *_named_tuples(tuple)):
         if isinstance(cls, type) and class_name(cls) == name:
             return cls
-    raise TypeError(f"this buffer's rows hold the class {name!r}; import or define it first")
+    raise UnknownClass(f"this buffer's rows hold the class {name!r}; import or define it first")
 
 
 def is_named_tuple(cls: type) -> bool:

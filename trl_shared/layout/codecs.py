@@ -14,7 +14,7 @@ from trl_shared.ring.schema import (
     FRAMES,
     LZ4,
     LZ4_FRAMES,
-    TEXT,
+    VARYING,
     Column,
     Name,
     Schema,
@@ -38,7 +38,7 @@ def with_codecs(schema: Schema, settings: Settings, checks: bool = True) -> Sche
             _check_present("dedup", twins_of(wanted), names, tuple(dims), settings)
 
     def coded(number: int, column: Column) -> Column:
-        if column.codec == TEXT or number in widened:
+        if column.codec in VARYING or number in widened:
             return column
         name, shape = names[number], column.shape[len(schema.lanes) :]
         is_compressed = any(

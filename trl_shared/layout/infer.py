@@ -5,18 +5,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from trl_shared.layout import tree
 from trl_shared.layout.classes import is_named_tuple, remember_class
 from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.leaves import Leaf, Text
+from trl_shared.layout.ragged_keys import RaggedKeys
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.backend import Backend
-from trl_shared.layout.values.casts import COMPLEX, REAL, first_item, kind_of, name_of
+from trl_shared.layout.values.casts import COMPLEX, REAL, Shape, first_item, kind_of, name_of
 from trl_shared.layout.values.fields import named_fields
-from trl_shared.ring.schema import MAX_COLUMNS, TEXT, Column, Settings, name_of_key
+from trl_shared.layout.values.ragged import VARIES, Ragged
+from trl_shared.ring.schema import MAX_COLUMNS, RAGGED, TEXT, Column, Settings, name_of_key
 
 MAX_DEPTH = 32
 MAX_CONTAINERS = 4 * MAX_COLUMNS
 OBJECT = "object"  # in `dtypes`, for a column of non-tensor values
+_WHOLE = {"kind": "whole", "wrapped": True}
 
 # Picks, from the dimensions of a value or of a TensorDict, those that lie within a transition.
 WithinRow = Callable[[Sequence[Any], Key], list[Any]]
@@ -37,9 +40,14 @@ class Inference:
     """
 
     def __init__(
-        self, backend: Backend, settings: Settings, tensordicts: bool, integers: Container[Key] = ()
+        self,
+        backend: Backend,
+        settings: Settings,
+        tensordicts: bool,
+        ragged: RaggedKeys,
+        integers: Container[Key] = (),
     ) -> None:
-        self._backend, self._settings = backend, settings
+        self._backend, self._settings, self._ragged = backend, settings, ragged
         self._tensordicts, self._integers = tensordicts, integers
         self._firsts: dict[Key, type] = {}  # the type of each leaf's first number
         self._containers = 0
@@ -67,14 +75,17 @@ class Inference:
         if not is_object and self._is_keyed(data, key, outer is not None):
             self._count_container(key)
             return self._keyed(data, key, outer)
+        is_ragged = key in self._ragged or bool(outer and outer.get("varies"))
         if outer is None and not is_object and (items := self._items(data, key)):
             self._count_container(key)
             return self._ordered(type(data), *items, key)
         self._firsts[key] = type(first_item(data))
         if len(self._firsts) > MAX_COLUMNS:
             raise ValueError(f"a row can hold {MAX_COLUMNS:,} tensors at most; join some into one")
-        is_text = is_object or backend.is_text(data)
-        return {"kind": "text", "wrapped": outer is not None} if is_text else None
+        if not (is_object or backend.is_text(data)):
+            return {"kind": "ragged"} if is_ragged else None
+        is_whole = outer is not None and (outer.get("varies") or key in self._ragged.uneven)
+        return _WHOLE if is_whole else {"kind": "text", "wrapped": outer is not None}
 
     def _is_keyed(self, data: Any, key: Key, in_tensordict: bool) -> bool:
         if not in_tensordict:
@@ -106,6 +117,8 @@ class Inference:
             return None
         if key and type(data) in (list, tuple) and self._holds_rows(data):
             return None
+        if key and key in self._ragged and isinstance(data, list) and len(data) == self._length():
+            return None
         return backend.items(data)
 
     def _holds_rows(self, data: Sequence[Any]) -> bool:
@@ -133,16 +146,30 @@ class Inference:
             names = self._within_row(header["names"], key)
             record["names"] = names if any(isinstance(name, str) for name in names) else None
         elif outer is not None or self._tensordicts:
-            record |= {"shape": outer["shape"] if outer else [], "names": None}
+            record |= {"shape": _all_dimensions(outer), "names": None}
         else:
             record["kind"] = "ordered dict" if isinstance(data, OrderedDict) else "dict"
 
         inner = record if record["kind"] == "tensordict" else None
+        if inner and self._varies(inner["shape"], key, outer):
+            fixed = outer["shape"] if outer else []
+            if outer and self._ragged.has_uneven_members(key):
+                return _WHOLE
+            inner |= {"shape": fixed, "varies": len(inner["shape"]) - len(fixed), "names": None}
         record["items"] = [
             [checked_name(name, key, inner is not None), self._record(value, (*key, name), inner)]
             for name, value in entries.items()
         ]
-        return record
+        is_outermost = outer and record.get("varies", 0) > outer.get("varies", 0)
+        has_text = any(item == _WHOLE for _, item in record["items"])
+        return _WHOLE if is_outermost and has_text else record
+
+    def _varies(self, shape: list[int], key: Key, outer: dict[str, Any] | None) -> bool:
+        """Whether the dimensions that a TensorDict adds to those around it may differ by row."""
+        if VARIES in shape or (outer and outer.get("varies")):
+            return True
+        is_ragged = key in self._ragged and not self._ragged.has_uneven_members(key)
+        return is_ragged and len(shape) > len(_all_dimensions(outer))
 
     def _ordered(self, cls: type, items: Sequence[Any], context: Any, key: Key) -> dict[str, Any]:
         if issubclass(cls, tuple | list) and not is_named_tuple(cls):
@@ -161,18 +188,34 @@ class Inference:
             "items": [self._record(item, (*key, n), None) for n, item in enumerate(items)],
         }
 
-    def column(self, leaf: tree.Leaf, array: Any, shape: Sequence[int]) -> Column:
+    def column(self, leaf: Leaf, array: Any, shape: Sequence[int]) -> Column:
         """For a leaf of one of the records, whose first values are `array`."""
-        if isinstance(leaf, tree.Text):
+        if isinstance(leaf, Text):
             return Column(TEXT, 0, (*shape,), TEXT)
-        dtype, kind, first = array.dtype, kind_of(array.dtype), self._firsts[leaf.key]
+        dtype, first = array.kind.dtype if leaf.is_ragged else array.dtype, self._firsts[leaf.key]
+        kind = kind_of(dtype)
         if declared := declared_dtype(self._settings, leaf.key):
             dtype = self._backend.dtype_named(declared)
         elif first in (int, float, complex) and kind in (REAL, COMPLEX):
             dtype = self._backend.python_dtype(kind == COMPLEX)
+        if leaf.is_ragged:
+            return self._ragged_column(leaf.key, array, dtype, (*shape,))
         is_bare = not declared and (first is int or leaf.key in self._integers)
         may_widen = is_bare and name_of(dtype) == "int64"
         return Column(name_of(dtype), dtype.itemsize, (*shape,), may_widen=may_widen)
+
+    def _ragged_column(self, key: Key, values: Ragged, dtype: Any, shape: Shape) -> Column:
+        if dtype is None:
+            raise ValueError(
+                f"the first values of {describe(key)} are empty lists, which have no dtype; pass "
+                "empty arrays, or give the key a dtype in dtypes="
+            )
+        self._ragged.note_sizes(key, sizes := values.sizes())
+        return Column(name_of(dtype), dtype.itemsize, shape, RAGGED, rank=len(sizes), sizes=sizes)
+
+
+def _all_dimensions(record: dict[str, Any] | None) -> list[int]:
+    return [*record["shape"], *[VARIES] * record.get("varies", 0)] if record else []
 
 
 def checked_name(name: Any, key: Key, in_tensordict: bool) -> Any:

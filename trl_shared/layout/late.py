@@ -9,8 +9,10 @@ from trl_shared.layout import tree
 from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, checked_name
 from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.leaves import ABSENT, Leaf
+from trl_shared.layout.ragged_keys import RaggedKeys
 from trl_shared.layout.splitting import BatchForm, Splitter
-from trl_shared.layout.tree import ABSENT, NewValue, Notes
+from trl_shared.layout.tree import NewValue, Notes
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.casts import REAL, kind_of
 from trl_shared.ring import growth
@@ -50,7 +52,7 @@ class _Layout(Protocol):
     schema: Schema
     settings: Settings
     root: tree.Node
-    leaves: list[tree.Leaf]
+    leaves: list[Leaf]
 
 
 def with_floats(layout: _Layout, values: list[Any]) -> Schema:
@@ -70,10 +72,26 @@ def with_keys(
     integers: Container[Key] = (),
 ) -> Schema:
     """`values` are those of the layout's own columns."""
+    ragged = RaggedKeys(layout.settings, takes_lists=bool(layout.schema.ragged))
+
+    def attempt() -> Schema:
+        inference = Inference(layout.root.backend, layout.settings, False, ragged, integers)
+        return _addition(layout, new, values, source, inference)
+
+    addition = with_codecs(ragged.settled(attempt), layout.settings, checks=False)
+    return growth.merged(layout.schema, addition)
+
+
+def _addition(
+    layout: _Layout,
+    new: dict[Key, NewValue],
+    values: list[Any],
+    source: Source,
+    inference: Inference,
+) -> Schema:
     given = [*values, *(found.value for found in new.values() if not found.stacks)]
     given = [part for value in given for part in sequences.values_in(value)]
     length = sequences.batch_length(given) if source.leading else None
-    inference = Inference(layout.root.backend, layout.settings, False, integers)
     records: dict[Key, dict[str, Any]] = {}
     for key, found in new.items():
         outer = _record_of(layout.root, key[:-1], records, found.is_field)
@@ -93,19 +111,19 @@ def with_keys(
         )
         outer["items"].append([checked_name(key[-1], key[:-1], in_tensordict), record])
 
-    leaves: list[tree.Leaf] = []
+    leaves: list[Leaf] = []
     root = tree.from_record(layout.root.backend, records[()], leaves)
     columns, lanes = [], layout.schema.lanes
+    counted = len(source.within_row([None] * source.leading, ()))  # as an edit's leading ones
     for leaf in leaves:
         leaf.ndim = len(lanes)
     for leaf, value in zip(
         leaves, source.split(Splitter(root, leaves, False), length)[0], strict=True
     ):
-        array = leaf.convert(value, source.leading)
+        array = leaf.convert(value, source.leading + max(0, leaf.batch_ndim - counted))
         shape = *lanes, *source.within_row(array.shape, leaf.key)
         columns.append(inference.column(leaf, array, shape))
-    addition = replace(layout.schema, columns=tuple(columns), structure=records[()], late=())
-    return growth.merged(layout.schema, with_codecs(addition, layout.settings, checks=False))
+    return replace(layout.schema, columns=tuple(columns), structure=records[()], late=())
 
 
 def _same(length: int | None) -> int | None:
@@ -133,6 +151,8 @@ def _record_of(
                 "gain keys; put them in the first write"
             )
         records[key] = {"kind": node.kind, "shape": list(node.batch_shape), "items": []}
+        if node.varies:
+            records[key]["varies"] = node.varies
         if node.class_name:
             records[key]["class"] = node.class_name
         if key:

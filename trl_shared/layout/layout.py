@@ -12,12 +12,26 @@ from trl_shared.layout import late, tree
 from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
-from trl_shared.layout.splitting import BatchForm, Splitter, too_few_dimensions
-from trl_shared.layout.tree import ABSENT, Notes
+from trl_shared.layout.leaves import ABSENT, Leaf, RaggedLeaf, Text
+from trl_shared.layout.ragged_keys import RaggedKeys
+from trl_shared.layout.splitting import BatchForm, Splitter
+from trl_shared.layout.tree import Notes
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.backend import Backend
+from trl_shared.layout.values.casts import too_few_dimensions
+from trl_shared.layout.values.ragged import Kind, Ragged
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.schema import ADD, MAX_COLUMNS, TEXT, Column, Schema, Settings, name_of_key
+from trl_shared.ring.schema import (
+    ADD,
+    MAX_COLUMNS,
+    RAGGED,
+    TEXT,
+    VARYING,
+    Column,
+    Schema,
+    Settings,
+    name_of_key,
+)
 
 __all__ = ["LABELS", "SCHEMA_ERRORS", "BatchForm", "Layout", "NewKeys"]
 
@@ -29,6 +43,7 @@ _READ_LABELS = {(name,) for name in (*LABELS, "priority_weight")}
 SCHEMA_ERRORS = AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError
 
 _NO_SETTINGS = Settings(1)
+_PLACES = Column("int64", 8, ())
 _Self = TypeVar("_Self", bound="Layout")
 
 
@@ -53,11 +68,17 @@ class Layout:
             replace(column, shape=(*self.lanes, 0)) if number in schema.widened else column
             for number, column in enumerate(schema.columns)
         ]
-        self.dtypes = [_dtype(self.backend, column) for column in columns]
+        # Text and ragged arrays have those of their places.
+        self.dtypes = [_dtype(self.backend, _PLACES if c.codec in VARYING else c) for c in columns]
         self.shapes = [column.shape for column in columns]
         self.batch_shape = getattr(self.root, "batch_shape", ())  # of one row, after its lanes
         for leaf, column in zip(self.leaves, columns, strict=True):
             leaf.ndim = len(column.shape)
+            if isinstance(leaf, Text):
+                leaf.inner_ndim = leaf.ndim - len(self.lanes)
+            if isinstance(leaf, RaggedLeaf):
+                leaf.kind = Kind(_dtype(self.backend, column), column.sizes)
+                leaf.is_declared = bool(declared_dtype(settings, leaf.key))
         keys = [leaf.key for leaf in self.leaves]
         self._columns: dict[Any, int] = {key: column for column, key in enumerate(keys)}
         self._columns |= {key[0]: column for key, column in self._columns.items() if len(key) == 1}
@@ -101,22 +122,27 @@ class Layout:
             parts = first if isinstance(first, tuple) else [first]
             values = [value for part in parts for value in sequences.values_in(part)]
             # Outside TensorDicts, a list of arrays may be a part of a pytree, and not its rows.
-            return sequences.batch_length([v for v in values if hasattr(v, "shape")] or values)
+            arrays = [v for v in values if sequences.is_nested(v) or hasattr(v, "shape")]
+            return sequences.batch_length(arrays or values)
 
-        inference = Inference(backend, settings, form.labelled or form.tensordicts, integers)
-        structure = inference.record(first, within_row, length)
-        if form.labelled and "class" not in structure:
-            structure["items"] = [item for item in structure["items"] if item[0] not in LABELS]
+        def attempt() -> tuple[Any, list[Column], Notes]:
+            tensordicts = form.labelled or form.tensordicts
+            inference = Inference(backend, settings, tensordicts, ragged, integers)
+            structure = inference.record(first, within_row, length)
+            if form.labelled and "class" not in structure:
+                structure["items"] = [item for item in structure["items"] if item[0] not in LABELS]
 
-        leaves: list[tree.Leaf] = []
-        root = tree.from_record(backend, structure, leaves)
-        values, notes = Splitter(root, leaves, warns=False).split(data, leading, is_list)
-        columns = []
-        for leaf, value in zip(leaves, values, strict=True):
-            array = leaf.convert(value, leading)
-            columns.append(
-                inference.column(leaf, array, form.within_row(array.shape, leaf.key, ndim))
-            )
+            leaves: list[Leaf] = []
+            root = tree.from_record(backend, structure, leaves)
+            values, notes = Splitter(root, leaves, warns=False).split(data, leading, is_list)
+            columns = []
+            for leaf, value in zip(leaves, values, strict=True):
+                array = leaf.convert(value, leading + leaf.batch_ndim)
+                shape = form.within_row(array.shape, leaf.key, ndim)
+                columns.append(inference.column(leaf, array, shape))
+            return structure, columns, notes
+
+        structure, columns, notes = (ragged := RaggedKeys(settings)).settled(attempt)
         lanes = columns[0].shape[: ndim - 1] if columns else ()
         layout = cls.fitted(settings, Schema(0, lanes, tuple(columns), structure))
         if settings.new_keys == ADD and layout.new_keys(notes, form.labelled):
@@ -197,7 +223,7 @@ class Layout:
     def convert(self, column: int, value: Any, ndim: int) -> Any:
         leaf = self.leaves[column]
         is_objects = type(value) is np.ndarray and value.dtype.kind == "O" and value.ndim == 1
-        if not is_objects or column in self.required or type(leaf) is tree.Text:
+        if not is_objects or column in self.required or column in self.schema.varying:
             return leaf.convert(value, ndim)
         # A vector environment's info has None for the environments that lack the key.
         stacked = leaf.stack_with_gaps([ABSENT if item is None else item for item in value])
@@ -211,29 +237,41 @@ class Layout:
         return self.backend.conform(array, dtype, shape, key, row)
 
     def shape_in_ring(self, column: int) -> tuple[int, ...]:
-        """Of one row. Text has an extent for each value."""
-        return self.shapes[column] + (2,) * (column in self.schema.texts)
+        """Of one row. Text and ragged arrays have extents for each value."""
+        extents = VARYING.get(self.schema.columns[column].codec)
+        return self.shapes[column] + ((2 * extents,) if extents else ())
 
     def encode(
         self, arrays: list[Any], blobs: Blobs, columns: Collection[int] | None = None
     ) -> list[Any]:
         """The arrays of all columns, or of these, as a ring takes them."""
-        texts, from_numpy = self.schema.texts, self.backend.from_numpy
+        varying = self.schema.varying
+
+        def encoded(values: Any) -> Any:
+            blobs.append(values)
+            is_ragged = isinstance(values, Ragged)
+            return self.backend.from_numpy(
+                values.extents() if is_ragged else blobs.put(values.flat())
+            )
+
         pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)
-        return [from_numpy(blobs.put(a.flat())) if c in texts else a for c, a in pairs]
+        return [encoded(array) if column in varying else array for column, array in pairs]
 
     def decode(
         self, arrays: list[Any], blobs: Blobs, columns: Collection[int] | None = None
     ) -> list[Any]:
-        if not (texts := self.schema.texts):
+        if not (varying := self.schema.varying):
             return arrays
 
-        def decoded(extents: Any) -> Any:
-            values = blobs.values_of(np.asarray(extents).reshape(-1, 2))
-            return self.backend.texts(values, extents.shape[:-1])
+        def decoded(leaf: Leaf, extents: Any) -> Any:
+            *shape, words = extents.shape
+            table = self.backend.to_numpy(extents).reshape(-1, words)
+            if isinstance(leaf, RaggedLeaf):
+                return Ragged.of_table(self.backend, table, [blobs], leaf.kind, shape)
+            return self.backend.texts(blobs.values_of(table), shape)
 
         pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)
-        return [decoded(array) if column in texts else array for column, array in pairs]
+        return [decoded(self.leaves[c], array) if c in varying else array for c, array in pairs]
 
 
 def _time_first(array: Any, time_dim: int, key: Key) -> Any:
@@ -242,16 +280,17 @@ def _time_first(array: Any, time_dim: int, key: Key) -> Any:
     return array.swapaxes(0, time_dim)
 
 
-def _check_tree(root: tree.Node, leaves: list[tree.Leaf], schema: Schema) -> None:
+def _check_tree(root: tree.Node, leaves: list[Leaf], schema: Schema) -> None:
     if len(leaves) != len(schema.columns) or len(root.columns) + len(schema.widened) != len(leaves):
         raise ValueError("the keys and the columns differ in number")
     for node in tree.nodes(root):
-        if isinstance(node, tree.Leaf) and (type(node) is tree.Text) != (
-            schema.columns[node.column].codec == TEXT
-        ):
-            raise ValueError(
-                f"{describe(node.key)} is text in only one of the keys and the columns"
-            )
+        if isinstance(node, Leaf):
+            codec = schema.columns[node.column].codec
+            if (isinstance(node, Text), isinstance(node, RaggedLeaf)) != (
+                codec == TEXT,
+                codec == RAGGED,
+            ):
+                raise ValueError(f"{describe(node.key)} is of another kind than its column")
         lead = (*schema.lanes, *getattr(node, "batch_shape", ()))
         for column in node.columns:
             if (shape := schema.columns[column].shape)[: len(lead)] != lead:
@@ -262,8 +301,6 @@ def _check_tree(root: tree.Node, leaves: list[tree.Leaf], schema: Schema) -> Non
 
 
 def _dtype(backend: Backend, column: Column) -> Any:
-    if column.codec == TEXT:
-        return backend.dtype_named("int64")
     if (dtype := backend.dtype_named(column.dtype)) is None or dtype.itemsize != column.itemsize:
         raise ValueError(f"{column.dtype!r} is not a known dtype of {column.itemsize} bytes")
     return dtype

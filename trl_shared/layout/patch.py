@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from trl_shared.layout import tree
 from trl_shared.layout.keys import Key
 from trl_shared.layout.layout import Layout
+from trl_shared.layout.leaves import ABSENT, Leaf
 from trl_shared.layout.splitting import Splitter
 
 _Shape = tuple[int, ...]
@@ -39,7 +40,7 @@ class Patch:
         return len(self._shape)
 
     def split(self, splitter: Splitter, length: int | None = None) -> tuple[list[Any], tree.Notes]:
-        is_list = isinstance(self._data, list) and not isinstance(splitter.root, tree.Leaf)
+        is_list = isinstance(self._data, list) and not isinstance(splitter.root, Leaf)
         if is_list:
             return splitter.split(self._data or {}, 1, bool(self._data))
         return splitter.split(self._data, len(self._shape), False, (*self._shape, None)[0])
@@ -55,7 +56,7 @@ class Patch:
         layout.check_keys(notes, set(), self.labelled)
         columns = {}
         for column, value in enumerate(values):
-            if value is tree.ABSENT:
+            if value is ABSENT:
                 continue
             if column in notes.gaps:
                 raise KeyError(

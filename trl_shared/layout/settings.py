@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_shared.layout.infer import OBJECT
-from trl_shared.layout.keys import Key, as_key
+from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.values.casts import name_of
 from trl_shared.ring.schema import Settings
@@ -25,7 +25,15 @@ class Wanted(NamedTuple):
             given["dtypes"] = _dtypes(backend, given["dtypes"])
         if "dedup" in given:
             given["dedup"] = _stacks(given["dedup"])
-        return cls(Settings.checked(max_size, **given), [n for n in keywords if n not in given])
+        if (ragged := given.get("ragged")) is not None:
+            given["ragged"] = [()] if ragged is True else _keys("ragged", ragged)
+        settings = Settings.checked(max_size, **given)
+        if both := {*settings.ragged} & {*settings.compress, *dict(settings.dedup)}:
+            raise ValueError(
+                f"{describe(both.pop())} cannot be ragged and have dedup= or compress= too; name "
+                "it in only one of them"
+            )
+        return cls(settings, [name for name in keywords if name not in given])
 
 
 def _key(item: Any) -> Key | None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from trl_shared.layout import tree
 from trl_shared.layout.keys import Key, describe
-from trl_shared.layout.tree import ABSENT, Leaf, Node, Notes
+from trl_shared.layout.leaves import ABSENT, Leaf, Text
+from trl_shared.layout.tree import Node, Notes
 from trl_shared.layout.values import sequences
 from trl_shared.layout.values.backend import Stack
+from trl_shared.layout.values.casts import too_few_dimensions
 
 
 class BatchForm(NamedTuple):
@@ -38,17 +40,10 @@ class BatchForm(NamedTuple):
         return found[1:]
 
 
-def too_few_dimensions(found: int, needed: int, key: Key) -> ValueError:
-    return ValueError(
-        f"{describe(key)} has {found} batch dimensions, but needs {needed}; set the batch_size of "
-        "a TensorDict, and use add() for one row and extend() for several"
-    )
-
-
 class Splitter:
     def __init__(self, root: Node, leaves: list[Leaf], warns: bool = True) -> None:
         self.root, self._leaves = root, leaves
-        self._has_text = any(type(leaf) is tree.Text for leaf in leaves)
+        self._has_text = any(type(leaf) is Text for leaf in leaves)
         self._has_warned = not warns
 
     def split(
@@ -94,9 +89,9 @@ class Splitter:
                 [v for value in values for v in sequences.values_in(value)]
             )
         for leaf, value in zip(self._leaves, values, strict=True):
-            if length is None or value is ABSENT:
+            if length is None or value is ABSENT or leaf.is_ragged:
                 continue
-            if type(leaf) is tree.Text:
+            if type(leaf) is Text:
                 if isinstance(value, dict | tuple) and sequences.is_batch(value, length):
                     rows = sequences.rows_of(value, length)
                     values[leaf.column] = (

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from trl_shared.layout.classes import class_name
 from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.leaves import ABSENT, Leaf, RaggedLeaf, Text, Whole
 from trl_shared.layout.values.backend import Backend, Stack
-from trl_shared.layout.values.casts import squeezed
+from trl_shared.layout.values.casts import Uneven
 from trl_shared.ring.schema import Schema
-
-ABSENT: Any = object()  # the value of a column that the data lacks
 
 
 class NewValue(NamedTuple):
@@ -33,59 +32,6 @@ class Notes:
         self.stacks: tuple[Stack, ...] = ()  # those that are being taken apart
 
 
-class Leaf:
-    def __init__(self, backend: Backend, key: Key, column: int) -> None:
-        self.backend, self.key, self.column = backend, key, column
-        self.ndim = 0  # of one row, once that is known
-
-    @property
-    def columns(self) -> list[int]:
-        return [self.column]
-
-    def split(self, data: Any, values: list[Any], notes: Notes) -> None:
-        values[self.column] = data
-
-    def convert(self, value: Any, ndim: int) -> Any:
-        """`ndim` is how many dimensions the value should have."""
-        return self.backend.as_array(value, self.key)
-
-    def stack(self, values: Sequence[Any], dim: int = 0) -> Any:
-        try:
-            return self.backend.stack(values, self.key, dim)
-        except ValueError:
-            arrays = [self.convert(value, 0) for value in values]
-            if len({squeezed(array.shape) for array in arrays}) > 1:
-                raise
-        return self.backend.stack([a.reshape(arrays[0].shape) for a in arrays], self.key, dim)
-
-    def stack_with_gaps(self, values: Sequence[Any], dim: int = 0) -> Any:
-        if (model := next((value for value in values if value is not ABSENT), ABSENT)) is ABSENT:
-            return ABSENT
-        blank = self.blank((array := self.convert(model, self.ndim)).shape, array.dtype)
-        return self.stack([blank if value is ABSENT else value for value in values], dim)
-
-    def blank(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """What rows without the key hold."""
-        return self.backend.zeros(shape, dtype)
-
-
-class Text(Leaf):
-    """Its column is `Texts` wherever another's is an array."""
-
-    is_wrapped = False  # in a TensorDict
-
-    def convert(self, value: Any, ndim: int) -> Any:
-        return self.backend.as_texts(value, ndim, self.key)
-
-    def stack(self, values: Sequence[Any], dim: int = 0) -> Any:
-        if not dim:
-            return list(values)
-        return self.backend.stack_texts([self.convert(value, 0) for value in values], self.key, dim)
-
-    def blank(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self.backend.blank_texts(shape)
-
-
 class Keyed:
     """A TensorDict, a tensorclass or a dict. Any of them may be written where one is stored."""
 
@@ -99,6 +45,11 @@ class Keyed:
         self.class_name, self.names = record.get("class"), record.get("names")
         # Of one row, after its lanes.
         self.batch_shape = tuple(map(operator.index, record.get("shape", ())))
+        self.varies = operator.index(record.get("varies", 0))  # how many more dimensions do
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        return any(child.is_ragged for child in self.children.values())
 
     @cached_property
     def columns(self) -> list[int]:
@@ -141,7 +92,11 @@ def split_stack(node: "Node", stack: Stack, values: list[Any], notes: Notes) -> 
     notes.stacks = outer
     for leaf in (found for found in nodes(node) if isinstance(found, Leaf)):
         join = leaf.stack_with_gaps if leaf.column in notes.gaps else leaf.stack
-        values[leaf.column] = join([member[leaf.column] for member in members], stack.dim)
+        try:
+            values[leaf.column] = join([member[leaf.column] for member in members], stack.dim)
+        except Uneven as error:
+            error.is_meant |= stack.is_lazy
+            raise
 
 
 class Ordered:
@@ -153,6 +108,10 @@ class Ordered:
         self.backend, self.key, self.children = backend, key, children
         self.class_name = str(record["class"])
         self.context = ast.literal_eval(record["context"])
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        return any(child.is_ragged for child in self.children)
 
     @cached_property
     def columns(self) -> list[int]:
@@ -173,17 +132,24 @@ class Ordered:
 Node = Leaf | Keyed | Ordered
 
 
-def from_record(backend: Backend, record: Any, found: list[Leaf], key: Key = ()) -> Node:
+_LEAVES = {"ragged": RaggedLeaf, "text": Text, "whole": Whole}
+
+
+def from_record(
+    backend: Backend, record: Any, found: list[Leaf], key: Key = (), batch_ndim: int = 0
+) -> Node:
     """Adds the leaves to `found`, whose order is that of the columns."""
-    if record is None:
-        found.append(Leaf(backend, key, len(found)))
-        return found[-1]
-    if record["kind"] == "text":
-        found.append(leaf := Text(backend, key, len(found)))
-        leaf.is_wrapped = bool(record["wrapped"])
+    if record is None or record["kind"] in _LEAVES:
+        found.append(
+            leaf := (_LEAVES[record["kind"]] if record else Leaf)(backend, key, len(found))
+        )
+        leaf.batch_ndim = batch_ndim * leaf.is_ragged
+        if isinstance(leaf, Text):
+            leaf.is_wrapped = bool(record["wrapped"])
         return leaf
     items = enumerate(record["items"]) if record["kind"] == "sequence" else record["items"]
-    children = {name: from_record(backend, item, found, (*key, name)) for name, item in items}
+    ndim = len(record.get("shape", ()))
+    children = {name: from_record(backend, item, found, (*key, name), ndim) for name, item in items}
     if record["kind"] == "sequence":
         return Ordered(backend, key, record, list(children.values()))
     return Keyed(backend, key, record, children)
@@ -211,7 +177,9 @@ def _graft(node: Node, record: Any, found: list[Leaf]) -> None:
         if name in node.children:
             _graft(node.children[name], item, found)
         else:
-            node.children[name] = from_record(node.backend, item, found, (*node.key, name))
+            node.children[name] = from_record(
+                node.backend, item, found, (*node.key, name), len(node.batch_shape)
+            )
 
 
 def nodes(node: Node) -> Iterator[Node]:

@@ -78,7 +78,7 @@ def pack(
 def unpack(data: Bytes, schema: Schema, targets: list[int], sizes: list[int], blobs: Blobs) -> None:
     """Undoes `pack`, for targets that are as `schema` has them."""
     head, coded = packed.packed_size(sizes), coded_among(schema, targets)
-    arrays = [c for c in coded if not (schema.is_encoded or c in schema.texts)]
+    arrays = [c for c in coded if not (schema.is_encoded or c in schema.varying)]
     own = {c: np.empty((sizes[c] // EXTENT_BYTES, 2), np.int64) for c in arrays}
     addresses = [own[c].ctypes.data if c in own else target for c, target in enumerate(targets)]
     packed.unpack(data[:head], addresses, sizes)

@@ -25,7 +25,7 @@ from trl_shared.replay.loading.batches import batches
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring import admission
+from trl_shared.ring import queues
 from trl_shared.ring.errors import NoRows, ShutDown
 from trl_shared.rows import edits, priority_updates, update_if_present
 from trl_shared.rows.backend import as_tensor
@@ -43,9 +43,9 @@ class SharedBuffer(Handle):
     _sample = drawing.sample
 
     def __len__(self) -> int:
-        """Of a queue, the rows that nobody has taken yet."""
+        """Of a queue, the rows that are still to be given out."""
         store = self._trl_shared_rows.store
-        return store.counts().waiting if store.is_queue else len(self._storage)
+        return queues.length(store) if store.is_queue else len(self._storage)
 
     @property
     def write_count(self) -> int:
@@ -100,9 +100,18 @@ class SharedBuffer(Handle):
         wait: bool = False,
         timeout: float | None = None,
         cancel_event: Any = None,
+        max_tokens: int | None = None,
+        length_key: Any = "tokens",
     ) -> Any:
-        """Draws a batch. With `wait`, sleeps until some process has written enough to draw one."""
-        data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event)
+        """Draws a batch. With `wait`, sleeps until some process has written enough to draw one.
+
+        Args:
+            max_tokens: in place of `batch_size`, draws as many rows or whole groups as fit in so
+                many tokens. The one that does not fit starts the next batch.
+            length_key: the key of the tokens.
+        """
+        budget = sampling.budget_of(max_tokens, length_key)
+        data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event, budget)
         return (data, info) if return_info else data
 
     def __iter__(self) -> Iterator[Any]:
@@ -146,9 +155,7 @@ class SharedBuffer(Handle):
         return batches(BatchStream(self, batch_size, num_batches, timeout), device, prefetch)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
-        size = sampling.size_of_batch(self, batch_size)
-        is_allowed = admission.allows(self._trl_shared_rows.store, size)
-        return is_allowed and drawing.can_draw(self, size)
+        return sampling.can_sample(self, sampling.size_of_batch(self, batch_size))
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None

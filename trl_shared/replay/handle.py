@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
-from torchrl.data import RandomSampler, ReplayBuffer, TensorDictMaxValueWriter
+from torchrl.data import PromptGroupSampler, RandomSampler, ReplayBuffer, TensorDictMaxValueWriter
 from torchrl.data.replay_buffers import ConsumingSampler
 
 from trl_shared.checkpoint.access import Extras
@@ -51,6 +51,8 @@ class Handle(Checkpointed, ReplayBuffer):
         return sampler
 
     def _maybe_make_consuming_sampler(self) -> None:
+        if isinstance(self._sampler, PromptGroupSampler):  # which TorchRL's queue refuses
+            return
         super()._maybe_make_consuming_sampler()
         if isinstance(self._sampler, ConsumingSampler):
             self._sampler = RandomSampler()  # the store's limit makes the queue
@@ -196,7 +198,7 @@ class Handle(Checkpointed, ReplayBuffer):
         self._update_executor = self._prefetch_executor = None
         self._prefetch_queue.clear()
         if isinstance(self._sampler, IndexedSampler):
-            self._sampler._index = None  # which may be large
+            self._sampler._drop_index()  # which may be large
         self._trl_shared.unit = self._trl_shared.expansion = self._trl_shared.goals = None
         self._storage.close()
 

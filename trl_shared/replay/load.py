@@ -5,10 +5,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
 
-from torchrl.data import ReplayBuffer, TensorDictMaxValueWriter
+from torchrl.data import PromptGroupSampler, ReplayBuffer, TensorDictMaxValueWriter
 
 from trl_shared.checkpoint.access import PathLike, read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
+from trl_shared.replay.options import KEYWORDS
 from trl_shared.replay.persistence import handle_state
 from trl_shared.replay.persistence.methods import hints_of
 from trl_shared.replay.persistence.sampler_state import build_sampler
@@ -24,15 +25,13 @@ _OF_STORAGE = {
     *asdict(Settings(1)),
     *WITHOUT_EFFECT,
     "_reduction",
-    "device",
+    *KEYWORDS,
     "exclusive",
     "force",
     "name",
     "path",
     "scratch_dir",
     "fields",
-    "rank",
-    "world_size",
     "priority_key",
 }
 
@@ -98,6 +97,7 @@ def _options(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("this checkpoint has no rows, and does not tell its size; pass max_size")
     options = asdict(source.settings) | {"batch_size": source.handle.get("batch_size")}
     options |= {"dtypes": dict(source.settings.dtypes), "dedup": dict(source.settings.dedup)}
+    options["ragged"] = () in source.settings.ragged or source.settings.ragged
     options |= {key: source.defaults.get(key) for key in ("fields", "dim_extend")}
     if key := source.defaults.get("priority_key"):
         options["priority_key"] = key if isinstance(key, str) else tuple(key)
@@ -106,10 +106,12 @@ def _options(source: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
     if not given.keys() & set(_LIMITS):
         limit = source.limit
         values = limit.samples_per_insert, limit.min_size or None, limit.tolerance
-        options |= zip(_LIMITS, (*values, 1 if limit.queue_size else None), strict=True)
+        options |= zip(_LIMITS, (*values, limit.uses if limit.queue_size else None), strict=True)
     if ranking := source.limit.ranking:
         options["writer"] = TensorDictMaxValueWriter(ranking.key, ranking.reduction)
     options |= given
-    if options.get("sampler") is None and not options.get("consume_after_n_samples"):
-        options["sampler"] = build_sampler(source.handle)
+    if options.get("sampler") is None:
+        sampler = build_sampler(source.handle)
+        if isinstance(sampler, PromptGroupSampler) or not options.get("consume_after_n_samples"):
+            options["sampler"] = sampler
     return options

@@ -12,8 +12,8 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.layout.settings import Wanted
 from trl_shared.replay.engine import parts
 from trl_shared.replay.engine.engine import Engine
+from trl_shared.replay.options import HandleOptions
 from trl_shared.replay.persistence.opening import Opener
-from trl_shared.replay.samplers.epochs import World
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.ring.interface import Store
@@ -41,7 +41,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             transitions written and `S` sampled, sampling needs `I >= min_size`, and both sides
             keep `I * samples_per_insert - S` within `tolerance` of what it is at `min_size`. With
             no tolerance, writers never wait and `S <= I * samples_per_insert`.
-        consume_after_n_samples: 1 makes a queue: rows come out in order, each to one reader, and
+        consume_after_n_samples: makes a queue: rows come out in order, each so many times, and
             writers wait when it is full.
 
     Example:
@@ -63,6 +63,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         ndim: int | None = None,
         dedup: Any = None,
         compress: Any = None,
+        ragged: Any = None,
         heap_size: int | None = None,
         new_keys: str | None = None,
         optional: Any = None,
@@ -92,19 +93,21 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             ndim=ndim,
             dedup=dedup,
             compress=compress,
+            ragged=ragged,
             heap_size=heap_size,
             new_keys=new_keys,
             optional=optional,
             dtypes=dtypes,
         )
         kwargs["device"] = device
+        options = HandleOptions.taken_from(kwargs)
         where = name, path, scratch_dir, force, exclusive, resume_from, timeout
         opener = Opener(*where, *kwargs.pop("_checkpoint", ()))
         opener.checkpointer = kwargs.get("checkpointer")
 
         # A name or path outlives this call, so it is made once every keyword has passed (G5).
         trial = LocalRing.open(wanted.settings, parent=scratch_dir, defaults=defaults)
-        _build(self, trial, fields, kwargs)
+        _build(self, trial, options, fields, kwargs)
         self._storage.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
         if name is None and path is None and resume_from is None and opener.source is None:
             if scratch_dir is not None:
@@ -116,7 +119,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             self._storage.close()
             ring = opener.open(wanted, defaults, limit)
             on_error.callback(ring.close)
-            named = SharedStorage._on(ring, device)
+            named = SharedStorage._on(ring, options)
             named._resumed, named.scratch_dir = opener.resumed, self._storage.scratch_dir
             named.checkpointer = self._storage.checkpointer
             self.set_storage(named, self._collate_fn)
@@ -124,12 +127,16 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
             on_error.pop_all()
 
 
-def _build(buffer: Any, store: Store, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
+def _build(
+    buffer: Any,
+    store: Store,
+    options: HandleOptions | None,
+    fields: _Fields | None,
+    kwargs: dict[str, Any],
+) -> None:
     with contextlib.ExitStack() as on_error:
         on_error.callback(store.close)
-        world = kwargs.pop("rank", None), kwargs.pop("world_size", None)
-        buffer._trl_shared.world = World.checked(*world)
-        storage = SharedStorage._on(store, kwargs.pop("device", None))
+        storage = SharedStorage._on(store, options or HandleOptions.taken_from(kwargs))
         cast(Any, super(SharedReplayBuffer, buffer)).__init__(storage=storage, **kwargs)
         _take_defaults(buffer, fields, kwargs)
         on_error.pop_all()
@@ -190,7 +197,7 @@ def attach(
 def buffer_on(store: Store, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:
     buffer = SharedReplayBuffer.__new__(SharedReplayBuffer)
     buffer._trl_shared = Engine({"rate": tuple(kwargs.pop(name, None) for name in _RATE_LIMIT)})
-    _build(buffer, store, fields, kwargs)
+    _build(buffer, store, None, fields, kwargs)
     return buffer
 
 

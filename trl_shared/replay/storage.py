@@ -19,16 +19,18 @@ from trl_shared.layout.layout import BatchForm
 from trl_shared.layout.settings import Wanted
 from trl_shared.replay.class_swap import adopt, adopt_at_construction, warn_if_made_after_copying
 from trl_shared.replay.compat.ray_actors import forward_actor_methods
+from trl_shared.replay.options import HandleOptions
 from trl_shared.replay.persistence import torch_save
 from trl_shared.replay.persistence.methods import Checkpointed
 from trl_shared.replay.persistence.opening import Opener
+from trl_shared.replay.samplers.epochs import ALONE
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.interface import Store
 from trl_shared.ring.local.clone import clone
 from trl_shared.ring.sharded.shard_set import join
 from trl_shared.rows import edits, indexing
 from trl_shared.rows.backend import TORCH
-from trl_shared.rows.layout import build
+from trl_shared.rows.containers import build
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import tree_map
 from trl_shared.tensors.threads import on_one_thread
@@ -65,8 +67,13 @@ class SharedStorage(Checkpointed, TensorStorage):
             `{"pixels": -3}`; or a list of keys whose whole value is one frame. A key covers
             `("next", key)` and `"next_" + key` too. Rows come back bit for bit.
         compress: keys whose tensors are stored compressed, with no loss.
-        heap_size: the bytes that text, frames and compressed values may take before the oldest
-            rows are evicted. By default they take what `max_size` rows need, as they come.
+        ragged: keys whose tensors vary in size, or True for all that have a dimension. A first
+            write that is a nested tensor, or a lazy stack of different shapes, needs no keyword.
+        ragged_as: how this handle reads those: as a lazy "stack", "padded" or "jagged".
+        padding_side, padding_value: "right" or "left"; and a number, or a dict of them by key.
+        rank, world_size: this handle's place among learners that divide each epoch.
+        heap_size: the bytes that text, ragged tensors, frames and compressed values may take before
+            the oldest rows are evicted. By default they take what `max_size` rows need.
         new_keys: what a key that the buffer lacks does. "add", the default, gives it a column,
             with one warning; rows written without the key read as zeros, or None for text.
             "ignore" drops it with one warning, and "error" raises `KeyError`.
@@ -89,6 +96,7 @@ class SharedStorage(Checkpointed, TensorStorage):
     device = CPU  # of the rows, and so of the indices that TorchRL's samplers make
     scratch_dir: str | None = None
     _read_device: torch.device | None = None  # None for the CPU
+    _world = ALONE
     shared_init = True  # tells collectors that workers may make the first write
     _compilable = False
     _resumed: dict[str, Any] | None = None  # a checkpoint's handle state, for the first buffer
@@ -104,6 +112,7 @@ class SharedStorage(Checkpointed, TensorStorage):
         ndim: int | None = None,
         dedup: Any = None,
         compress: Any = None,
+        ragged: Any = None,
         heap_size: int | None = None,
         new_keys: str | None = None,
         optional: Any = None,
@@ -114,6 +123,11 @@ class SharedStorage(Checkpointed, TensorStorage):
         timeout: float | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = "cpu",
+        ragged_as: str = "stack",
+        padding_side: str = "right",
+        padding_value: Any = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
         existsok: bool = False,
         compilable: bool = False,
         shared_init: bool = True,
@@ -127,26 +141,29 @@ class SharedStorage(Checkpointed, TensorStorage):
             ndim=ndim,
             dedup=dedup,
             compress=compress,
+            ragged=ragged,
             heap_size=heap_size,
             new_keys=new_keys,
             optional=optional,
             dtypes=dtypes,
         )
-        self._read_device = read_device(device)
+        options = HandleOptions.checked(
+            device, ragged_as, padding_side, padding_value, rank, world_size
+        )
         opener = Opener(name, path, scratch_dir, force, exclusive, resume_from, timeout)
-        self._use(Rows(opener.open(wanted)))
+        self._use(opener.open(wanted), options)
         self._resumed = opener.resumed
         self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
 
     @classmethod
-    def _on(cls, store: Store, device: Any = None) -> "SharedStorage":
+    def _on(cls, store: Store, options: HandleOptions) -> "SharedStorage":
         storage = cls.__new__(cls)
-        storage._read_device = read_device(device)
-        storage._use(Rows(store))
+        storage._use(store, options)
         return storage
 
-    def _use(self, rows: Rows) -> None:
-        self._rows = rows
+    def _use(self, store: Store, options: HandleOptions) -> None:
+        self._read_device, self._world = options.device, options.world
+        self._rows = rows = Rows(store, form=options.form)
         _ = rows.known_layout  # so that damage shows on opening
         self._generator: torch.Generator | None = None
         # Weak, so that dropping a buffer frees its memory at once.
@@ -372,7 +389,7 @@ class SharedStorage(Checkpointed, TensorStorage):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedStorage":
         store = join([clone(ring) for ring in self._rows.store.rings])
-        memo[id(self._rows)] = Rows(store, self._rows.labelled)
+        memo[id(self._rows)] = Rows(store, self._rows.labelled, self._rows.form)
         other = memo[id(self)] = type(self).__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return other
@@ -380,15 +397,6 @@ class SharedStorage(Checkpointed, TensorStorage):
     def __repr__(self) -> str:
         size = "closed" if self._rows.store.closed else f"len={len(self)}, max_size={self.max_size}"
         return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
-
-
-def read_device(device: Any) -> torch.device | None:
-    """Naming a device does not touch it."""
-    try:
-        found = CPU if device in (None, "auto") else torch.device(device)
-    except RuntimeError:
-        raise ValueError(f'device must be one such as "cpu" or "cuda:0", not {device!r}') from None
-    return None if found.type == "cpu" else found
 
 
 adopt_at_construction(SharedStorage)

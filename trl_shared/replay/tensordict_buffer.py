@@ -65,20 +65,26 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         wait: bool = False,
         timeout: float | None = None,
         cancel_event: Any = None,
+        max_tokens: int | None = None,
+        length_key: Any = "tokens",
     ) -> Any:
         """Draws a batch, with the "index" and "index_generation" of each row that was read.
 
-        With `wait`, sleeps until some process has written enough to draw one.
+        With `wait`, sleeps until some process has written enough to draw one. With `max_tokens`, it
+        has as many rows or whole groups as fit in so many of the tokens under `length_key`.
         """
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
-        elif cancel_event is None and (size := _usual_size(self, batch_size)):
+        elif (
+            cancel_event is None and max_tokens is None and (size := _usual_size(self, batch_size))
+        ):
             if wait:
                 check_timeout(timeout)
             generator = self._trl_shared.thread.generator or self._sampler._rng
             if (data := self._storage._rows.try_draw(size, generator)) is not None:
                 return (data, {key: entries(data)[key] for key in LABELS}) if return_info else data
-        data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event)
+        budget = sampling.budget_of(max_tokens, length_key)
+        data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event, budget)
         if include_info is not False:
             layout = self._storage._rows.layout
             is_flat = layout.is_tensordict and not layout.batch_shape

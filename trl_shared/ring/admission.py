@@ -7,9 +7,11 @@ that bound. So any number of processes keep the limit together, and none holds a
 from collections.abc import Callable
 from typing import TypeVar
 
+from trl_shared.ring import queues
 from trl_shared.ring.errors import DeadSlot, Limited, NoRoom, NoRows, ShutDown, no_rows_to_sample
 from trl_shared.ring.interface import Ring, State, Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
+from trl_shared.ring.sampler_index import Integers
 from trl_shared.runtime.deadline import Deadline
 
 _T = TypeVar("_T")
@@ -60,14 +62,14 @@ def take(
     store: Store,
     count: int,
     draw: Callable[[], tuple[_T, int]],
-    read_queue: Callable[[int, int], _T] | None = None,
+    read_queue: Callable[[Integers], _T] | None = None,
     calls: int = 1,
 ) -> _T:
     """Draws a batch, claims it under the limit, and counts it. Raises `NoRows` if not admitted.
 
     Args:
         draw: returns a batch and its number of transitions.
-        read_queue: returns a queue's batch, from its first ticket and its number of rows.
+        read_queue: returns a queue's batch, from its rows' tickets.
     """
     batch, count = draw() if store.is_unlimited else _claim(store, count, draw, read_queue)
     if count:
@@ -79,7 +81,7 @@ def _claim(
     ring: Store,
     count: int,
     draw: Callable[[], tuple[_T, int]],
-    read_queue: Callable[[int, int], _T] | None,
+    read_queue: Callable[[Integers], _T] | None,
 ) -> tuple[_T, int]:
     """G3: the claim comes after the copy, so a reader holds nothing that others wait for."""
     if not isinstance(ring, Ring):
@@ -95,9 +97,12 @@ def _claim(
     try:
         if limit.queue_size and read_queue:
             ring.check_writable()
-            batch = read_queue(state.cursor - (state.inserted - state.taken), allowed)
-            ring.claim(allowed, state.taken + allowed, state.restarts)
-            return batch, allowed
+            tickets = queues.oldest(ring, state, allowed)
+            if tickets.size < (1 if state.shut_down else allowed):
+                raise Limited()
+            batch = read_queue(tickets)
+            ring.use(tickets, state.restarts)
+            return batch, tickets.size
         batch, count = draw()
         if count:
             bound = limit.most_taken(ring.transitions(ring.state().inserted))

@@ -1,9 +1,9 @@
 """The values of an arena's columns, on their way to or from a ring.
 
-Text passes as *extents* of two 64-bit integers, an address and a length, which can be gathered and
-scattered like any other column. Compressed and shared arrays pass as plain arrays, and the ring
-converts them. Servers and checkpoints only move those, so they take them *encoded*: as extents too,
-which point to the values as they are stored.
+Text and ragged arrays pass as *extents* of two 64-bit integers, an address and a length, which can
+be gathered and scattered like any other column. Compressed and shared arrays pass as plain arrays,
+and the ring converts them. Servers and checkpoints only move those, so they take them *encoded*: as
+extents too, which point to the values as they are stored.
 """
 
 import ctypes
@@ -80,7 +80,7 @@ def coded_among(schema: Schema, addresses: Sequence[int]) -> list[int]:
 
 
 def text_bytes(schema: Schema, addresses: Sequence[int], count: int) -> int:
-    columns = (c for c in coded_among(schema, addresses) if c in schema.texts)
+    columns = (c for c in coded_among(schema, addresses) if c in schema.varying)
     return sum(int(extents_at(schema, c, addresses[c], count)[:, 1].sum()) for c in columns)
 
 

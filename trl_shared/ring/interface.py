@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from trl_shared._native import core
 from trl_shared.ring.blobs import NO_BLOBS, Blobs
 from trl_shared.ring.limits import NO_LIMIT, Limit, Ranking
-from trl_shared.ring.sampler_index import EpisodeColumns, SamplerIndex
+from trl_shared.ring.sampler_index import EpisodeColumns, Integers, SamplerIndex
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.streams import Streams
 
@@ -37,6 +37,19 @@ class State(NamedTuple):
     shut_down: int
     inserted: int  # rows appended since the last restart
     taken: int  # transitions claimed since then, under a limit
+
+    @property
+    def head(self) -> int:
+        """In a queue, the ticket of the first row that is not used up."""
+        return max(self.floor, self.cursor - max(0, self.inserted - self.taken))
+
+
+class Changes(NamedTuple):
+    """What an index of some columns follows, besides the state."""
+
+    state: State
+    edited: int  # at least the operation that last edited one of them
+    awaited: int  # the count taken that a writer waits for, or 0
 
 
 class Counts(NamedTuple):
@@ -57,7 +70,7 @@ class Counts(NamedTuple):
 
     @property
     def waiting(self) -> int:
-        """In a queue, the rows that nobody has taken yet."""
+        """In a queue, the rows from its head on."""
         return max(0, self.inserted - self.taken)  # a load sets `taken` first
 
 
@@ -86,7 +99,7 @@ class Store(ABC):
     columns: Path | None = None  # the folder of the first write's columns, if local
     column_files: Sequence[Path] = ()  # if local
 
-    _has_priorities = False
+    _is_announced = False
 
     @property
     @abstractmethod
@@ -348,8 +361,16 @@ class Store(ABC):
 
     def has_priorities(self) -> bool:
         """Whether some process draws by priority. Writers need no sampler to know."""
-        self._has_priorities = self._has_priorities or self.count(core.PRIORITIZED) > 0
-        return self._has_priorities
+        return self._has_announced_sampler() and not self.is_queue
+
+    def has_groups(self) -> bool:
+        """Whether some process takes a queue's rows out of order."""
+        return self.is_queue and self._has_announced_sampler()
+
+    def _has_announced_sampler(self) -> bool:
+        """One counter serves both, as a queue has no priorities."""
+        self._is_announced = self._is_announced or self.count(core.PRIORITIZED) > 0
+        return self._is_announced
 
 
 class Ring(Store):
@@ -365,6 +386,13 @@ class Ring(Store):
     @abstractmethod
     def claim(self, count: int, bound: int, restarts: int) -> None:
         """Counts transitions as taken. Raises `Limited` if `taken` would pass `bound`."""
+
+    @abstractmethod
+    def use(self, tickets: Integers, restarts: int) -> None:
+        """Claims rows of a queue, by ascending tickets. Raises `Limited` if one is used up."""
+
+    @abstractmethod
+    def changes(self, columns: list[int]) -> Changes: ...
 
     @abstractmethod
     def restart(
@@ -383,7 +411,8 @@ class Ring(Store):
         """Makes sure that an emptied arena has memory for about so many bytes."""
 
     @abstractmethod
-    def read_priorities(self, cells: int, count: int, priorities: int) -> None: ...
+    def read_priorities(self, cells: int, count: int, priorities: int) -> None:
+        """A row that a queue has given out, and keeps, gives the negative of its count of uses."""
 
     def counts(self, cached: bool = False) -> Counts:
         return Counts.of(self.state())

@@ -14,6 +14,7 @@ from trl_shared.ring.schema import MAX_SIZE, Name, Settings, name_of_key
 from trl_shared.runtime.arguments import real_number, whole_number
 
 UNBOUNDED = 1 << 62
+MAX_USES = 1 << 24  # counts are read as float32
 _TURNS = 10_000
 _ENOUGH = "half of (rows per write * samples_per_insert + rows per sample)"
 
@@ -54,6 +55,7 @@ class Limit:
     min_size: int = 0
     tolerance: float | None = None
     queue_size: int = 0
+    uses: int = 1  # how often a queue gives out each row
     # It is fixed together with the rest, but holds nobody back.
     ranking: Ranking | None = field(default=None, compare=False)
 
@@ -65,6 +67,7 @@ class Limit:
         min_size: Any = None,
         tolerance: Any = None,
         queue_size: Any = 0,
+        uses: Any = 1,
         ranking: Any = None,
     ) -> "Limit":
         """Refuses settings under which both sides would wait for ever."""
@@ -96,11 +99,12 @@ class Limit:
                 "consume_after_n_samples out"
             )
         ranking = Ranking.checked(settings, *ranking) if ranking else None
-        return cls(ratio, size, tolerance, settings.max_size if queue_size else 0, ranking)
+        uses = whole_number("consume_after_n_samples", uses, 1, MAX_USES)
+        return cls(ratio, size, tolerance, settings.max_size if queue_size else 0, uses, ranking)
 
     def __str__(self) -> str:
         if self.queue_size:
-            return "consume_after_n_samples=1"
+            return f"consume_after_n_samples={self.uses}"
         names = "samples_per_insert", "min_size", "tolerance"
         given = [f"{name}={value}" for name in names if (value := getattr(self, name))]
         return ", ".join(given) or "no rate limit or queue"

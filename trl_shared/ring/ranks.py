@@ -41,8 +41,8 @@ def _find(schema: Schema, ranking: Ranking) -> int:
         raise KeyError(f"the rows have no {ranking.name} to rank them by; pass another rank_key")
     if schema.coded:
         raise TypeError(
-            "a buffer with a TensorDictMaxValueWriter holds no text, as the memory of such values "
-            "is freed oldest first; leave it out"
+            "a buffer with a TensorDictMaxValueWriter holds no text or ragged tensors, as the "
+            "memory of such values is freed oldest first; leave them out"
         )
     if schema.columns[column].dtype not in _DTYPES or not schema.widths[column]:
         raise TypeError(f"{ranking.name} has no real numbers to rank by; pass another rank_key")

@@ -20,7 +20,7 @@ class ChunkSizer:
         # Encoded rows are smaller than raw ones, but may stop being so at any row.
         width = max(sum(schema.widths), schema.raw_width // 16) + 16
         self.most = min(schema.capacity, STEP_BYTES // width + 1)
-        self.rows = 1 if schema.texts or schema.is_encoded else self.most
+        self.rows = 1 if schema.varying or schema.is_encoded else self.most
 
     def learn(self, value_bytes: int) -> None:
         fitting = self.rows * STEP_BYTES // max(1, value_bytes)

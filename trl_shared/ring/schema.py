@@ -24,9 +24,10 @@ PRIORITY_BYTES = 4
 MAX_PRIORITY = float.fromhex("0x1.fffffep127")  # the largest float32
 EXTENT_BYTES = 16
 MAX_COMPRESSED = 0x7E000000  # the most bytes that LZ4 takes at once
-TEXT, LZ4, FRAMES, LZ4_FRAMES = "text", "lz4", "frames", "lz4 frames"
+TEXT, RAGGED, LZ4, FRAMES, LZ4_FRAMES = "text", "ragged", "lz4", "frames", "lz4 frames"
+VARYING = {TEXT: 1, RAGGED: 2}  # how many extents each value has; these pass as extents always
+MAX_RANK = 64
 _FLAGS = {
-    TEXT: 0,
     LZ4: core.ARRAY | core.COMPRESSED,
     FRAMES: core.ARRAY | core.SHARED,
     LZ4_FRAMES: core.ARRAY | core.SHARED | core.COMPRESSED,
@@ -48,6 +49,7 @@ class Settings:
     optional: tuple[Name, ...] = ()
     dtypes: tuple[tuple[Name, str], ...] = ()
     dedup: tuple[tuple[Name, int | None], ...] = ()  # with the dimension of each key's stack
+    ragged: tuple[Name, ...] = ()  # the empty name covers all
 
     @classmethod
     def checked(
@@ -60,6 +62,7 @@ class Settings:
         optional: Any = (),
         dtypes: Any = (),
         dedup: Any = (),
+        ragged: Any = (),
     ) -> "Settings":
         if new_keys not in (ADD, IGNORE, ERROR):
             raise ValueError(f'new_keys must be "add", "ignore" or "error", not {new_keys!r}')
@@ -74,6 +77,7 @@ class Settings:
             tuple(sorted(set(map(name_of_key, optional)))),
             tuple(sorted((name_of_key(key), str(dtype)) for key, dtype in dtypes)),
             tuple(sorted({name_of_key(key): _dimension(dim) for key, dim in dedup}.items())),
+            tuple(sorted(set(map(name_of_key, ragged)))),
         )
 
 
@@ -110,6 +114,9 @@ class Column:
     # Its first values were Python's integers, so a float makes it float32.
     may_widen: bool = field(default=False, compare=False)
     stack_dim: int | None = None  # among one transition's dimensions, if it has several frames
+    rank: int = 0  # of each ragged value
+    # Their sizes in the first write, with -1 where they differed.
+    sizes: tuple[int, ...] = field(default=(), compare=False)
 
     def widened(self) -> "Column":
         return Column("float32", 4, self.shape)
@@ -119,16 +126,18 @@ class Column:
         return self.itemsize * math.prod(self.shape)
 
     def codec_for(self, lanes: tuple[int, ...]) -> Codec:
-        if self.codec in ("", TEXT):
-            return Codec(math.prod(self.shape) * bool(self.codec))
+        if self.codec not in _FLAGS:
+            return Codec(math.prod(self.shape) * VARYING.get(self.codec, 0))
         step, dim = self.shape[len(lanes) :], self.stack_dim
         stack, runs = (1, 1) if dim is None else (step[dim], math.prod(step[:dim]))
         frame = self.itemsize * math.prod(step) // stack
         return Codec(math.prod(lanes) * stack, _FLAGS[self.codec], stack, frame, runs)
 
     def check_codec(self, lanes: tuple[int, ...]) -> None:
-        if self.codec and self.codec not in _FLAGS:
+        if self.codec and self.codec not in _FLAGS | VARYING:
             raise ValueError("a column has an unknown codec")
+        if (self.codec == RAGGED) != (0 < self.rank <= MAX_RANK) or self.rank != len(self.sizes):
+            raise ValueError(f"only a ragged value has a rank, which is 1 to {MAX_RANK}")
         if self.stack_dim is not None:
             whole_number("a dimension", self.stack_dim, 0, len(self.shape) - len(lanes) - 1)
             if not self.width:
@@ -185,8 +194,8 @@ class Schema:
 
     @classmethod
     def from_record(cls, record: dict[str, Any], settings: Settings) -> "Schema":
-        def sizes(values: Any) -> tuple[int, ...]:
-            return tuple(whole_number("a size", value, 0, MAX_BYTES) for value in values)
+        def sizes(values: Any, least: int = 0) -> tuple[int, ...]:
+            return tuple(whole_number("a size", value, least, MAX_BYTES) for value in values)
 
         columns = tuple(
             Column(
@@ -196,6 +205,8 @@ class Schema:
                 c.get("codec", ""),
                 bool(c.get("may_widen")),
                 c.get("stack_dim"),
+                sizes([c.get("rank", 0)])[0],
+                sizes(c.get("sizes", ()), -1),
             )
             for c in record["columns"]
         )
@@ -249,7 +260,7 @@ class Schema:
     def widths(self) -> list[int]:
         """What each column takes of a row at its address. Only the ring reads replaced integers."""
         widths = (
-            width if self.is_encoded or column.codec == TEXT else column.width
+            width if self.is_encoded or column.codec in VARYING else column.width
             for column, width in zip(self.columns, self.file_widths, strict=True)
         )
         return [0 if c in self.widened else width for c, width in enumerate(widths)]
@@ -284,8 +295,13 @@ class Schema:
         return [number for number, column in enumerate(self.columns) if column.codec]
 
     @cached_property
-    def texts(self) -> list[int]:
-        return [number for number in self.coded if self.columns[number].codec == TEXT]
+    def varying(self) -> list[int]:
+        """The columns of text and of ragged arrays."""
+        return [number for number in self.coded if self.columns[number].codec in VARYING]
+
+    @cached_property
+    def ragged(self) -> list[int]:
+        return [number for number in self.coded if self.columns[number].codec == RAGGED]
 
     @cached_property
     def shared(self) -> list[int]:

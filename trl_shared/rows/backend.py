@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_tensorclass,
+)
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -19,36 +25,25 @@ from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts
 from trl_shared.layout.values.backend import Backend, Stack
 from trl_shared.layout.values.fields import entries_of
-from trl_shared.layout.values.non_tensor import ValueCodec
-from trl_shared.rows.tensordict_private import PYTREE_NODES, entries, tensorclass_parts
-from trl_shared.tensors.allocators import Shape, has_memory, new_tensor
+from trl_shared.rows.dense import as_bits, dense
+from trl_shared.rows.tensordict_private import (
+    PYTREE_NODES,
+    entries,
+    new_non_tensor,
+    new_stack,
+    new_tensorclass,
+    tensorclass_parts,
+)
+from trl_shared.rows.value_codecs import ContainerCodec, TensorCodec
+from trl_shared.tensors.allocators import Shape, new_tensor
 from trl_shared.tensors.threads import on_one_thread
-from trl_shared.tensors.torch_private import CPU
+from trl_shared.tensors.torch_private import CPU, jagged_parts
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-
-
-class _TensorValueCodec(ValueCodec):
-    def _tagged(self, value: Any, key: Key, depth: int) -> Any:
-        if isinstance(value, Tensor):
-            tensor = as_bits(_dense(value, key))
-            bits = super()._tagged(tensor.numpy().reshape(-1), key, depth)
-            return {"tensor": [casts.name_of(value.dtype), tensor.shape, bits]}
-        if is_non_tensor(value):
-            value = value.tolist()
-        elif isinstance(value, TensorDictBase) or is_tensorclass(value):
-            value = dict(value.items())
-        return super()._tagged(value, key, depth)
-
-    def _untagged(self, tag: str, contents: Any) -> Any:
-        if tag != "tensor":
-            return super()._untagged(tag, contents)
-        dtype, shape, bits = contents
-        return torch.from_numpy(bits).view(dtype=TORCH.dtype_named(dtype)).reshape(shape)
+__all__ = ["TORCH", "as_bits", "as_tensor"]
 
 
 class TorchBackend(Backend):
-    values = _TensorValueCodec()
+    values, containers = TensorCodec(), ContainerCodec()
 
     # Arrays
 
@@ -57,6 +52,12 @@ class TorchBackend(Backend):
 
     def python_dtype(self, is_complex: bool) -> Any:
         return torch.tensor(1j if is_complex else 1.0, device=CPU).dtype
+
+    def promoted(self, one: Any, other: Any) -> Any:
+        return torch.promote_types(one, other)
+
+    def to_numpy(self, array: Any) -> Any:
+        return array.numpy()
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
@@ -70,14 +71,25 @@ class TorchBackend(Backend):
     def as_array(self, value: Any, key: Key) -> Tensor:
         """A dense CPU tensor."""
         if isinstance(value, Tensor):
-            return _dense(value, key)
+            return dense(value, key)
         if isinstance(value, list | tuple) and isinstance(casts.first_item(value), Tensor):
             return self.stack(value, key)
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             # This reads bfloat16 and GPUs' memory. What it refuses, `__array__` may still give.
             with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
-                return _dense(from_dlpack(value), key)
+                return dense(from_dlpack(value), key)
         return torch.from_numpy(casts.as_array(value, key))
+
+    def packed(self, nested: Any, key: Key) -> tuple[Tensor, NDArray[np.int64]] | None:
+        if not (found := jagged_parts(nested)):
+            return None
+        values, offsets = (dense(part, key) for part in found)
+        ends = offsets.numpy().astype(np.int64)
+        if ends[0] < 0 or ends[-1] > len(values) or (ends[1:] < ends[:-1]).any():
+            raise ValueError(f"{describe(key)} has offsets that do not fit its values; mend them")
+        shapes = np.empty((len(ends) - 1, values.ndim), np.int64)
+        shapes[:, 0], shapes[:, 1:] = ends[1:] - ends[:-1], values.shape[1:]
+        return values[ends[0] : ends[-1]], shapes
 
     def stack(self, values: Sequence[Any], key: Key, dim: int = 0) -> Tensor:
         may_nest = any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, values)))
@@ -130,7 +142,7 @@ class TorchBackend(Backend):
         if type(data) is TensorDict:
             return entries(data)
         if isinstance(data := self.unwrap(data, key), LazyStackedTensorDict):
-            return Stack(data.tensordicts, data.stack_dim)
+            return Stack(data.tensordicts, data.stack_dim, is_lazy=True)
         return super().entries(data, key)
 
     def unwrap(self, data: Any, key: Key) -> Any:
@@ -166,6 +178,17 @@ class TorchBackend(Backend):
         is_ordered = not (self.is_keyed(data) or is_non_tensor(data))
         return PYTREE_NODES[type(data)].flatten_fn(data) if is_ordered else None
 
+    def stack_containers(self, members: list[Any], dim: int) -> Any:
+        kinds = {NonTensorStack if is_non_tensor(m) else type(m) for m in members}
+        if kinds <= {TensorDict, LazyStackedTensorDict}:
+            return new_stack(members, dim)
+        if len(kinds) == 1 and is_tensorclass(members[0]) and not is_non_tensor(members[0]):
+            inner = [tensorclass_parts(member)[0] for member in members]
+            return new_tensorclass(type(members[0]), new_stack(inner, dim))
+        if kinds != {NonTensorStack}:  # some are missing, so each is one object
+            members = [m if is_non_tensor(m) else new_non_tensor(m, torch.Size()) for m in members]
+        return new_stack(members, dim, NonTensorStack)
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor)
 
@@ -178,25 +201,3 @@ class TorchBackend(Backend):
 
 TORCH = TorchBackend()
 as_tensor = TORCH.as_array
-
-
-def as_bits(tensor: Tensor) -> Tensor:
-    """The same memory in a dtype that all of torch's copying and indexing supports."""
-    return tensor.view(_BITS[tensor.element_size()]) if isinstance(tensor, Tensor) else tensor
-
-
-def _dense(tensor: Tensor, key: Key) -> Tensor:
-    if tensor.is_nested:
-        raise casts.ragged(key, "it is a nested tensor")
-    if tensor.is_meta or tensor.is_quantized:
-        raise casts.not_numbers("a meta or quantized tensor", key)
-    is_strided, is_cpu = tensor.layout is torch.strided, tensor.is_cpu
-    if is_strided and (is_cpu or tensor.is_cuda) and not has_memory(tensor):
-        raise casts.not_numbers(f"a {type(tensor).__name__} with no memory of its own", key)
-    if not (is_strided and is_cpu) or tensor.is_conj() or tensor.is_neg():
-        tensor = on_one_thread(
-            lambda: tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
-        )
-    if type(tensor) is Tensor and not tensor.requires_grad:
-        return tensor
-    return tensor.detach().as_subclass(Tensor)

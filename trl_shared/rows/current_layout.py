@@ -10,7 +10,9 @@ from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm, NewKeys
 from trl_shared.ring.errors import NoRows, Outgrown
 from trl_shared.ring.interface import Store
 from trl_shared.ring.schema import ERROR, IGNORE, Schema
+from trl_shared.rows.containers import check_room_for_lengths
 from trl_shared.rows.layout import TensorLayout
+from trl_shared.rows.ragged import PADDED, RaggedForm
 
 _T = TypeVar("_T")
 
@@ -22,8 +24,8 @@ class CurrentLayout:
     gives the layout that some tensors belong to.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, form: RaggedForm) -> None:
+        self.store, self.form = store, form
         self.integer_keys: set[Key] = set()  # as `Inference` takes them
         self._layout: TensorLayout | None = None
         self._templates: dict[int, Any] = {}  # by batch size
@@ -98,6 +100,7 @@ class CurrentLayout:
                 if (wider := layout.grown_for(source(), self.integer_keys)) is layout:
                     raise
             self.store.check_writable()
+            self.check_form(wider)
             staged = before_growth(wider.schema, convert(wider))
             warn_of_growth(wider, len(layout.leaves))
             try:
@@ -107,6 +110,11 @@ class CurrentLayout:
                     raise
             if self.refresh() is layout:
                 raise ValueError("the shards have different keys; write the same rows to all")
+
+    def check_form(self, layout: TensorLayout) -> None:
+        """G5: a write must not make the rows unreadable to its own handle."""
+        if self.form.kind == PADDED:
+            check_room_for_lengths(layout.root)
 
     def drops(self, layout: TensorLayout, error: Exception) -> bool:
         """Whether the layout will now ignore the keys that it refused."""

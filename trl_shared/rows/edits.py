@@ -117,7 +117,17 @@ def _overwrite(rows: Rows, layout: TensorLayout, slots: Tensor, values: dict[int
     distinct, from_end = np.unique(slots.reshape(-1).numpy()[::-1], return_index=True)
     positions = torch.from_numpy(slots.numel() - 1 - from_end)
     slots = torch.from_numpy(distinct)
-    _write(rows, slots, rows.read(slots, [])[1], tensors, positions)
+    if not rows.store.is_ranked:
+        _write(rows, slots, rows.read(slots, [])[1], tensors, positions)
+        return
+
+    def change(stored: dict[int, Tensor], generations: Tensor) -> Tensor:
+        stored.update((column, as_bits(tensor)[positions]) for column, tensor in tensors.items())
+        return generations == meant
+
+    # A replacement keeps its ticket, so only a conditional edit is sure to miss the new row.
+    meant = rows.read(slots, [])[1]
+    modify(rows, slots, [], change)
 
 
 def modify(rows: Rows, slots: Tensor, columns: Sequence[int], change: _Change) -> Tensor:

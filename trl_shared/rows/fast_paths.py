@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared.layout import tree
+from trl_shared.layout.leaves import Text
 from trl_shared.rows.tensordict_private import ENTRIES, entries
 from trl_shared.tensors.torch_private import DLPACK_EXCHANGE
 
@@ -50,7 +51,7 @@ DRAW_TOOLS = Tensor.data_ptr, Tensor.random_, object.__new__, ENTRIES
 def fast_match(
     root: tree.Node, dtypes: list[torch.dtype], shapes: list[tuple[int, ...]]
 ) -> FastMatch:
-    if any(isinstance(node, tree.Ordered | tree.Text) for node in tree.nodes(root)):
+    if root.is_ragged or any(isinstance(node, tree.Ordered | Text) for node in tree.nodes(root)):
         return lambda *_: None
 
     def plan(node: Any) -> Any:

@@ -10,7 +10,8 @@ from torch import Tensor
 from trl_shared.layout import tree
 from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
-from trl_shared.rows.layout import build
+from trl_shared.layout.leaves import Text
+from trl_shared.rows.containers import build
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import tree_map
 from trl_shared.tensors.allocators import FRESH, Allocator
@@ -101,6 +102,18 @@ def from_positions(rows: Rows, index: Any) -> Any:
     return (slots, *lanes) if isinstance(index, tuple) else slots
 
 
+def cells_at(rows: Rows, positions: Tensor) -> Tensor:
+    """Of the transitions that come so many after the first."""
+    lanes = rows.layout.lane_count
+    cells: Tensor = from_positions(rows, positions // lanes) * lanes + positions % lanes
+    return cells
+
+
+def any_cells(rows: Rows, count: int, generator: torch.Generator | None) -> Tensor:
+    size = max(1, rows.store.size()) * rows.layout.lane_count
+    return cells_at(rows, torch.randint(size, (count,), generator=generator, device=CPU))
+
+
 def _out_of_range(index: int, size: int) -> IndexError:
     return IndexError(f"index {index} is out of range for {size} rows")
 
@@ -153,7 +166,7 @@ def places(rows: Rows, index: Any, generations: Tensor) -> Tensor | None:
     shape = (rows.layout.schema.capacity, *rows.layout.lanes)
     if len(parts) != len(shape) or not all(isinstance(part, Tensor) for part in parts):
         return None
-    place = generations.numpy()
+    place = rows.store.laps(generations.numpy())
     for part, size in zip(parts, shape, strict=True):
         place = place * size + part.numpy()
     return torch.as_tensor(place, device=CPU)
@@ -166,7 +179,7 @@ def get_with_places(rows: Rows, index: Any, time_dim: int) -> tuple[Any, Tensor]
         layout = rows.layout
         slots, parts = narrow(as_index(index), rows.store.live(), time_dim)
         tensors, generations = rows.read(slots)
-        tickets = generations * layout.schema.capacity + slots
+        tickets = rows.store.laps(generations) * layout.schema.capacity + slots
         place = tickets[:, None] * layout.lane_count + torch.arange(layout.lane_count, device=CPU)
         data = rows.build(tensors, slots), place.reshape(len(slots), *layout.lanes)
         picked: tuple[Any, Tensor] = _pick(data, parts, time_dim)
@@ -186,7 +199,17 @@ def _get(rows: Rows, index: Index, time_dim: int) -> Any:
     if is_transitions and not time_dim:
         return take(rows, index)[0]
     slots, index = narrow(index, live, time_dim)
-    return _pick(rows.build(rows.read(slots)[0], slots), index, time_dim)
+    tensors = rows.read(slots)[0]
+    # A ragged batch is built last, as the rows that are left decide its padding.
+    if (
+        rows.layout.root.is_ragged
+        and len(index) <= 1 + len(lanes)
+        and all(map(takes_one_dimension, index))
+    ):
+        cells = slots.view(-1, *[1] * len(lanes)).expand(-1, *lanes)
+        *tensors, slots = (part.swapaxes(0, time_dim)[index] for part in (*tensors, cells))
+        return rows.build(tensors, slots, by_lane=True)
+    return _pick(rows.build(tensors, slots), index, time_dim)
 
 
 def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
@@ -196,8 +219,8 @@ def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
         return _get(rows, (slice(None),), time_dim)[key]
     node = tree.find(layout.root, key)
     tensors = dict(zip(node.columns, rows.read(slots, node.columns)[0], strict=True))
-    column = _pick(build(node, tensors, slots.shape + layout.lanes), (), time_dim)
-    return column.tolist() if isinstance(node, tree.Text) else column  # as a TensorDict does
+    column = _pick(build(node, tensors, slots.shape + layout.lanes, rows.form), (), time_dim)
+    return column.tolist() if type(node) is Text else column  # as a TensorDict does
 
 
 def _pick(data: Any, index: Index, time_dim: int) -> Any:

@@ -1,33 +1,27 @@
-"""A layout for torch: it also allocates columns, and builds users' containers from them."""
+"""A layout for torch: it also allocates columns."""
 
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack
 from torch import Tensor
 
 from trl_shared.layout import tree
-from trl_shared.layout.classes import find_class, is_named_tuple
 from trl_shared.layout.keys import Key
 from trl_shared.layout.layout import LABELS, BatchForm, Layout
-from trl_shared.layout.values.text import Texts
+from trl_shared.layout.leaves import Leaf
 from trl_shared.ring.schema import Schema, Settings, name_of_key
 from trl_shared.rows.backend import TORCH
+from trl_shared.rows.containers import build
 from trl_shared.rows.fast_paths import fast_match
+from trl_shared.rows.ragged import RaggedForm
 from trl_shared.rows.tensordict_private import (
-    PYTREE_NODES,
     entries,
-    new_tensorclass,
-    new_tensordict,
 )
 from trl_shared.tensors.allocators import FRESH, Allocator, Recipes, Shape, recipe, remember
 from trl_shared.tensors.pool import Pool
-from trl_shared.tensors.torch_private import CPU, empty_strided
-
-Tensors = Sequence[Any] | Mapping[int, Any]  # by column
+from trl_shared.tensors.torch_private import empty_strided
 
 
 class TensorLayout(Layout):
@@ -63,7 +57,7 @@ class TensorLayout(Layout):
     def batch_template(self, count: int, pool: Pool) -> Any:
         """The usual sample, with a column's number and allocator in place of each tensor, for
         `Core.draw` to fill. None if the rows need more work than copying."""
-        if self.lanes or self.batch_shape or self.schema.texts or not self.is_tensordict:
+        if self.lanes or self.batch_shape or self.schema.varying or not self.is_tensordict:
             return None
         if not all(map(_needs_only_copying, tree.nodes(self.root))):
             return None
@@ -80,48 +74,22 @@ class TensorLayout(Layout):
 def _needs_only_copying(node: tree.Node) -> bool:
     if isinstance(node, tree.Keyed):
         return node.kind in ("tensordict", "dict") and not (node.class_name or node.names)
-    return type(node) is tree.Leaf
+    return type(node) is Leaf
 
 
-def build(node: tree.Node, tensors: Tensors, lead: torch.Size) -> Any:
-    """The container that `node` stands for. `lead` is the shape of the rows and their lanes."""
-    if isinstance(node, tree.Leaf):
-        value = tensors[node.column]
-        if isinstance(node, tree.Text):
-            return _as_non_tensor(value) if node.is_wrapped else value.as_array(TORCH.values.decode)
-        return value
-    if node.class_name and node.cls is None:
-        node.cls = find_class(str(node.class_name), reversed(PYTREE_NODES))
-    if isinstance(node, tree.Ordered):
-        items = [build(child, tensors, lead) for child in node.children]
-        if is_named_tuple(node.cls):
-            return node.cls._make(items)
-        return PYTREE_NODES[node.cls].unflatten_fn(items, node.context)
-    values = {}
-    for name, child in node.children.items():
-        values[name] = (
-            tensors[child.column] if type(child) is tree.Leaf else build(child, tensors, lead)
-        )
-    if node.kind in ("dict", "ordered dict"):
-        return values if node.kind == "dict" else OrderedDict(values)
-    names = node.names and [*[None] * len(lead), *node.names]
-    tensordict = new_tensordict(
-        values, lead + node.batch_shape if node.batch_shape else lead, names
-    )
-    return new_tensorclass(node.cls, tensordict) if node.class_name else tensordict
+def _ragged_names(settings: Settings, stored: TensorLayout | None) -> list[Any]:
+    return [
+        *settings.ragged,
+        *(leaf.key for leaf in getattr(stored, "leaves", ()) if leaf.is_ragged),
+    ]
 
 
-def _as_non_tensor(texts: Texts) -> Any:
-    def nested(values: Any, ndim: int) -> Any:
-        if not ndim:
-            return NonTensorData(values, batch_size=[], device=CPU)
-        return NonTensorStack(*(nested(item, ndim - 1) for item in values), stack_dim=0)
-
-    if texts.shape == (0,):
-        return NonTensorStack(stack_dim=0, device=CPU)
-    if not texts.shape.numel():
-        return NonTensorData(None, batch_size=texts.shape, device=CPU)
-    return nested(texts.as_array(TORCH.values.decode), texts.ndim)
+def reshaped(data: Any, stored: TensorLayout, form: RaggedForm) -> Any:
+    """A lazy stack of rows, which may have gained keys, in another form."""
+    settings = Settings.checked(1, ragged=_ragged_names(Settings(1), stored))
+    layout = TensorLayout.infer(data, settings, BatchForm())
+    tensors, rows = layout.columns_of(data, BatchForm())
+    return build(layout.root, tensors, torch.Size([rows]), form)
 
 
 def clean(
@@ -134,7 +102,13 @@ def clean(
         if dtype is torch.float64:  # Python's floats stay whole
             dtypes.setdefault(name_of_key(key), "float64")
     form = BatchForm(batched, labelled=True)
-    settings = Settings.checked(1, ndim, optional=settings.optional, dtypes=dtypes.items())
+    settings = Settings.checked(
+        1,
+        ndim,
+        optional=settings.optional,
+        dtypes=dtypes.items(),
+        ragged=_ragged_names(settings, stored),
+    )
     layout = TensorLayout.infer(data, settings, form)
     tensors, rows = layout.columns_of(data, form)
     pairs = zip(layout.leaves, layout.schema.columns, strict=True)

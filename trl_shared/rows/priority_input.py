@@ -1,6 +1,6 @@
 """Turns errors, passed alone or with a batch, into one checked float32 per transition (G5)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,13 @@ from trl_shared._native import core
 from trl_shared.layout import late
 from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.layout import BatchForm
-from trl_shared.layout.tree import ABSENT, NewValue
+from trl_shared.layout.leaves import ABSENT
+from trl_shared.layout.tree import NewValue
+from trl_shared.layout.values.ragged import Ragged
 from trl_shared.ring.interface import Store
 from trl_shared.rows.backend import as_tensor
 from trl_shared.rows.layout import TensorLayout
+from trl_shared.rows.ragged import as_lists
 from trl_shared.tensors.threads import on_one_thread
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -55,6 +58,12 @@ def checked(errors: Tensor, count: int, name: Any, reduction: str | None = None)
     return checked(on_one_thread(lambda: reduce(errors.reshape(count, -1))), count, name)
 
 
+def per_row(errors: Sequence[Any], name: Any, reduction: str) -> Tensor:
+    """`checked`, for a ragged value of each transition."""
+    parts = [checked(as_tensor(part, (name,)), 1, name, reduction).view(1) for part in errors]
+    return torch.cat(parts)
+
+
 _LARGEST = 1e30  # leaves room for a sum
 
 
@@ -65,7 +74,10 @@ def find_in_columns(
     key, _, is_used = priority_key
     if (column := layout.column_of(key)) is None or not is_used:
         return None
-    if not isinstance(tensors[column], Tensor):  # text
+    if isinstance(tensors[column], Ragged) and store.has_priorities():
+        errors = as_lists(tensors[column].reshape(-1))
+        return per_row(errors, key, priority_key[1])
+    if not isinstance(tensors[column], Tensor):
         return None
     try:
         return _checked(layout, tensors[column], count, priority_key)
@@ -108,7 +120,8 @@ def columns_and_priorities(
             raise _partly_missing(path)
         notes.gaps.remove(column)
         tensors, count = layout.conformed(values, notes, form)
-        tensors[column] = torch.full_like(tensors[column], store.running_maximum())
+        if isinstance(tensors[column], Tensor):
+            tensors[column] = torch.full_like(tensors[column], store.running_maximum())
         return tensors, count, None
     errors = _errors_beside(layout, data, form, path, values, notes.new.pop(path))
     tensors, count = layout.conformed(values, notes, form)

@@ -1,16 +1,18 @@
 """Updates priorities, from any of the forms in which a buffer gives out indices."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import LazyStackedTensorDict
 from torch import Tensor
 
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import as_tensor
-from trl_shared.rows.priority_input import PriorityKey, checked
+from trl_shared.rows.priority_input import PriorityKey, checked, per_row
 from trl_shared.rows.rows import Rows, are_slots
 from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
@@ -63,6 +65,8 @@ def update(rows: Rows, index: Any, priority: Any, generations: Tensor | None = N
 
 def from_batch(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: bool) -> _Update:
     """The indices, priorities and generations in a TensorDict that a buffer returned."""
+    if isinstance(data, LazyStackedTensorDict) and rows.layout.root.is_ragged:
+        return _from_members(rows, data, priority_key, has_slices)
     real = data.get(("collector", "mask"), None) if has_slices else None
     if real is not None and real.shape == data.batch_size and not real.all():
         return on_one_thread(lambda: _without_padding(rows, data, real, priority_key))
@@ -89,8 +93,30 @@ def from_batch(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: boo
     key, reduction, _ = priority_key
     if (errors := data.get(key, None)) is None:  # as in TorchRL
         return index, torch.tensor(rows.store.running_maximum(), device=CPU), generations
+    if getattr(errors, "is_nested", False):
+        return index, per_row(errors.unbind(), key, reduction), generations
     errors = checked(as_tensor(errors, (key,)), count, key, reduction)
     return index, errors.view(-1), generations
+
+
+def _from_members(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: bool) -> _Update:
+    """Each row's errors, and even its batch size, may have a shape of their own."""
+    key, reduction, _ = priority_key
+    if -1 not in data.batch_size:
+        with contextlib.suppress(RuntimeError):
+            labels = data.select(
+                "index", "index_generation", ("collector", "mask"), key, strict=False
+            )
+            return from_batch(rows, labels.contiguous(), priority_key, has_slices)
+    members, ndim = data.unbind(0), rows.layout.ndim
+    index = torch.stack([member["index"].reshape(-1, ndim)[0] for member in members])
+    generations = None
+    if "index_generation" in data:
+        generations = torch.stack([m["index_generation"].reshape(-1)[0] for m in members])
+        index, generations = flatten(rows, index, generations)
+    if key not in data.keys(True):
+        return index, torch.tensor(rows.store.running_maximum(), device=CPU), generations
+    return index, per_row([member.get(key) for member in members], key, reduction), generations
 
 
 def to_anchors(

@@ -22,11 +22,13 @@ from trl_shared.ring.schema import Schema
 from trl_shared.ring.streams import Streams
 from trl_shared.ring.waiting import poll_room
 from trl_shared.rows import priority_input
+from trl_shared.rows.containers import build, set_per_row, spread
 from trl_shared.rows.current_layout import CurrentLayout, warn_of_growth
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
-from trl_shared.rows.layout import TensorLayout, build
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn, TensorOutput
 from trl_shared.rows.priority_input import PriorityKey
+from trl_shared.rows.ragged import AS_STACK, RaggedForm
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.runtime.hooks import renew_after_fork
@@ -55,8 +57,8 @@ class Rows(CurrentLayout):
         labelled: whether TensorDicts get an "index", as in a TensorDict buffer.
     """
 
-    def __init__(self, store: Store, labelled: bool = False) -> None:
-        super().__init__(store)
+    def __init__(self, store: Store, labelled: bool = False, form: RaggedForm = AS_STACK) -> None:
+        super().__init__(store, form)
         self.labelled, self.pool = labelled, Pool()
         self._after_fork()
         renew_after_fork(self)
@@ -64,12 +66,13 @@ class Rows(CurrentLayout):
 
     def _after_fork(self) -> None:
         self.sampler_lock = threading.RLock()  # for a sampler that remembers what it has drawn
+        self._thread = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"ring": self.store, "labelled": self.labelled}
+        return {"ring": self.store, "labelled": self.labelled, "form": self.form}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Rows.__init__(self, state["ring"], state["labelled"])
+        Rows.__init__(self, state["ring"], state["labelled"], state.get("form", AS_STACK))
 
     def free_memory(self) -> None:
         self._templates.clear()
@@ -111,7 +114,7 @@ class Rows(CurrentLayout):
             layout = self.layout_of(tensors) if count else None
         slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
         given, blobs = 0 if sent is None else sent.data_ptr(), NO_BLOBS
-        if layout and layout.schema.texts:
+        if layout and layout.schema.varying:
             tensors = layout.encode(tensors, blobs := Blobs())
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self.store.append(addresses, count, slots.data_ptr(), timeout, at, streams, given, blobs)
@@ -142,6 +145,7 @@ class Rows(CurrentLayout):
             layout = TensorLayout.infer(data, self.store.settings, form, self.integer_keys)
             if not (batch := self._first_batch(layout, convert))[1]:
                 return batch
+            self.check_form(layout)
             warn_of_growth(layout, layout.schema.first_count)
             self.store.define(layout.schema, batch[1])
             if (own := self.layout).schema == layout.schema:  # unless another process was quicker
@@ -240,11 +244,26 @@ class Rows(CurrentLayout):
         if not (layout := self._layout) or len(tensors) != len(layout.leaves):
             layout = self.layout_of(tensors)
         has_lanes = layout.lanes and not by_lane
-        data = build(layout.root, tensors, slots.shape + layout.lanes if has_lanes else slots.shape)
+        lead = slots.shape + layout.lanes if has_lanes else slots.shape
+        if layout.root.is_ragged:
+            data = build(layout.root, tensors, lead, getattr(self._thread, "form", self.form))
+            if self.labelled and layout.is_tensordict and layout.column_of("index") is None:
+                set_per_row(data, "index", slots)
+            return data
+        data = build(layout.root, tensors, lead)
         if self.labelled and layout.is_tensordict:
             label = spread(slots, data.batch_size) if has_lanes or layout.batch_shape else slots
             entries(data).setdefault("index", label)
         return data
+
+    def as_stacks(self, work: Callable[[], _T]) -> _T:
+        """Within `work`, ragged rows are built as lazy stacks, which can be cut and joined."""
+        before = getattr(self._thread, "form", self.form)
+        try:
+            self._thread.form = AS_STACK
+            return work()
+        finally:
+            self._thread.form = before
 
     @torch.compiler.disable
     def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
@@ -335,13 +354,6 @@ def _addresses(
     for column, tensor in zip(columns, tensors, strict=True):
         addresses[column] = tensor.data_ptr()
     return addresses
-
-
-def spread(values: Tensor, shape: torch.Size) -> Tensor:
-    """One value per row, repeated over the row's own batch dimensions."""
-    if (extra := len(shape) - values.ndim) <= 0:
-        return values
-    return values[(..., *[None] * extra)].expand(shape)
 
 
 def are_slots(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 from tensordict._utils_key_json import _encode_key_for_filesystem as file_name_of
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 from torch.utils._pytree import tree_map
@@ -28,6 +28,21 @@ def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = 
         "_td_dim_names": names,
     }
     return tensordict
+
+
+def new_stack(members: list[Any], dim: int, cls: Any = LazyStackedTensorDict) -> Any:
+    return cls._new_lazy_unsafe(*members, stack_dim=dim)
+
+
+def new_non_tensor(data: Any, batch_size: torch.Size) -> Any:
+    """Its constructor takes ten times as long."""
+    value = object.__new__(NonTensorData)
+    vars(value).update(
+        _tensordict=new_tensordict({}, batch_size),
+        _non_tensordict={"data": data, "_metadata": None, "_is_non_tensor": True},
+        _is_initialized=True,
+    )
+    return value
 
 
 def like(model: Any, values: dict[str, Any], device: torch.device | None) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key
+from trl_shared.layout.leaves import Leaf
 from trl_shared.layout.patch import Patch
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import as_bits, as_tensor
@@ -120,7 +121,7 @@ def _version_column(
     layout: TensorLayout, version_key: Any, values: dict[int, Any], dimensions: int
 ) -> int:
     node = tree.find(layout.root, as_key(version_key) or (version_key,))
-    if type(node) is not tree.Leaf or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1:
+    if type(node) is not Leaf or math.prod(layout.shapes[node.column][dimensions - 1 :]) != 1:
         raise ValueError(f"version_key {version_key!r} must reference a per-record scalar field.")
     if node.column in values:
         raise ValueError(f"version_key {version_key!r} may not appear in patch.")

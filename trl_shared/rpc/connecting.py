@@ -13,6 +13,7 @@ from trl_shared.net.client.session import TIMEOUT, Session
 from trl_shared.net.frames import Link
 from trl_shared.net.zeromq import addresses, auth
 from trl_shared.net.zeromq.link import AddressLink
+from trl_shared.replay.options import HandleOptions
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.replay.storage import SharedStorage
 from trl_shared.ring.interface import BUFFER, PARAMETERS, Ring, Store
@@ -132,4 +133,6 @@ def _buffer_on(store: Store, kwargs: dict[str, Any]) -> Any:
     if not store.defaults["is_plain"]:
         return buffer_on(store, **kwargs)
     options = {"dim_extend": store.defaults["dim_extend"], **kwargs}
-    return ReplayBuffer(storage=SharedStorage._on(store, options.pop("device", None)), **options)
+    return ReplayBuffer(
+        storage=SharedStorage._on(store, HandleOptions.taken_from(options)), **options
+    )

@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+try:
+    from torch.nested._internal.nested_tensor import NestedTensor as _NestedTensor
+except ImportError:
+    _NestedTensor = None  # type: ignore[assignment,misc]
+
 CPU = torch.device("cpu")
 DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
@@ -28,3 +33,22 @@ CAN_REUSE_MEMORY = all([reinterpret, _use_count, hasattr(torch.UntypedStorage, "
 def use_counter(storage: Any) -> Callable[[], int]:
     """Counts the tensors on a storage, which the caller keeps alive."""
     return partial(_use_count, storage._cdata)
+
+
+def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int, least: int, most: int) -> Any:
+    """`nested_tensor_from_jagged` takes four times as long, most of it in dispatching."""
+    if _NestedTensor is None:
+        return torch.nested.nested_tensor_from_jagged(values, offsets, None, dim, least, most)
+    # Without these, padding the result would make it as long as all of its values together.
+    sizes = {"min_seqlen": _empty((least, 0)), "max_seqlen": _empty((most, 0))}
+    return _NestedTensor(values, offsets, _ragged_idx=dim, _metadata_cache=sizes)
+
+
+def _empty(shape: tuple[int, int]) -> torch.Tensor:
+    return empty_strided(shape, (1, 1), torch.float32)
+
+
+def jagged_parts(nested: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Its values and offsets, if its members lie one after another."""
+    is_packed = getattr(nested, "_ragged_idx", 0) == 1 and nested._lengths is None
+    return (nested._values, nested._offsets) if is_packed else None

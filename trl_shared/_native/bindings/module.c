@@ -205,6 +205,27 @@ static PyObject *core_claim(PyObject *self, PyObject *args) {
     return write_state(ring_of(self), &request);
 }
 
+static PyObject *core_use(PyObject *self, PyObject *args) {
+    Request request = {.kind = CLAIM, .bound = NO_BOUND};
+    uintptr_t tickets;
+    const Table *table = mapped_table(ring_of(self));
+    if (!table || !PyArg_ParseTuple(args, "kkIk", &tickets, &request.claimed, &request.uses,
+                                    &request.restarts))
+        return NULL;
+    request.tickets = (const uint64_t *)tickets;
+    bool valid = request.claimed > 0 && request.claimed <= table->capacity &&
+                 claim_bytes(request.claimed) <= table->max_journal;
+    for (uint64_t row = 1; valid && row < request.claimed; row++)
+        valid = request.tickets[row - 1] < request.tickets[row];
+    if (!valid) return PyErr_Format(PyExc_ValueError, "a claim needs rows' ascending tickets");
+    return write_state(ring_of(self), &request);
+}
+
+static PyObject *core_awaited(PyObject *self, PyObject *Py_UNUSED(args)) {
+    uint64_t goal = atomic_load(&ring_of(self)->control->goals[TAKEN]);
+    return PyLong_FromUnsignedLong(goal ? ~goal : 0);
+}
+
 static PyObject *core_shutdown(PyObject *self, PyObject *Py_UNUSED(args)) {
     return write_state(ring_of(self), &(Request){.kind = SHUTDOWN});
 }
@@ -504,6 +525,8 @@ static PyMethodDef core_methods[] = {
     {"edited", core_edited, METH_VARARGS, NULL},
     {"restart", core_restart, METH_VARARGS, NULL},
     {"claim", core_claim, METH_VARARGS, NULL},
+    {"use", core_use, METH_VARARGS, NULL},
+    {"awaited", core_awaited, METH_NOARGS, NULL},
     {"shutdown", core_shutdown, METH_NOARGS, NULL},
     {"reopen", core_reopen, METH_NOARGS, NULL},
     {"evict", core_evict, METH_NOARGS, NULL},
@@ -556,6 +579,8 @@ static PyMethodDef functions[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
+    {"ragged_shapes", ragged_shapes, METH_VARARGS, NULL},
+    {"ragged_gather", ragged_gather, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
     {0},

@@ -46,6 +46,8 @@ PyObject *use_lz4(PyObject *module, PyObject *args);
 PyObject *encode(PyObject *module, PyObject *args);
 PyObject *join(PyObject *module, PyObject *args);
 PyObject *decode(PyObject *module, PyObject *args);
+PyObject *ragged_shapes(PyObject *module, PyObject *args);
+PyObject *ragged_gather(PyObject *module, PyObject *args);
 
 /* packing.c */
 PyObject *packed_size(PyObject *module, PyObject *args);

@@ -156,3 +156,28 @@ PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     relock(thread);
     return has_memory ? PyBool_FromLong(is_done) : PyErr_NoMemory();
 }
+
+PyObject *ragged_shapes(PyObject *Py_UNUSED(module), PyObject *args) {
+    uintptr_t values, shapes;
+    size_t count, rank, itemsize;
+    if (!PyArg_ParseTuple(args, "kkkkk", &values, &count, &rank, &itemsize, &shapes)) return NULL;
+    return PyBool_FromLong(
+        read_shapes((const RaggedValue *)values, count, rank, itemsize, (int64_t *)shapes));
+}
+
+PyObject *ragged_gather(PyObject *Py_UNUSED(module), PyObject *args) {
+    uintptr_t values, shapes, starts, data, sizes, padding;
+    size_t count;
+    Destination to;
+    if (!PyArg_ParseTuple(args, "kkkk(kkkkkk)", &values, &count, &shapes, &starts, &data, &to.bytes,
+                          &to.itemsize, &to.rank, &sizes, &padding))
+        return NULL;
+    to.data = (char *)data;
+    to.sizes = (const int64_t *)sizes;
+    to.padding = (const char *)padding;
+    PyThreadState *thread = unlock_for(to.bytes);
+    gather_ragged((const RaggedValue *)values, count, (const int64_t *)shapes,
+                  (const int64_t *)starts, &to);
+    relock(thread);
+    return Py_BuildValue("");
+}

@@ -53,12 +53,6 @@ static uint64_t tail_from(const Plan *plan, uint64_t ticket) {
     return tail > arena->tail ? tail : arena->tail;
 }
 
-static uint64_t first_untaken(const State *state) {
-    int64_t waiting = (int64_t)(state->inserted - state->taken);
-    return state->cursor -
-           (waiting > 0 ? least((uint64_t)waiting, state->cursor - state->floor) : 0);
-}
-
 /* Drops the fewest rows that bring the arena within its budget, but never the newest, or one that
  * a queue still has to give out. */
 static Outcome plan_eviction(const Plan *plan) {

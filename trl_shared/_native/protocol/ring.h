@@ -135,7 +135,9 @@ typedef struct {
     uint64_t mark;           /* APPEND: the value to store in the receipt */
     uint64_t bound;          /* APPEND, CLAIM: the upper bound on `inserted` or `taken`... */
     uint64_t restarts;       /* ...valid while the restart count has this value */
-    const uint64_t *tickets; /* EDIT: ascending */
+    const uint64_t *tickets; /* EDIT, CLAIM: ascending */
+    uint64_t claimed;        /* CLAIM: how many of a queue's rows it lists, if any... */
+    uint32_t uses;           /* ...and how often each may be given out */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */
     bool replaces;           /* EDIT: its rows are new ones, in old slots or at the cursor. It takes
                               * `dropped`, `priorities` and a receipt as an append does... */
@@ -204,6 +206,15 @@ static inline uint64_t generation_at(const Table *table, uint64_t floor, uint64_
     return floor / table->capacity + (cell < floor % table->capacity * table->lanes);
 }
 
+/* The head of a queue. A load sets `taken` before it appends the rows. */
+static inline uint64_t first_untaken(const State *state) {
+    uint64_t waiting = state->inserted > state->taken ? state->inserted - state->taken : 0;
+    return waiting < state->cursor - state->floor ? state->cursor - waiting : state->floor;
+}
+
+/* The journal of a claim holds its tickets, and then their counts of uses. */
+static inline uint64_t claim_bytes(uint64_t rows) { return 2 * rows * sizeof(uint64_t); }
+
 static inline uint64_t lap_of(const Table *table, uint64_t generation) {
     return table->is_ranked ? generation % REPLACEMENT : generation;
 }
@@ -244,6 +255,12 @@ Outcome map_receipt(Ring *ring, uint32_t number, Receipt **receipt);
 
 /* view.c */
 uint64_t generation_of(Ring *ring, const View *view, uint64_t slot, uint64_t lap);
+
+/* uses.c */
+Outcome uses_of(Ring *ring, const View *view, uint64_t ticket, uint32_t *uses);
+Outcome plan_uses(Ring *ring, const View *view, const Request *request, char *journal, State *state,
+                  Change *change);
+Outcome store_uses(const Table *table, const Change *change, const char *journal);
 uint64_t read_state(const Control *control, State *state);
 void read_arena_state(const Control *control, const Arena *arena, ArenaState *state);
 void load_change(const Control *control, const Arena *arena, uint64_t word, Change *change);

@@ -61,6 +61,11 @@ static bool is_within(uint64_t offset, uint64_t bytes, const Change *change) {
 Outcome check_change(const Table *table, const Change *change) {
     if (change->skip == change->rows) return DONE;
     if (!table) return UNBOUND;
+    if (change->kind == CLAIM) {
+        bool fits = change->rows <= table->capacity && change->bytes >= claim_bytes(change->rows);
+        bool only_counts = !(change->span | change->priority | change->arena.bytes);
+        return fits && only_counts && change->skip < change->rows ? DONE : DAMAGED;
+    }
     bool valid =
         change->kind <= EDIT && change->skip < change->rows && change->rows <= table->capacity &&
         change->bytes >= (table->count + change->late + change->rows + (change->receipt != 0)) *

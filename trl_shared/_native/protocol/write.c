@@ -54,9 +54,13 @@ static Outcome finish(Ring *ring, Arena *arena, uint64_t word, const Change *cha
     if (outcome == DONE && change->skip != change->rows) {
         char *journal;
         outcome = map_journal(ring, journal_of(word), change->bytes, &journal);
-        if (outcome == DONE) outcome = copy_to_ring(table, word, change, journal);
-        if (outcome == DONE && arena) outcome = copy_values(arena, table, change, journal);
-        if (outcome == DONE && change->receipt)
+        bool is_claim = change->kind == CLAIM;
+        if (outcome == DONE)
+            outcome = is_claim ? store_uses(table, change, journal)
+                               : copy_to_ring(table, word, change, journal);
+        if (outcome == DONE && arena && !is_claim)
+            outcome = copy_values(arena, table, change, journal);
+        if (outcome == DONE && change->receipt && !is_claim)
             outcome = leave_receipt(ring, change, staged_mark(table, change, journal));
     }
     if (outcome != DONE) return outcome;
@@ -197,6 +201,7 @@ static Outcome plan(const View *view, const Request *request, State *state, Chan
     case SHUTDOWN: state->shut_down = !request->reopens; break;
     case EVICT: return view->arena ? DONE : NOTHING;
     case CLAIM:
+        change->rows = change->skip = 0; /* of an earlier attempt */
         state->taken += request->taken;
         return exceeds_bound(request, state, state->taken) ? LIMITED : DONE;
     }
@@ -211,6 +216,7 @@ static bool spans_share_a_slot(const Change *a, const Change *b, uint64_t capaci
 /* G4: returns BLOCKED only if `other` is copying to a slot that `change` would write. */
 static Outcome check_overlap(Ring *ring, const Table *table, const Request *request,
                              const Change *change, const Pending *other) {
+    if (other->change.kind == CLAIM) return DONE;
     if (!change->span || !spans_share_a_slot(change, &other->change, table->capacity)) return DONE;
     if (request->kind == APPEND && other->change.kind == APPEND) return BLOCKED;
     if (request->replaces && other->change.first < request->floor) return BLOCKED;
@@ -331,8 +337,8 @@ static bool swap(Control *control, uint64_t base, uint64_t word) {
 }
 
 /* Lock-free: retries only when another writer has committed, so some writer makes progress. */
-static Outcome commit(Ring *ring, unsigned j, const Request *request, const char *journal,
-                      Change *change, uint64_t *word, Reply *reply) {
+static Outcome commit(Ring *ring, unsigned j, const Request *request, char *journal, Change *change,
+                      uint64_t *word, Reply *reply) {
     View view;
     State state;
     uint64_t checked_at = UINT64_MAX;
@@ -357,6 +363,8 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, const char
         if (outcome == DONE && view.arena)
             outcome = plan_arena(ring, &view, request, journal, &state, change);
         if (outcome == DONE && change->arena.bytes) outcome = make_room(ring, &view, change, reply);
+        if (outcome == DONE && request->claimed)
+            outcome = plan_uses(ring, &view, request, journal, &state, change);
         if (outcome == DONE && !break_seal(ring->control, view.word)) outcome = FAILED;
         if (outcome != DONE) return outcome;
         STEP("planned");
@@ -386,7 +394,9 @@ static Outcome precheck(Ring *ring, const Request *request, Change change, Reply
 /* Gives the journal's memory, which has room for the request. */
 static Outcome prepare(Ring *ring, unsigned j, const Request *request, bool has_values,
                        char **journal, Change *change, Reply *reply) {
-    change->bytes = journal_bytes(atomic_load(&ring->table), request); /* Acquire [mapped]. */
+    const Table *table = atomic_load(&ring->table); /* Acquire [mapped]. */
+    change->bytes =
+        request->claimed ? claim_bytes(request->claimed) : journal_bytes(table, request);
     if (has_values) change->bytes = aligned(change->bytes) + value_bytes(request);
     if (change->bytes > atomic_load(&ring->control->journals[j].size)) {
         *reply = (Reply){.value = change->bytes, .detail = j};
@@ -412,6 +422,9 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, boo
             outcome = stage_generations(ring, request, journal);
         if (outcome == DONE && arena)
             outcome = stage_values(ring, request, shares, journal, &change);
+        if (outcome != DONE) return outcome;
+    } else if (request->claimed) {
+        Outcome outcome = prepare(ring, j, request, false, &journal, &change, reply);
         if (outcome != DONE) return outcome;
     }
     STEP("staged");

@@ -140,7 +140,10 @@ Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float 
         Priority priority = DEFAULT_PRIORITY;
         generation = generation_of(ring, &view, cell, generation);
         outcome = priority_of(ring, &view, cell, generation, &priority);
-        priorities[i] = as_float(priority);
+        uint32_t uses = 0;
+        if (outcome == DONE && view.table->lanes == 1 && !view.table->is_ranked)
+            outcome = uses_of(ring, &view, generation * view.table->capacity + cell, &uses);
+        priorities[i] = uses ? -(float)uses : as_float(priority);
     }
     return outcome;
 }
@@ -196,6 +199,7 @@ static bool update_cell(Ring *ring, View *view, uint64_t cell, uint64_t generati
         if (!is_live(table, &view->state, cell, generation) ||
             generation_of(ring, view, cell, lap_of(table, generation)) != generation)
             return false;
+        if (has_uses(seen, generation)) return true;
         STEP("updating");
     } while (!atomic_compare_exchange_weak(word, &seen, tagged(generation, priority)));
     return true;

@@ -26,6 +26,12 @@ static inline Priority as_priority(float value) {
     return priority & INT32_MAX; /* -0 is 0 */
 }
 
+/* A queue has no use for priorities. There a word with this bit holds a count of uses instead. */
+#define USED 0x80000000u
+static inline bool has_uses(uint64_t word, uint64_t generation) {
+    return word & USED && has_tag(word, generation);
+}
+
 /* Returns the position of the first priority that is negative, infinite or NaN, or -1. */
 int64_t first_bad_priority(const float *priorities, uint64_t count);
 
@@ -46,6 +52,7 @@ void log_replaced(const Table *table, const Change *change, const char *journal)
  * ring it may be that of a row that has replaced this one since. */
 Outcome priority_of(Ring *ring, const View *view, uint64_t cell, uint64_t generation,
                     Priority *priority);
+/* A row that has a count of uses gives its negative. */
 Outcome read_priorities(Ring *ring, const int64_t *cells, uint64_t count, float *priorities);
 Outcome update_priorities(Ring *ring, const Update *update);
 

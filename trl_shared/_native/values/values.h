@@ -1,4 +1,4 @@
-/* Values that do not lie in their columns: text, compressed arrays, and frames that rows share.
+/* Values that do not lie in their columns: text, ragged or compressed arrays, and shared frames.
  * This part converts them in a process's own memory, and is independent of the protocol.
  *
  * Such a column holds extents. Its rows are *encoded* if their address holds extents too, which
@@ -109,6 +109,26 @@ typedef struct {
 bool decode_arrays(Decoder *decoder, const Codec *codec, const Extent *from, size_t count,
                    char *to);
 bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile);
+
+/* An array of any shape is two values. If both are empty, the row has none. */
+typedef struct {
+    Extent shape, data;
+} RaggedValue;
+
+typedef struct {
+    char *data;
+    size_t bytes, itemsize;
+    size_t rank;          /* 0 to copy each array's elements as they are */
+    const int64_t *sizes; /* of its last `rank` dimensions */
+    const char *padding;  /* one element, for all that no array covers; or NULL */
+} Destination;
+
+/* ragged.c. A missing array's sizes are -1. False if a shape does not fit its data. */
+bool read_shapes(const RaggedValue *values, size_t count, size_t rank, size_t itemsize,
+                 int64_t *shapes);
+/* Each array begins at the element that `starts` gives. With padding, those ascend. */
+void gather_ragged(const RaggedValue *values, size_t count, const int64_t *shapes,
+                   const int64_t *starts, const Destination *to);
 
 /* frames.c: between a transition's array, and its frames side by side. */
 void split_frames(const Codec *codec, const char *array, char *frames);

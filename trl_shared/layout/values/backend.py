@@ -11,6 +11,7 @@ from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts, sequences
 from trl_shared.layout.values.casts import Shape
 from trl_shared.layout.values.fields import entries_of, named_fields, tuple_fields
+from trl_shared.layout.values.indexed import Indexed
 from trl_shared.layout.values.non_tensor import ValueCodec
 from trl_shared.layout.values.text import Texts
 from trl_shared.ring import packed
@@ -23,12 +24,13 @@ class Stack(NamedTuple):
 
     members: Sequence[Any]
     dim: int
+    is_lazy: bool = False  # a lazy stack, and no list
 
 
 class Backend:
     """This one knows NumPy and Python's containers. rows/backend.py adds torch and tensordict."""
 
-    values = ValueCodec()
+    values = containers = ValueCodec()  # for non-tensor values, and for those of a `Whole` leaf
 
     # Arrays
 
@@ -40,8 +42,14 @@ class Backend:
         """What a first write stores Python's floats as."""
         return np.dtype(np.complex64 if is_complex else np.float32)
 
+    def promoted(self, one: Any, other: Any) -> Any:
+        return np.promote_types(one, other)
+
     def from_numpy(self, array: NDArray[Any]) -> Any:
         return array
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return np.empty(shape, dtype)
@@ -56,6 +64,10 @@ class Backend:
 
     def as_array(self, value: Any, key: Key) -> Any:
         return casts.as_array(value, key)
+
+    def packed(self, nested: Any, key: Key) -> tuple[Any, NDArray[np.int64]] | None:
+        """A nested tensor's members as one array, and their shapes; if it holds them so."""
+        return None
 
     def stack(self, values: Sequence[Any], key: Key, dim: int = 0) -> Any:
         """One array from the values of many rows."""
@@ -96,7 +108,7 @@ class Backend:
             return array.astype(dtype)
 
     def _contiguous(self, array: Any) -> Any:
-        return array if isinstance(array, Texts) else np.asarray(array, order="C")
+        return array if isinstance(array, Indexed) else np.asarray(array, order="C")
 
     def _widened(self, array: Any) -> NDArray[Any]:
         return np.asarray(array, np.result_type(array, float) if array.dtype.kind in "fc" else None)
@@ -142,6 +154,10 @@ class Backend:
     def items(self, data: Any) -> tuple[Sequence[Any], Any] | None:
         """The items of an ordered container, and what else its class needs to rebuild it."""
         return (data, None) if isinstance(data, tuple | list) else None
+
+    def stack_containers(self, members: list[Any], dim: int) -> Any:
+        """With None where one is missing."""
+        return members
 
     def is_tensor(self, value: Any) -> bool:
         return False

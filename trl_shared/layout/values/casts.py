@@ -89,12 +89,32 @@ def wrong_shape(found: Shape, shape: Shape, key: Key, row: Shape) -> ValueError:
     return ValueError(
         f"{describe(key)} has shape {tuple(found)}, but {tuple(shape)} is needed, as this buffer "
         f"stores {row} per row; reshape or expand it, since nothing is broadcast. "
-        "Values of any shape need dtypes={key: object}"
+        "Values that vary in size need ragged=[key], or dtypes={key: object}"
     )
 
 
-def ragged(key: Key, detail: object) -> ValueError:
-    return ValueError(f"{describe(key)} is ragged; pad its items to one shape ({detail})")
+class Uneven(ValueError):
+    """Values differ in shape. A first write may answer that with a ragged column."""
+
+    key: Key = ()
+    is_meant = False  # as it is in a lazy stack or a nested tensor
+    is_within = False  # what is one ragged value
+
+
+def ragged(key: Key, detail: object, is_meant: bool = False) -> Uneven:
+    error = Uneven(
+        f"{describe(key)} is ragged; pad its items to one shape, or make the buffer with this key "
+        f"in ragged= ({detail})"
+    )
+    error.key, error.is_meant = key, is_meant
+    return error
+
+
+def too_few_dimensions(found: int, needed: int, key: Key) -> ValueError:
+    return ValueError(
+        f"{describe(key)} has {found} batch dimensions, but needs {needed}; set the batch_size of "
+        "a TensorDict, and use add() for one row and extend() for several"
+    )
 
 
 def not_numbers(found: str, key: Key) -> TypeError:

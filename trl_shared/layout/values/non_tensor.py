@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trl_shared.layout.classes import UnknownClass
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values.casts import is_array_like
 from trl_shared.layout.values.fields import named_fields
@@ -22,7 +23,7 @@ class _NeedsTags(Exception):
 
 
 class ValueCodec:
-    """This one knows NumPy and Python's containers. rows/backend.py adds tensors."""
+    """This one knows NumPy and Python's containers. rows/value_codecs.py adds tensors."""
 
     def encode(self, value: Any, key: Key) -> bytes:
         if isinstance(value, str):
@@ -43,7 +44,17 @@ class ValueCodec:
             if kind == b"t":
                 return json.loads(rest, object_hook=lambda item: self._untagged(*item.popitem()))
             return rest if kind == b"b" else json.loads(rest or b"null")
-        except (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError):
+        except UnknownClass:
+            raise
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            SyntaxError,
+            TypeError,
+            ValueError,
+        ):
             message = "a stored non-tensor value is damaged; load a checkpoint, or empty()"
             raise OSError(errno.EBADMSG, message) from None
 

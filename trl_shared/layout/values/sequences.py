@@ -33,8 +33,15 @@ def values_in(data: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
             yield from values_in(value, depth - 1)
 
 
+def is_nested(value: Any) -> bool:
+    """Asking some nested tensors for their shape is an error."""
+    return not hasattr(value, "batch_size") and getattr(value, "is_nested", False) is True
+
+
 def length_of(value: Any) -> int | None:
     """The size of its first dimension, if it has one."""
+    if is_nested(value):
+        return int(value.size(0))
     if (shape := getattr(value, "shape", None)) is not None:
         return shape[0] if len(shape) else None
     has_items = hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
@@ -88,6 +95,8 @@ def shape_of(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, ...] | None:
         first = shape_of(value[0], depth - 1) if value and depth else () if depth else None
         is_even = first is not None and all(shape_of(v, depth - 1) == first for v in value[1:])
         return (len(value), *(first or ())) if is_even else None
+    if is_nested(value):
+        return None
     is_numbers = getattr(getattr(value, "dtype", None), "kind", "f") in "biufc"
     has_shape = is_numbers and hasattr(value, "shape") and not hasattr(value, "batch_size")
     return tuple(value.shape) if has_shape else None

@@ -1,50 +1,28 @@
-"""Strings and other non-tensor values, in a form that indexes as an array does."""
+"""Strings and other non-tensor values, as they are stored."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from trl_shared.layout.values.indexed import Indexed
 
-class Texts:
-    """Encoded values, with the methods of an array that reads and edits use.
 
-    `places` is an array of any backend, of indices into `values`.
-    """
-
+class Texts(Indexed):
     def __init__(self, values: list[bytes], places: Any) -> None:
-        self._values, self._places = values, places
-        self.shape, self.ndim, self.dtype = places.shape, places.ndim, places.dtype
+        super().__init__(places)
+        self._values = values
 
-    def __len__(self) -> int:
-        return len(self._places)
+    def _absorb(self, other: "Texts") -> int:
+        first = len(self._values)
+        self._values += other._values
+        return first
 
     def flat(self) -> list[bytes]:
-        return [self._values[place] for place in np.asarray(self._places).ravel().tolist()]
+        return [self._values[place] for place in self._order().tolist()]
 
-    def reshape(self, *shape: Any) -> "Texts":
-        return Texts(self._values, self._places.reshape(*shape))
-
-    def swapaxes(self, one: int, other: int) -> "Texts":
-        return Texts(self._values, self._places.swapaxes(one, other))
-
-    def is_contiguous(self) -> bool:
-        return True
-
-    def contiguous(self) -> "Texts":
-        return self
-
-    def view(self, dtype: object) -> "Texts":
-        return self
-
-    def __getitem__(self, index: Any) -> "Texts":
-        return Texts(self._values, self._places[index])
-
-    def __setitem__(self, index: Any, other: "Texts") -> None:
-        self._places[index] = other._places + len(self._values)
-        self._values += other._values
-
-    def as_array(self, decode: Callable[[bytes], Any]) -> Any:
-        """A NumPy array of objects, or with no dimensions the one value."""
-        array = np.fromiter(map(decode, values := self.flat()), object, len(values))
-        return array.reshape(self.shape)[()]
+    def objects(self, decode: Callable[[bytes], Any]) -> Any:
+        """A NumPy array of the values."""
+        return np.fromiter(map(decode, values := self.flat()), object, len(values)).reshape(
+            self.shape
+        )

@@ -13,9 +13,9 @@ from trl_shared.net.payloads import Batch
 from trl_shared.ring import admission, packed
 from trl_shared.ring import schema as schemas
 from trl_shared.ring.blobs import NO_BLOBS, Blobs
-from trl_shared.ring.interface import ANY_SLOT, Counts, State
+from trl_shared.ring.interface import ANY_SLOT, Changes, Counts, State
 from trl_shared.ring.limits import NO_LIMIT
-from trl_shared.ring.sampler_index import EpisodeColumns
+from trl_shared.ring.sampler_index import EpisodeColumns, Integers
 from trl_shared.ring.schema import PRIORITY_BYTES, WORD
 from trl_shared.ring.streams import Streams
 from trl_shared.ring.waiting import poll_rows
@@ -217,6 +217,15 @@ class RemoteRing(ConnectedRing):
 
     def claim(self, count: int, bound: int, restarts: int) -> None:
         self.session.call("claim", count, bound, restarts)
+
+    def use(self, tickets: Integers, restarts: int) -> None:
+        payload = packed.pack([tickets.ctypes.data], [tickets.nbytes])
+        self.session.call("use", tickets.size, restarts, payload=payload)
+
+    def changes(self, columns: list[int]) -> Changes:
+        self.flush()
+        state, *rest = self.session.call("changes", columns)[0]
+        return Changes(State._make(state), *rest)
 
     def await_rows(self, count: int, seen: int | None, seconds: float) -> tuple[bool, Counts]:
         if self.is_exempt:

@@ -276,6 +276,16 @@ class Service:
         self.ring.claim(_count(count), _count(bound), restarts)
         return None, None
 
+    def _on_use(self, payload: Bytes, count: int, restarts: int) -> _Reply:
+        (tickets,) = packed.pieces(payload, [WORD * _count(count)])
+        self.ring.use(packed.integers_at(tickets, count), _count(restarts))
+        return None, None
+
+    def _on_changes(self, _: Bytes, columns: list[int]) -> _Reply:
+        self.ring.refresh()
+        schema = self.ring.schema
+        return self.ring.changes(_columns(schema, columns) if schema else []), None
+
     def _on_wait(self, _: Bytes, count: int, seen: int | None) -> _Reply:
         """Until `count` are allowed, and rows have come since operation `seen`."""
         ring, state, seen = self.ring, self.ring.state(), None if seen is None else _count(seen)

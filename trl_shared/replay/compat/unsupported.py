@@ -21,17 +21,15 @@ from torchrl.data.replay_buffers import (
 _UNIFORM = "use RandomSampler, the default, or a LazyMemmapStorage in one process"
 
 # The exact classes become their shared versions, but a subclass counts on their private state.
-_DERIVE_FROM = {
-    SliceSampler: "SharedSliceSampler or SharedPrioritizedSliceSampler",
-    PrioritizedSampler: "SharedPrioritizedSampler",
+_INSTEAD = {
+    SliceSampler: "SharedSliceSampler or SharedPrioritizedSliceSampler as its base class",
+    PrioritizedSampler: "SharedPrioritizedSampler as its base class",
+    PromptGroupSampler: "PromptGroupSampler itself",
+    StalenessAwareSampler: "StalenessAwareSampler itself, with a staleness_weight_fn",
 }
 _NEVER = {
-    StalenessAwareSampler: "a row can be overwritten between its choice and the read; use "
-    "RandomSampler, and weight or mask the batch by the version that it holds",
     ConsumingSampler: "other processes would not see which rows it has used up; use "
-    "consume_after_n_samples=1 when you make the buffer",
-    PromptGroupSampler: "a group can be overwritten between its choice and the read; store each "
-    "group as one row, and use RandomSampler",
+    "consume_after_n_samples when you make the buffer",
 }
 # A sampler hears of a write only in the process that made it.
 _WRITE_HOOKS = ("add", "extend", "mark_update")
@@ -61,11 +59,10 @@ def check_sampler(sampler: Any) -> None:
                 f"{type(sampler).__name__} cannot be right on a SharedStorage: {advice}"
             )
     ours = next((cls for cls in type(sampler).__mro__ if _is_ours(cls)), Sampler)
-    for cls, advice in _DERIVE_FROM.items():
+    for cls, advice in _INSTEAD.items():
         if isinstance(sampler, cls) and ours is Sampler:
             raise TypeError(
-                f"{type(sampler).__name__} would keep its state in one process; use {advice} as "
-                "its base class"
+                f"{type(sampler).__name__} would keep its state in one process; use {advice}"
             )
     for hook in _WRITE_HOOKS:
         if getattr(type(sampler), hook) is not getattr(ours, hook):
@@ -80,7 +77,7 @@ def _is_ours(cls: type) -> bool:
 
 
 def check_queue_sampler(sampler: Any) -> None:
-    if type(sampler) is not RandomSampler:
+    if type(sampler) is not RandomSampler and not isinstance(sampler, PromptGroupSampler):
         raise ValueError(
             f"this buffer is a queue, whose rows come out in order, so a {type(sampler).__name__} "
             "has nothing to choose; leave sampler= out"

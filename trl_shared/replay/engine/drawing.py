@@ -1,6 +1,6 @@
 """Draws one batch with whichever sampler the buffer has, and counts it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,20 +9,23 @@ from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import has_steps, pin_memory_output
-from trl_shared.replay.engine import transforming
+from trl_shared.replay.engine import budgets, transforming
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
 from trl_shared.replay.samplers.epochs import Epochs
+from trl_shared.replay.samplers.keyed import KeyedSampler
 from trl_shared.replay.units.custom import Checked
 from trl_shared.replay.units.expansion import Anchors, Expansion, draw_expanded
 from trl_shared.replay.units.stock import expansion_of
-from trl_shared.ring import admission
+from trl_shared.ring import admission, queues
 from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Counts
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.sampler_index import SamplerParams
 from trl_shared.rows import indexing
+from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
+from trl_shared.rows.ragged import STACK
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Allocator, new_integers
@@ -62,8 +65,12 @@ def _expansions(buffer: Any) -> list[Expansion]:
 
 def can_draw(buffer: Any, count: int) -> bool:
     storage, sampler = buffer._storage, buffer._sampler
-    if _divides_epochs(buffer):
-        count *= buffer._trl_shared.world.size
+    if buffer._trl_shared.thread.budget and isinstance(sampler, KeyedSampler):
+        return sampler._chooser(storage._rows, budgets.group_size(buffer), None, True).can_offer(1)
+    if type(sampler) is RandomSampler and (store := storage._rows.store).has_groups():
+        return queues.length(store) >= (1 if store.counts().shut_down else count)
+    if _divides_epochs(buffer) and not buffer._trl_shared.thread.budget:
+        count *= buffer._storage._world.size
     return bool(sampler.can_sample(storage, count)) and all(
         storage._rows.retry_if_outgrown(partial(stage.can_sample, storage, count))
         for stage in _expansions(buffer)
@@ -87,19 +94,30 @@ def _draw(buffer: Any, count: int, expansions: Sequence[Expansion]) -> Sample:
     if not count:
         return _nothing(rows, sampler)
     generator = thread.generator or sampler._rng
-    # A block has no room for the extents that text is read through.
-    allocator = rows.pool if layout.schema.texts else thread.allocator or rows.pool
+    # A block has no room for the extents that text and ragged arrays are read through.
+    allocator = rows.pool if layout.schema.varying else thread.allocator or rows.pool
     is_counted = not (buffer._prefetch and is_counted_later(buffer))
+    if budget := thread.budget:
+        offered = partial(_from_sampler, buffer, context=(generator, rows.pool, False))
+        return on_one_thread(lambda: budgets.draw(buffer, budget, generator, offered))
     if not expansions:
         return _from_sampler(buffer, count, (generator, allocator, is_counted))
     if store.is_queue:
         raise ValueError("a queue gives each row out once, so it takes no sample unit or hindsight")
 
     def draw() -> tuple[Sample, int]:
-        found = on_one_thread(lambda: _expanded(buffer, count, generator, expansions))
+        expand = partial(_expanded, buffer, count, generator, expansions)
+        found = on_one_thread(
+            partial(_expanded_stack, rows, expand) if layout.root.is_ragged else expand
+        )
         return found, found[1]["index_generation"].numel()
 
     return admission.take(store, count * expansions[0].size, draw) if is_counted else draw()[0]
+
+
+def _expanded_stack(rows: Rows, expand: Callable[[], Sample]) -> Sample:
+    data, info, breaks = rows.as_stacks(expand)
+    return data if rows.form.kind == STACK else reshaped(data, rows.layout, rows.form), info, breaks
 
 
 def _expanded(
@@ -129,6 +147,8 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
     store = rows.store
     if is_queue := not store.is_unlimited and store.is_queue:
         unsupported.check_queue_sampler(sampler)
+    if isinstance(sampler, KeyedSampler):
+        return sampler._read(rows, count, context, buffer._trl_shared.thread.waits)
     if type(sampler).sample is IndexedSampler.sample:
         found: Sample = sampler._read(rows, count, context)
         return found
@@ -196,12 +216,12 @@ def _ask_sampler(
 
 def _divides_epochs(buffer: Any) -> bool:
     is_of_rows = type(buffer._sampler).sample is SamplerWithoutReplacement.sample
-    return is_of_rows and buffer._trl_shared.world.size > 1
+    return is_of_rows and buffer._storage._world.size > 1
 
 
 def _share_of_epoch(buffer: Any, counts: Counts, count: int) -> Any:
     engine, sampler, rows = buffer._trl_shared, buffer._sampler, buffer._storage._rows
-    epochs = engine.epochs = engine.epochs or Epochs(engine.world)
+    epochs = engine.epochs = engine.epochs or Epochs(buffer._storage._world)
     if epochs.is_due(source := (rows.store.id, counts.restarts, counts.size)):
         epochs.begin(source, rows.store.transitions(counts.size), sampler.shuffle, None)
     index = rows.coordinates(torch.from_numpy(epochs.take(count, sampler)))

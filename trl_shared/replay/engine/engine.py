@@ -1,12 +1,13 @@
 """All the state that a shared buffer adds to TorchRL's, as the one attribute `_trl_shared`."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from trl_shared.layout.keys import Key
-from trl_shared.replay.samplers.epochs import ALONE, Epochs
+from trl_shared.replay.samplers.epochs import Epochs
+from trl_shared.replay.samplers.offers import Offer
 from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.units.expansion import Expansion
 from trl_shared.replay.units.hindsight import Goals
@@ -21,15 +22,21 @@ _INHERITED = (
     "own_seed",
     "epoch_restarts",
     "has_warned_of_uniform",
-    "world",
 )
 
 
+class Budget(NamedTuple):
+    tokens: int
+    key: Any
+
+
 class ThreadState(threading.local):
-    """What `batches()` gives its own draws. TorchRL's `_sample` has no arguments for it."""
+    """What a call gives its own draws. TorchRL's `_sample` has no arguments for it."""
 
     generator: torch.Generator | None = None
     allocator: Allocator | None = None
+    budget: Budget | None = None
+    waits = False
 
 
 class Engine:
@@ -42,12 +49,14 @@ class Engine:
         # How often the buffer had been emptied when the epoch, and the prefetching, began.
         self.epoch_restarts = self.prefetch_restarts = 0
         self.is_prioritized = self.has_warned_of_uniform = False
-        self.has_own_sampler = False  # one whose code is all ours
+        self.has_own_sampler = False  # one whose code is all ours, and that a server can run
         self.multi_step = MultiStepState()
         self.thread = ThreadState()
         self.uniform_index: SamplerIndex | None = None
-        self.world = ALONE
-        self.epochs: Epochs | None = None  # of rows, in a world of several
+        self.epochs: Epochs | None = None  # of rows, in a world of several or under a budget
+        # Under a budget: what did not fit the last batch, with its source; and how much did.
+        self.carried: tuple[object, Offer] | None = None
+        self.usual_count = 0
         self.unit: Any = None  # the sample unit that `expansion` carries out
         self.expansion: Expansion | None = None
         self.goals: Goals | None = None

@@ -7,7 +7,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
-from trl_shared.rows.rows import spread
+from trl_shared.rows.containers import set_per_row, spread
 from trl_shared.rows.tensordict_private import entries, set_in_new, try_set_per_row
 from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
@@ -32,7 +32,11 @@ def label(buffer: Any, data: Any, index: Tensor, batched: bool) -> None:
     elif time_dim:
         return
     with contextlib.suppress(RuntimeError):  # locked, in whole or in part
-        if _fits(index, shape):
+        if type(data) is LazyStackedTensorDict and not data.stack_dim and index.ndim == 1:
+            for member, slot in zip(data.tensordicts, index.unbind(), strict=False):
+                if not try_label(member, slot):
+                    label(buffer, member, slot, False)
+        elif _fits(index, shape):
             data.set("index", spread(index, shape)).pop("index_generation", None)
 
 
@@ -45,7 +49,9 @@ def _is_in_memory(data: Any) -> bool:
 
 def add_info(data: Any, info: dict[Any, Any], is_as_built: bool) -> None:
     """A sample `is_as_built` if no user's code has touched it or its info. It needs no checks."""
-    set_info = set_in_new if is_as_built else _set_checked
+    set_info = _set_checked
+    if is_as_built:
+        set_info = set_in_new if type(data) is TensorDict else set_per_row
     for key, value in info.items():
         set_info(data, key, _stacked(value) if type(value) is tuple else value)
 
@@ -72,4 +78,6 @@ def _set_checked(data: Any, key: Any, value: Any) -> None:
             f"{tuple(data.batch_size)}; use a ReplayBuffer and sample(return_info=True)"
         )
     with data.unlock_() if data.is_locked else contextlib.nullcontext():
+        if type(data) is LazyStackedTensorDict and data.device == CPU:
+            return set_per_row(data, key, value)
         data.set(key, spread(value, data.batch_size))

@@ -12,6 +12,7 @@ from trl_shared.replay.engine import generators
 from trl_shared.replay.persistence import handle_state
 from trl_shared.replay.samplers.base import IndexedSampler
 from trl_shared.replay.samplers.epochs import World
+from trl_shared.replay.samplers.keyed import KeyedSampler
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.stock import SHARED
 from trl_shared.ring.interface import Store
@@ -19,7 +20,10 @@ from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Settings
 from trl_shared.rows.priority_input import PriorityKey
 
-_OWN_SAMPLERS = RandomSampler, *SHARED.values()
+_OWN_SAMPLERS = (
+    RandomSampler,
+    *(cls for cls in SHARED.values() if not issubclass(cls, KeyedSampler)),
+)
 
 
 def join(buffer: Any, store: Store, sampler: Any, writer: Any = None) -> None:
@@ -31,7 +35,7 @@ def join(buffer: Any, store: Store, sampler: Any, writer: Any = None) -> None:
     if ranking:
         limit = wanted or store.limit or NO_LIMIT
         wanted = Limit.checked(store.settings, **asdict(limit) | {"ranking": ranking})
-    _check_world(buffer._trl_shared.world, sampler)
+    _check_world(buffer._storage._world, sampler)
     limit = wanted or store.limit or NO_LIMIT
     if limit != NO_LIMIT and (limit.queue_size or not store.readonly):
         if buffer._prefetch:
@@ -46,8 +50,9 @@ def join(buffer: Any, store: Store, sampler: Any, writer: Any = None) -> None:
         limit.check_usual_sample(buffer._batch_size or 1)
     if wanted:
         store.require_limit(wanted)
-    if isinstance(sampler, SharedPrioritizedSampler):
-        store.count(core.PRIORITIZED, 1)  # tells the writers, which need no sampler
+    # This tells the other processes, which need no sampler.
+    if isinstance(sampler, KeyedSampler if limit.queue_size else SharedPrioritizedSampler):
+        store.count(core.PRIORITIZED, 1)
 
 
 def _check_world(world: World, sampler: Any) -> None:
@@ -61,13 +66,10 @@ def _check_world(world: World, sampler: Any) -> None:
 
 def _wanted_limit(buffer: Any, settings: Settings) -> Limit | None:
     """None to go by whichever limit the storage has."""
-    if (uses := buffer._consume_after_n_samples) not in (None, 1):
-        raise ValueError(
-            f"consume_after_n_samples is {uses}, but a shared queue gives each row out once; pass "
-            "1, or use samples_per_insert"
-        )
-    wanted = *buffer._trl_shared.rate, uses
-    return None if all(value is None for value in wanted) else Limit.checked(settings, *wanted)
+    wanted, uses = buffer._trl_shared.rate, buffer._consume_after_n_samples
+    if uses is None and all(value is None for value in wanted):
+        return None
+    return Limit.checked(settings, *wanted, uses is not None, uses or 1)  # type: ignore[call-arg]
 
 
 def resume(buffer: Any) -> None:
@@ -91,7 +93,7 @@ def bind(buffer: Any, generator: torch.Generator | None) -> None:
     engine.has_own_sampler, engine.uniform_index = type(sampler) in _OWN_SAMPLERS, None
     if isinstance(sampler, IndexedSampler):
         sampler._bind(rows)
-        sampler._world = engine.world
+        sampler._world = buffer._storage._world
 
 
 def priority_key(buffer: Any, is_used: bool = True) -> PriorityKey | None:

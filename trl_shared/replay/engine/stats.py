@@ -3,6 +3,7 @@
 from typing import Any
 
 from trl_shared._native import core
+from trl_shared.ring import queues
 from trl_shared.ring.limits import NO_LIMIT
 
 
@@ -14,14 +15,15 @@ def stats(buffer: Any) -> dict[str, Any]:
     counts, limit = store.counts(), store.limit or NO_LIMIT
     size, capacity = store.transitions(counts.size), buffer._storage.max_size
     calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
-    sampleable = counts.waiting if limit.queue_size else size
+    sampleable = queues.length(store) if limit.queue_size else size
+    is_out_of_order = limit.uses > 1 or store.has_groups()
     found = {
         "size": sampleable,
         "storage_size": size,
         "sampleable_size": sampleable,
         "write_count": counts.written,
         "sample_calls": calls,
-        "samples_returned": returned if limit == NO_LIMIT else counts.taken,
+        "samples_returned": returned if limit == NO_LIMIT or is_out_of_order else counts.taken,
         "prefetch_queue_size": len(buffer._prefetch_queue),
         "initialized": True,
         "capacity": capacity,

@@ -15,9 +15,10 @@ from trl_shared.replay.samplers.episode_keys import find_episode_columns, step_c
 from trl_shared.replay.samplers.episode_slices import in_order
 from trl_shared.ring.sampler_index import EpisodeColumns, Integers, SamplerParams
 from trl_shared.rows.backend import as_bits
+from trl_shared.rows.containers import spread
 from trl_shared.rows.episodes import read_steps
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.rows import Rows, spread
+from trl_shared.rows.rows import Rows
 
 _IDS = ("collector", "traj_ids"), "traj_ids", "episode"
 _FLAGS = "done", "terminated", "truncated"

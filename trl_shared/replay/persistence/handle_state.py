@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+from torchrl.data.replay_buffers import StalenessAwareSampler
 
 from trl_shared.checkpoint.handle_record import EXPONENTS, deserialize, serialize
 from trl_shared.replay.persistence.sampler_state import describe_sampler
@@ -21,7 +22,7 @@ def state_of(buffer: Any) -> bytes:
     }
     if isinstance(sampler, SharedPrioritizedSampler):
         state["exponents"] = [getattr(sampler, name) for name in EXPONENTS]
-    elif not isinstance(sampler, IndexedSampler):
+    elif isinstance(sampler, StalenessAwareSampler) or not isinstance(sampler, IndexedSampler):
         state["sampler"] = type(sampler).__name__, serialize(sampler.state_dict())
     return serialize(state).numpy().tobytes()
 

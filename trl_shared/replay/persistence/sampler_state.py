@@ -5,11 +5,13 @@ from inspect import signature
 from typing import Any
 
 from torchrl.data import (
+    PromptGroupSampler,
     RandomSampler,
     SamplerWithoutReplacement,
     SliceSamplerWithoutReplacement,
     StreamingSliceSampler,
 )
+from torchrl.data.replay_buffers import StalenessAwareSampler
 
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
@@ -22,6 +24,8 @@ _CLASSES: dict[str, Any] = {
     "streaming slices": StreamingSliceSampler,
     "slices": SharedSliceSampler,
     "prioritized": SharedPrioritizedSampler,
+    "groups": PromptGroupSampler,
+    "staleness": StalenessAwareSampler,
     "without replacement": SamplerWithoutReplacement,
     "uniform": RandomSampler,
 }
@@ -30,6 +34,7 @@ _SLICE_KEYWORDS = (
     *("truncated_key", "init_key", "slice_end_key", "time_dim_name"),
     *("strict_length", "pad_output", "output_layout", "cross_resets"),
 )
+_GROUP_KEYWORDS = "num_groups", "samples_per_group", "group_key", "strategy", "reward_key"
 
 
 def describe_sampler(sampler: Any) -> dict[str, Any]:
@@ -49,6 +54,12 @@ def describe_sampler(sampler: Any) -> dict[str, Any]:
         record["prefers_ids"] = sampler._fetch_traj
     if isinstance(sampler, SamplerWithoutReplacement):
         keywords.update(drop_last=bool(sampler.drop_last), shuffle=bool(sampler.shuffle))
+    if isinstance(sampler, PromptGroupSampler):
+        keywords.update((name, getattr(sampler, name)) for name in _GROUP_KEYWORDS)
+    if isinstance(sampler, StalenessAwareSampler):
+        keywords.update(max_staleness=int(sampler.max_staleness), version_key=sampler._version_key)
+        if sampler._weight_fn is not StalenessAwareSampler()._weight_fn:
+            record["subclass"] = "staleness_weight_fn of its own"
     if cls in SHARED:  # TorchRL's own class, which takes fewer
         taken = signature(cls.__init__).parameters
         record["keywords"] = {k: v for k, v in keywords.items() if k in taken}

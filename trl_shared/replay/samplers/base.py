@@ -38,6 +38,9 @@ class IndexedSampler(Sampler):
         if rows is not self._rows:
             self._rows, self._index = rows, None
 
+    def _drop_index(self) -> None:
+        self._index = None
+
     def _rows_of(self, storage: Any) -> Rows:
         rows = self._rows if storage is None else getattr(storage, "_rows", None)
         if not isinstance(rows, Rows):

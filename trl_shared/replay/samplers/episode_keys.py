@@ -93,7 +93,9 @@ def _column(layout: TensorLayout, key: Any) -> int:
             "store it, or pass another"
         )
     if column in layout.schema.coded:
-        raise TypeError(f"slices need plain numbers under {key!r}, not text, compress= or dedup=")
+        raise TypeError(
+            f"slices need plain numbers under {key!r}, not text, ragged=, compress= or dedup="
+        )
     if not _is_one_number(layout, key) or layout.dtypes[column].is_complex:
         raise ValueError(
             f"{describe(layout.leaves[column].key)} has shape "

@@ -10,11 +10,13 @@ from torchrl.data.replay_buffers import SliceSamplerWithoutReplacement, Streamin
 from trl_shared.replay.samplers.epochs import Epochs
 from trl_shared.replay.samplers.slices import SharedSliceSampler
 from trl_shared.ring import admission
+from trl_shared.ring.errors import NoRows, Outgrown
 from trl_shared.ring.sampler_index import Integers, SamplerIndex, SamplerParams
 from trl_shared.rows.backend import as_bits
 from trl_shared.rows.episodes import Steps, read_steps
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Shape
 from trl_shared.tensors.torch_private import CPU
 
@@ -81,7 +83,8 @@ class SharedSliceSamplerWithoutReplacement(_ChosenSlices, SliceSamplerWithoutRep
     ) -> Drawn | None:
         index, generator = self._index_of(rows), context[0]
         epochs = self._epochs = self._epochs or Epochs(self._world)
-        while True:
+        deadline = Deadline(DEFAULT_TIMEOUT)
+        while deadline.interval():
             if epochs.is_due(source := self._source(rows, params)):
                 listed = in_order(rows, index.episodes(params))
                 self._last_steps = listed[listed[:, 4] >= params.length * params.strict, 2:4]
@@ -93,6 +96,7 @@ class SharedSliceSamplerWithoutReplacement(_ChosenSlices, SliceSamplerWithoutRep
             # A rank keeps in step with the others, even if all of its episodes have gone.
             if drawn.cells.numel() or self._world.size > 1:
                 return drawn
+        return None
 
     def _source(self, rows: Rows, params: SamplerParams) -> Hashable:
         """Alone, an epoch outlasts a few writes, as listing the episodes takes time."""
@@ -166,6 +170,17 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
         if drawn.lengths is not None:
             drawn.lengths[: new // params.length] = params.length
         return drawn
+
+    def _draw(
+        self, rows: Rows, params: SamplerParams, shape: Shape, context: DrawContext
+    ) -> Drawn | None:
+        with rows.sampler_lock:
+            seen = dict(self._seen)
+            try:
+                return super()._draw(rows, params, shape, context)
+            except (NoRows, Outgrown):  # its windows were not given out
+                self._seen = seen
+                raise
 
     def _new_windows(
         self, rows: Rows, index: SamplerIndex, params: SamplerParams, count: int

@@ -39,6 +39,11 @@ class Epochs:
         self._number = 0
         self._left: Integers | None = None
 
+    @property
+    def left(self) -> Integers:
+        assert self._left is not None
+        return self._left
+
     def is_due(self, source: Hashable) -> bool:
         """`source` says what there is to draw, alike on every rank. Another one ends the epoch."""
         return self._left is None or source != self._source
@@ -54,8 +59,7 @@ class Epochs:
 
     def take(self, count: int, sampler: Any) -> Integers:
         """This rank's next positions. It sets the sampler's `ran_out`, as TorchRL's does."""
-        assert self._left is not None
-        (rank, ranks), size = self.world, self._left.size
+        (rank, ranks), size = self.world, self.left.size
         if sampler.drop_last and size < count * ranks:
             self._left = None
             raise ValueError(
@@ -66,7 +70,11 @@ class Epochs:
         # The last batches must have one for each rank, so these may leave them some.
         if 0 < size - taken < ranks <= size - ranks and not sampler.drop_last:
             taken = size - ranks
-        share = self._left[taken * rank // ranks : taken * (rank + 1) // ranks]
-        sampler.ran_out = size - taken < (count * ranks if sampler.drop_last else 1)
-        self._left = None if sampler.ran_out else self._left[taken:]
+        share = self.left[taken * rank // ranks : taken * (rank + 1) // ranks]
+        self.skip(taken, sampler, count * ranks)
         return share
+
+    def skip(self, count: int, sampler: Any, least: int) -> None:
+        """With `drop_last`, the epoch ends once fewer than `least` are left."""
+        sampler.ran_out = len(self.left) - count < (least if sampler.drop_last else 1)
+        self._left = None if sampler.ran_out else self.left[count:]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trl_shared.layout.keys import as_key
+from trl_shared.rows.containers import spread
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.rows import spread
 from trl_shared.tensors.torch_private import CPU
 
 

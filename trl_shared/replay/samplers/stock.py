@@ -1,12 +1,14 @@
-"""Turns TorchRL's prioritized and slice samplers into their shared versions."""
+"""Turns TorchRL's samplers that keep an index into their shared versions."""
 
 from typing import Any
 
 from torchrl.data.replay_buffers import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
+    PromptGroupSampler,
     SliceSampler,
     SliceSamplerWithoutReplacement,
+    StalenessAwareSampler,
     StreamingSliceSampler,
 )
 
@@ -14,9 +16,11 @@ from trl_shared.replay.samplers.episode_slices import (
     SharedSliceSamplerWithoutReplacement,
     SharedStreamingSliceSampler,
 )
+from trl_shared.replay.samplers.groups import SharedPromptGroupSampler
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.replay.samplers.slices import SharedPrioritizedSliceSampler, SharedSliceSampler
 from trl_shared.replay.samplers.split_check import SplitCheck
+from trl_shared.replay.samplers.staleness import SharedStalenessAwareSampler
 
 SHARED: dict[type, Any] = {
     PrioritizedSampler: SharedPrioritizedSampler,
@@ -24,6 +28,8 @@ SHARED: dict[type, Any] = {
     PrioritizedSliceSampler: SharedPrioritizedSliceSampler,
     SliceSamplerWithoutReplacement: SharedSliceSamplerWithoutReplacement,
     StreamingSliceSampler: SharedStreamingSliceSampler,
+    PromptGroupSampler: SharedPromptGroupSampler,
+    StalenessAwareSampler: SharedStalenessAwareSampler,
 }
 # Its trees, its index and its compiled method.
 _PRIVATE_STATE = "_sum_tree", "_min_tree", "_max_priority", "_fragmented_index", "_get_index"

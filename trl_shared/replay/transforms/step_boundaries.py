@@ -13,7 +13,8 @@ from torch import Tensor
 from torchrl.envs.transforms import CatFrames, Compose, NextStateReconstructor
 
 from trl_shared.replay.samplers.episode_keys import USUAL_IDS
-from trl_shared.rows.rows import Rows, spread
+from trl_shared.rows.containers import spread
+from trl_shared.rows.rows import Rows
 
 _BREAK = "trl_shared_break"
 

@@ -10,8 +10,9 @@ from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key
 from trl_shared.replay.units.expansion import Anchors, Expanded, Expansion, unchanged
 from trl_shared.rows import indexing
+from trl_shared.rows.containers import build
 from trl_shared.rows.episodes import read_steps
-from trl_shared.rows.layout import TensorLayout, build
+from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
 from trl_shared.tensors.torch_private import CPU
 
@@ -36,9 +37,10 @@ class Goals(Expansion):
     def expand(self, storage: Any, anchors: Anchors) -> Expanded:
         rows, count = storage._rows, len(anchors.cells)
         node = _node(rows.layout, "achieved_goal_key", self._achieved_key)
-        _node(rows.layout, "goal_key", self._goal_key)
+        if _node(rows.layout, "goal_key", self._goal_key).is_ragged or node.is_ragged:
+            raise TypeError("hindsight needs goals of one shape; leave their keys out of ragged=")
         if self._strategy == "random":
-            cells = _any_cells(rows, count, anchors.generator)
+            cells = indexing.any_cells(rows, count, anchors.generator)
             tensors, is_usable = rows.read(cells, node.columns, True)[0], np.ones(count, bool)
         else:
             found = self.locate(rows, anchors, self._offsets(rows, anchors))
@@ -66,14 +68,6 @@ def _node(layout: TensorLayout, role: str, key: Any) -> tree.Node:
         raise KeyError(
             f"{role}={key!r} is not present in storage; store it in every row, or pass another"
         ) from None
-
-
-def _any_cells(rows: Rows, count: int, generator: torch.Generator | None) -> torch.Tensor:
-    lanes = rows.layout.lane_count
-    size = max(1, rows.store.size()) * lanes
-    places = torch.randint(size, (count,), generator=generator, device=CPU)
-    cells: torch.Tensor = indexing.from_positions(rows, places // lanes) * lanes + places % lanes
-    return cells
 
 
 def relabel(buffer: Any, data: Any, goals: Any) -> None:

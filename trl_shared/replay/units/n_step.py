@@ -10,13 +10,14 @@ from torchrl.data.replay_buffers import SampleUnit
 
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key, describe
+from trl_shared.layout.leaves import Leaf
 from trl_shared.replay.units.expansion import Anchors, Expanded, Expansion, unchanged
 from trl_shared.ring.sampler_index import Integers, SamplerParams
 from trl_shared.ring.schema import MAX_SIZE
+from trl_shared.rows.containers import build, set_per_row
 from trl_shared.rows.episodes import read_steps
-from trl_shared.rows.layout import TensorLayout, build
-from trl_shared.rows.rows import Rows, spread
-from trl_shared.rows.tensordict_private import set_in_new
+from trl_shared.rows.layout import TensorLayout
+from trl_shared.rows.rows import Rows
 from trl_shared.runtime.arguments import real_number, whole_number
 
 
@@ -71,7 +72,7 @@ class Returns(Expansion):
     def __init__(self, unit: NStep) -> None:
         self._unit, self._steps = unit, np.arange(unit.n_steps)
         self._discounts = unit.gamma**self._steps
-        self._known: tuple[object, tuple[list[tree.Leaf], list[tree.Leaf]]] = None, ([], [])
+        self._known: tuple[object, tuple[list[Leaf], list[Leaf]]] = None, ([], [])
         self._has_mask = False
 
     def end_keys(self) -> list[Any]:
@@ -98,10 +99,10 @@ class Returns(Expansion):
 
         shape, later = data.batch_size, np.minimum(found.after, unit.n_steps - 1)
         for leaf, tensor in zip(moved, last.tensors, strict=True):
-            set_in_new(data, leaf.key, build(leaf, {leaf.column: tensor}, shape))
+            set_per_row(data, leaf.key, build(leaf, {leaf.column: tensor}, shape))
         for leaf, reward in zip(rewarded, rewards.tensors, strict=True):
-            set_in_new(data, ("next", "original_reward"), reward[:: unit.n_steps].contiguous())
-            set_in_new(data, leaf.key, self._discounted(reward, later))
+            set_per_row(data, ("next", "original_reward"), reward[:: unit.n_steps].contiguous())
+            set_per_row(data, leaf.key, self._discounted(reward, later))
 
         nonterminal = torch.from_numpy(later != 0)
         if self._has_mask:
@@ -109,11 +110,11 @@ class Returns(Expansion):
         taken = torch.from_numpy(later + 1)
         labels = {"steps_to_next_obs": taken, "gamma": unit.gamma**taken}
         for name, value in (labels | {"nonterminal": nonterminal}).items():
-            set_in_new(data, name, spread(value, shape))
+            set_per_row(data, name, value)
         is_complete = found.has_ended | (found.after >= unit.n_steps - 1)
         return Expanded(data, unchanged(anchors), is_complete & rewards.is_intact & last.is_intact)
 
-    def _leaves(self, layout: TensorLayout) -> tuple[list[tree.Leaf], list[tree.Leaf]]:
+    def _leaves(self, layout: TensorLayout) -> tuple[list[Leaf], list[Leaf]]:
         """Those of the rewards, and those that come from the last step."""
         if (known := self._known)[0] is not layout:
             unit = self._unit
@@ -132,12 +133,15 @@ class Returns(Expansion):
 
 
 def _reward_column(layout: TensorLayout, key: Any) -> int:
-    if (column := layout.column_of(_next(key))) is None or column in layout.schema.texts:
-        raise KeyError(f"NStep needs rewards in {describe(_next(key))}; pass other reward_keys")
+    if (column := layout.column_of(_next(key))) is None or column in layout.schema.varying:
+        raise KeyError(
+            f"NStep needs rewards in {describe(_next(key))}; pass other reward_keys, "
+            "or leave them out of ragged="
+        )
     return column
 
 
-def _moved_leaves(layout: TensorLayout, unit: NStep) -> list[tree.Leaf]:
+def _moved_leaves(layout: TensorLayout, unit: NStep) -> list[Leaf]:
     """Those under "next" that come from the last step. As in TorchRL, the flags do not."""
     kept = [_next(key) for key in (*unit.reward_keys, *unit.done_keys)]
     leaves = (layout.leaves[column] for column in tree.find(layout.root, ("next",)).columns)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trl_shared._native import core
+from trl_shared.ring import queues
 from trl_shared.ring.errors import DeadSlot, Outgrown
 from trl_shared.ring.interface import Ring, State
 from trl_shared.ring.local.ring import LocalRing
@@ -21,7 +22,7 @@ _COUNTERS = (
 
 
 def clone(ring: Ring) -> LocalRing:
-    """An unnamed ring on this machine, with another's rows, generations, priorities and counts.
+    """An unnamed ring on this machine, with another's rows, tickets, priorities and counts.
 
     Beside busy writers each row is intact, but the rows are not a snapshot of one moment.
     """
@@ -53,9 +54,7 @@ def _copy_rows(ring: Ring, copy: LocalRing, state: State) -> None:
         if count := chunk.lapped:
             chunk.streams[:count] = copy.count(core.STREAMS, count) - np.arange(count)
             newer = chunk.tickets.start + count
-        streams, priorities = chunk.streams.ctypes.data, chunk.priorities.ctypes.data
-        copy.restore(chunk.addresses, len(chunk.tickets), streams, priorities, chunk.blobs)
-    head = state.cursor - (state.inserted - state.taken)
-    if copy.limit and copy.limit.queue_size and newer > head:
-        copy.claim(newer - head, state.inserted, copy.state().restarts)
+        queues.restore(copy, chunk.addresses, chunk.streams, chunk.priorities, chunk.blobs)
+    if copy.is_queue and newer > (now := copy.state()).head:
+        copy.claim(newer - now.head, state.inserted, now.restarts)
     copy.running_maximum(ring.running_maximum())

@@ -74,9 +74,9 @@ class LocalIndex(SamplerIndex):
                 return count, int(packed.integers_at(output.allocate()[-1], count).sum())
             return count, count * params.length
 
-        def read_queue(ticket: int, rows: int) -> int:
-            *columns, cells, generations, _, _ = output.allocate()
-            core.fill_slots(cells, ticket, rows, ring.require_schema().capacity)
+        def read_queue(tickets: Integers) -> int:
+            (*columns, cells, generations, _, _), rows = output.allocate(), tickets.size
+            np.remainder(tickets, ring.require_schema().capacity, packed.integers_at(cells, rows))
             ring.read(cells, rows, columns, generations, 1, output.blobs)
             return rows
 

@@ -18,13 +18,13 @@ from trl_shared.ring.errors import (
     ShutDown,
     too_large_to_send,
 )
-from trl_shared.ring.interface import ANY_SLOT, Counts
+from trl_shared.ring.interface import ANY_SLOT, Changes, Counts
 from trl_shared.ring.limits import Limit, Ranking
 from trl_shared.ring.local import durability, files, trimming
 from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.local.mapping import MappedRing, Reply
 from trl_shared.ring.local.ranking import Batch, RankedWriter
-from trl_shared.ring.sampler_index import EpisodeColumns
+from trl_shared.ring.sampler_index import EpisodeColumns, Integers
 from trl_shared.ring.schema import WORD
 from trl_shared.ring.streams import Streams
 from trl_shared.ring.waiting import ROOM, SLOW_POLLS, DeadlockDetector, WaitMarker
@@ -271,6 +271,17 @@ class LocalRing(MappedRing):
 
     def claim(self, count: int, bound: int, restarts: int) -> None:
         self.commit(self.native.claim, (count, bound, restarts), None)
+
+    def use(self, tickets: Integers, restarts: int) -> None:
+        if not (self.schema and self.limit and self.limit.queue_size):
+            raise ValueError("only the rows of a queue can be claimed")
+        arguments = tickets.ctypes.data, tickets.size, self.limit.uses, restarts
+        self.commit(self.native.use, arguments, None)
+
+    def changes(self, columns: list[int]) -> Changes:
+        state = self.state()  # first, as an edit is noted before its commit
+        edited = max(map(self.native.edited, columns), default=0) if self.schema else 0
+        return Changes(state, edited, self.native.awaited())
 
     def edit(
         self,

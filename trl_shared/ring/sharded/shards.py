@@ -27,7 +27,7 @@ class Shards(Store):
 
     def __init__(self, shards: Sequence[Ring]) -> None:
         first = shards[0]
-        for name in ("ndim", "compress", "dedup", "new_keys", "optional", "dtypes"):
+        for name in ("ndim", "compress", "dedup", "ragged", "new_keys", "optional", "dtypes"):
             if len(found := {getattr(shard.settings, name) for shard in shards}) > 1:
                 raise ValueError(f"the shards have {name} {sorted(found)}; give them all the same")
         self._rings = shards
@@ -212,9 +212,9 @@ class Shards(Store):
             return self._rings[0].count(counter, amount)
         return sum(self._all(lambda shard: shard.count(counter, amount)))
 
-    def has_priorities(self) -> bool:
+    def _has_announced_sampler(self) -> bool:
         # A writer needs no shard but its own.
-        return self._rings[self._home or 0].has_priorities()
+        return self._rings[self._home or 0]._has_announced_sampler()
 
     def new_seed(self) -> int:
         return self._rings[0].new_seed()

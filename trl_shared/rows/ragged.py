@@ -1,0 +1,116 @@
+"""The forms in which a read gives ragged columns."""
+
+import functools
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_shared.layout.keys import Key, as_key, describe
+from trl_shared.layout.values.ragged import Gatherer, Ragged
+from trl_shared.rows.backend import TORCH
+from trl_shared.tensors.torch_private import CPU, new_jagged
+
+STACK, PADDED, JAGGED = "stack", "padded", "jagged"
+LENGTHS = "lengths"
+
+
+class RaggedForm(NamedTuple):
+    kind: str = STACK
+    is_left: bool = False
+    value: Any = 0
+    values: tuple[tuple[Key, Any], ...] = ()  # for these keys, and those under them
+
+    @classmethod
+    def checked(cls, ragged_as: Any, side: Any, value: Any) -> "RaggedForm":
+        if ragged_as not in (STACK, PADDED, JAGGED):
+            raise ValueError(f'ragged_as must be "stack", "padded" or "jagged", not {ragged_as!r}')
+        if side not in ("left", "right"):
+            raise ValueError(f'padding_side must be "left" or "right", not {side!r}')
+        given = value.items() if isinstance(value, Mapping) else [((), value)]
+        values = {as_key(key) or (): _number(number) for key, number in given}
+        return cls(ragged_as, side == "left", values.pop((), 0), tuple(sorted(values.items())))
+
+    def padding(self, key: Key, dtype: torch.dtype) -> Tensor:
+        own = [value for outer, value in self.values if key[: len(outer)] == outer]
+        # A token's id is meant for the tokens. In a mask it would mark the padding as real.
+        is_meant = own or dtype is not torch.bool or self.value == 1
+        return _padding(own[-1] if own else self.value if is_meant else False, dtype, key)
+
+
+AS_STACK, AS_PADDED = RaggedForm(), RaggedForm(PADDED)
+
+
+def _number(value: Any) -> Any:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, Number):
+        raise TypeError(f"padding_value must be a number, or a dict of them by key, not {value!r}")
+    return number
+
+
+@functools.lru_cache(maxsize=256)
+def _padding(value: Any, dtype: torch.dtype, key: Key) -> Tensor:
+    try:
+        return TORCH.conform(TORCH.narrowed(TORCH.as_array(value, key), dtype), dtype, (), key, ())  # type: ignore[no-any-return]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{describe(key)} is {dtype}, which cannot be padded with {value!r}; pass "
+            "padding_value as a dict by key"
+        ) from None
+
+
+def as_lists(values: Ragged) -> Any:
+    """A tensor for each place, in nested lists."""
+    flat, counts = (gatherer := Gatherer(TORCH, values)).packed()
+    tensors = flat.split_with_sizes(counts.tolist())
+    if gatherer.shapes.shape[1] > 1:
+        tensors = map(Tensor.view, tensors, gatherer.shapes.tolist())
+    return np.fromiter(tensors, object, len(counts)).reshape(values.shape).tolist()
+
+
+def as_padded(values: Ragged, key: Key, form: RaggedForm) -> tuple[Tensor, Tensor]:
+    """And the lengths."""
+    gatherer = Gatherer(TORCH, values)
+    padded = gatherer.padded(form.is_left, form.padding(key, values.kind.dtype))
+    shapes = gatherer.shapes.reshape(*values.shape, len(values.kind.sizes))
+    return padded, torch.from_numpy(shapes if gatherer.varying[-1] else shapes[..., 0].copy())
+
+
+def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Tensor:
+    """Columns of equal lengths get the same `known` offsets, so that torch can combine them."""
+    if not values.ndim:
+        return as_lists(values)  # type: ignore[no-any-return]
+    gatherer = Gatherer(TORCH, values)
+    if values.ndim > 1 or len(gatherer.differing) > 1:
+        raise ValueError(
+            f"a jagged tensor has one batch dimension and one that varies, but {describe(key)} has "
+            f'{values.ndim} and {len(gatherer.differing)}; use ragged_as="padded" or "stack"'
+        )
+    tensor, offsets = gatherer.concatenated()
+    shared = known.setdefault(offsets.tobytes(), torch.from_numpy(offsets))
+    sizes = gatherer.shapes[:, gatherer.dim].tolist() or [0]
+    return new_jagged(tensor, shared, 1 + gatherer.dim, min(sizes), max(sizes))
+
+
+def lengths_of(values: Any) -> Any:
+    """Of each transition's value in a column: its first size, or the number that it is."""
+    if isinstance(values, Ragged):
+        return Gatherer(TORCH, values).shapes[:, 0].reshape(values.shape)
+    if values.ndim > 1 and values.shape[1:].numel() > 1:
+        return np.full(len(values), values.shape[1])
+    return values.reshape(-1).to(CPU, torch.int64).numpy()
+
+
+def reduced(values: Any, count: int, reduction: Any) -> Any:
+    """One float64 for each of `count` transitions, by a NumPy ufunc; NaN if it has no element."""
+    if isinstance(values, Ragged):
+        flat, sizes = Gatherer(TORCH, values).packed()
+        sizes = sizes.reshape(count, -1).sum(1)
+    else:
+        flat, sizes = values.reshape(-1), np.full(count, values.numel() // max(1, count))
+    found, has_any = np.full(count, np.nan), sizes > 0
+    found[has_any] = reduction.reduceat(flat.double().numpy(), (sizes.cumsum() - sizes)[has_any])
+    return found, sizes
