@@ -8,7 +8,7 @@ from torchrl.data import RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
 
 from trl_shared import SharedReplayBuffer, SharedStorage, attach
 
-SETTINGS = "ndim", "dedup", "compress", "heap_size", "new_keys", "optional", "dtypes"
+SETTINGS = "ndim", "dedup", "compress", "ragged", "heap_size", "new_keys", "optional", "dtypes"
 
 _names = (f"buffer-{number}" for number in itertools.count())
 
@@ -19,8 +19,8 @@ class UsersBuffer(TensorDictReplayBuffer):
 
 def _storage(size, options, name=None):
     """Takes the storage's keywords out of `options`."""
-    settings = {key: options.pop(key) for key in SETTINGS if key in options}
-    return SharedStorage(size, name=name, **settings)
+    keywords = SETTINGS if name else (*SETTINGS, "ragged_as")
+    return SharedStorage(size, name=name, **{k: options.pop(k) for k in keywords if k in options})
 
 
 def _drop_in(cls):

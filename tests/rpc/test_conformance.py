@@ -12,17 +12,20 @@ from tests.builds import ROOT, run_tests
 from tests.processes import Processes
 from tests.replay import (
     test_arena,
+    test_budgets,
     test_conformance,
     test_dedup,
     test_ensembles,
     test_epochs,
+    test_language_models,
     test_late_columns,
     test_limits,
+    test_ragged,
     test_ranking,
     test_transforms,
     test_units,
 )
-from tests.replay.samplers import test_priorities, test_slices
+from tests.replay.samplers import test_groups, test_priorities, test_slices, test_staleness
 from tests.replay.test_limits import stuck  # noqa: F401
 from tests.rpc.over_the_network import Servers, Thread, awaits_a_reply, sleeps_between_polls
 
@@ -119,6 +122,26 @@ class TestRanking(Remote, module=test_ranking):
 
 
 class TestUnits(Remote, module=test_units):
+    pass
+
+
+class TestRagged(Remote, module=test_ragged):
+    pass
+
+
+class TestLanguageModels(Remote, module=test_language_models):
+    pass
+
+
+class TestGroups(Remote, module=test_groups):
+    pass
+
+
+class TestStaleness(Remote, module=test_staleness):
+    pass
+
+
+class TestBudgets(Remote, module=test_budgets):
     pass
 
 
