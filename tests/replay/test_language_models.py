@@ -80,8 +80,10 @@ def test_conversation_keeps_its_tool_calls_and_parts():
     rb = SharedReplayBuffer(4, ragged=True)
     for history in histories:
         rb.add(TensorDict(history=history))
-    for found, expected in zip(rb[:].unbind(), histories, strict=True):
-        assert repr(found["history"]) == repr(expected)
+    for found, expected in zip(rb[:].unbind(0), histories, strict=True):
+        assert repr(found["history"]) == repr(expected.to("cpu"))
+        assert found["history"].role == expected.role
+    assert rb[1]["history"][0].content.tolist() == histories[1][0].content.tolist()
     assert rb[1]["history"][1].tool_calls == histories[1][1].tool_calls
 
 

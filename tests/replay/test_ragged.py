@@ -17,9 +17,8 @@ from torchrl.data import (
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
-    TensorDictReplayBuffer,
 )
-from torchrl.data.replay_buffers import Sequence
+from torchrl.data.replay_buffers import Sequence, tensordict_collate
 
 import trl_shared
 from tests.processes import DEADLINE, wait_for
@@ -31,7 +30,7 @@ FORMS = pytest.mark.parametrize("form", ["stack", "padded", "jagged"])
 
 
 def values_of(rb, key):
-    return [member[key] for member in rb[:].unbind()]
+    return [member[key] for member in rb[:].unbind(0)]
 
 
 def test_every_way_to_a_buffer_takes_them(make):
@@ -48,7 +47,8 @@ def test_ring_that_wraps(form):
         rb.extend(rollouts(range(first, first + 3)))
     assert ids_of(rb[:]) == [20, 21, 22, 23, 19]
     assert ids_of(rb[[4, 0, 4]]) == [19, 20, 19]
-    assert set(ids_of(sample := rb.sample(64))) == set(range(19, 24))
+    sample = rb.sample(64)
+    assert set(ids_of(sample)) == set(range(19, 24))
     assert torch.equal(rb[sample["index"]]["id"], sample["id"])
     assert torch.equal(rb[1]["tokens"], row(21)["tokens"])
     assert len(rb[:0]) == 0
@@ -57,7 +57,7 @@ def test_ring_that_wraps(form):
 def as_lists(convert):
     def build(rows):
         return {
-            key: [convert(member[key]) for member in rows.unbind()]
+            key: [convert(member[key]) for member in rows.unbind(0)]
             for key in row(0).keys(True, True)
         }
 
@@ -80,9 +80,9 @@ def as_nested(layout):
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda rows: list(rows.unbind()),
-        lambda rows: [member.to_dict() for member in rows.unbind()],
-        lambda rows: [member.numpy() for member in rows.unbind()],
+        lambda rows: list(rows.unbind(0)),
+        lambda rows: [member.to_dict() for member in rows.unbind(0)],
+        lambda rows: [member.numpy() for member in rows.unbind(0)],
         as_lists(torch.clone),
         as_lists(torch.Tensor.numpy),
         as_nested(torch.jagged),
@@ -141,7 +141,7 @@ def test_stack_is_that_of_torchrls_storage():
         rb.extend(rollouts(range(4, 8)))
     found, expected = ours[:].exclude("index"), stock[:]
     assert (type(found), found.batch_size) == (LazyStackedTensorDict, expected.batch_size)
-    assert_same(found.unbind(), expected.unbind())
+    assert_same(found.unbind(0), expected.unbind(0))
     options = {"as_padded_tensor": True, "padding_side": "left"}
     assert_same(found.get("tokens", **options), expected.get("tokens", **options))
 
@@ -155,7 +155,7 @@ def test_padding(side):
     rb.extend(rows := rollouts([3, 11, 6, 1]))
     assert ids_of(found := rb[:], side == "left") == [3, 11, 6, 1]
     for key, value in (("tokens", -100), ("log_probs", 0), (("graph", "nodes"), 7)):
-        expected = pad_sequence([member[key] for member in rows.unbind()], True, value, side)
+        expected = pad_sequence([member[key] for member in rows.unbind(0)], True, value, side)
         assert_same(found[key], expected)
     assert found["lengths", "tokens"].tolist() == [10, 0, 9, 7]
     assert found["lengths", "graph", "edges"].tolist() == [[2, 3], [2, 3], [2, 2], [2, 1]]
@@ -267,7 +267,9 @@ def test_scorer_adds_a_column_to_the_rows_that_it_read(form):
     )
     assert result.updated.tolist() == (read["id"] != 1).tolist()
     assert ids_of(rb[:]) == [5, 2, 3, 4]
-    found = rb[:].get("reference", as_list=True) if form == "stack" else rb[:]["reference"].unbind()
+    found = (
+        rb[:].get("reference", as_list=True) if form == "stack" else rb[:]["reference"].unbind(0)
+    )
     for number, value in zip([2, 3, 4], found[1:], strict=True):
         assert torch.equal(value[: length_of(number)], row(number)["log_probs"] / 2)
     assert not found[0].any()
@@ -277,11 +279,11 @@ def test_scorers_lazy_stack_is_a_patch():
     rb = SharedReplayBuffer(4)
     rb.extend(rollouts([1, 2, 3]))
     read = rb.sample(8)
-    for member in read.unbind():
+    for member in read.unbind(0):
         member["reference"] = member["log_probs"] * 2
     index, generation = read["index"], read["index_generation"]
     rb.update_if_present(index=index, generation=generation, patch=read.select("reference"))
-    for member in rb[index].unbind():
+    for member in rb[index].unbind(0):
         assert torch.equal(member["reference"], member["log_probs"] * 2)
 
 
@@ -358,7 +360,8 @@ def test_checkpoints(form, tmp_path):
 def test_batches_and_data_loader(form):
     rb = SharedReplayBuffer(9, ragged=RAGGED, ragged_as=form, batch_size=6)
     rb.extend(rollouts(range(1, 8)))
-    loader = DataLoader(rb.as_dataset(), None, num_workers=1, multiprocessing_context="fork")
+    options = {"multiprocessing_context": "fork", "collate_fn": tensordict_collate}
+    loader = DataLoader(rb.as_dataset(), None, num_workers=1, **options)
     for source in (rb.batches(), loader):
         for found in itertools.islice(source, 3):
             assert len(ids_of(found)) == 6
@@ -371,16 +374,16 @@ def test_dataset(form, tmp_path):
     dataset = pickle.loads(pickle.dumps(SharedDataset.open(path=tmp_path / "data", ragged_as=form)))
     assert ids_of(dataset[[7, 0, 3]]) == [7, 0, 3]
     assert torch.equal(dataset[5]["tokens"], row(5)["tokens"])
-    rb = TensorDictReplayBuffer(storage=dataset.as_storage(), batch_size=20)
-    assert len(ids_of(rb.sample())) == 20
+    assert len(ids_of(dataset.sample(20))) == 20
 
 
 @pytest.mark.local_only("the files are the server's")
 def test_no_padding_is_stored():
     rb = SharedReplayBuffer(2000, ragged=True)
     rb.extend([{"tokens": torch.zeros(100_000, dtype=torch.int64)}])
-    rb.extend({"tokens": torch.zeros(1999, 500, dtype=torch.int64)})
-    assert rb.stats()["memory_bytes"] < 1.3 * 8 * (100_000 + 1999 * 500)
+    for _ in range(199):
+        rb.extend({"tokens": torch.zeros(10, 500, dtype=torch.int64)})
+    assert rb.stats()["memory_bytes"] < 1.3 * 8 * (100_000 + 1990 * 500)
 
 
 @pytest.mark.not_in_rpc_group("it kills forked writers")

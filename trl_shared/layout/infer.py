@@ -94,8 +94,9 @@ class Inference:
             return self._is_mixed_tuple(data)
         if type(data) is dict:  # a TensorDict could not have its other keys
             return all(isinstance(name, str | tuple) for name in data)
-        is_dataclass = self._backend.text_shape(data) is None and named_fields(data) is not None
-        return is_dataclass or self._backend.is_keyed(data)
+        if self._backend.is_keyed(data):
+            return True
+        return self._backend.text_shape(data) is None and named_fields(data) is not None
 
     def _is_mixed_tuple(self, data: tuple[Any, ...]) -> bool:
         """A Tuple observation whose parts make no one array."""

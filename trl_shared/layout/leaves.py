@@ -174,7 +174,7 @@ class RaggedLeaf(_Varying):
             return self.blank((), None)
         if ndim and is_nested(value):
             if ndim > 1 or not (found := backend.packed(value, self.key)):
-                return self._of_members(value.unbind(), 0, ndim)
+                return self._of_members(value.unbind(0), 0, ndim)
             (array, shapes), lead = found, (len(found[1]),)
         else:
             if (array := backend.as_array(value, self.key)).ndim < ndim:

@@ -10,7 +10,7 @@ from tensordict import LazyStackedTensorDict, NonTensorStack, is_tensorclass
 from torch import Tensor
 
 from trl_shared.layout import tree
-from trl_shared.layout.classes import find_class, is_named_tuple
+from trl_shared.layout.classes import is_named_tuple
 from trl_shared.layout.leaves import Leaf, RaggedLeaf, Text, Whole
 from trl_shared.rows import ragged
 from trl_shared.rows.backend import TORCH
@@ -25,6 +25,7 @@ from trl_shared.rows.tensordict_private import (
     set_in_new,
     tensorclass_parts,
 )
+from trl_shared.rows.value_codecs import container_class
 from trl_shared.tensors.torch_private import CPU
 
 Tensors = Sequence[Any] | Mapping[int, Any]  # by column
@@ -144,9 +145,7 @@ def _ordered(node: tree.Ordered, items: list[Any]) -> Any:
 def _keyed(node: tree.Keyed, values: dict[Any, Any], shape: torch.Size) -> Any:
     if node.kind != "tensordict":
         return values if node.kind == "dict" else OrderedDict(values)
-    names = node.names and [*[None] * len(shape), *node.names][len(node.names) :]
-    if node.names and len(shape) < len(node.names):
-        names = None
+    names = [*[None] * len(shape), *node.names][-len(shape) :] if node.names and shape else None
     return _of_class(node, new_tensordict(values, shape, names))
 
 
@@ -156,7 +155,7 @@ def _of_class(node: tree.Keyed, tensordict: Any) -> Any:
 
 def _class_of(node: tree.Keyed | tree.Ordered) -> Any:
     if node.cls is None:
-        node.cls = find_class(str(node.class_name), reversed(PYTREE_NODES))
+        node.cls = container_class(str(node.class_name))
     return node.cls
 
 

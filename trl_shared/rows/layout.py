@@ -16,9 +16,7 @@ from trl_shared.rows.backend import TORCH
 from trl_shared.rows.containers import build
 from trl_shared.rows.fast_paths import fast_match
 from trl_shared.rows.ragged import RaggedForm
-from trl_shared.rows.tensordict_private import (
-    entries,
-)
+from trl_shared.rows.tensordict_private import entries
 from trl_shared.tensors.allocators import FRESH, Allocator, Recipes, Shape, recipe, remember
 from trl_shared.tensors.pool import Pool
 from trl_shared.tensors.torch_private import empty_strided
@@ -77,16 +75,13 @@ def _needs_only_copying(node: tree.Node) -> bool:
     return type(node) is Leaf
 
 
-def _ragged_names(settings: Settings, stored: TensorLayout | None) -> list[Any]:
-    return [
-        *settings.ragged,
-        *(leaf.key for leaf in getattr(stored, "leaves", ()) if leaf.is_ragged),
-    ]
+def _ragged_keys(stored: TensorLayout | None) -> list[Key]:
+    return [leaf.key for leaf in stored.leaves if leaf.is_ragged] if stored else []
 
 
 def reshaped(data: Any, stored: TensorLayout, form: RaggedForm) -> Any:
     """A lazy stack of rows, which may have gained keys, in another form."""
-    settings = Settings.checked(1, ragged=_ragged_names(Settings(1), stored))
+    settings = Settings.checked(1, ragged=_ragged_keys(stored))
     layout = TensorLayout.infer(data, settings, BatchForm())
     tensors, rows = layout.columns_of(data, BatchForm())
     return build(layout.root, tensors, torch.Size([rows]), form)
@@ -107,7 +102,7 @@ def clean(
         ndim,
         optional=settings.optional,
         dtypes=dtypes.items(),
-        ragged=_ragged_names(settings, stored),
+        ragged=[*settings.ragged, *_ragged_keys(stored)],
     )
     layout = TensorLayout.infer(data, settings, form)
     tensors, rows = layout.columns_of(data, form)

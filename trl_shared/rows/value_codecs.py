@@ -22,6 +22,13 @@ from trl_shared.rows.tensordict_private import (
 )
 
 
+def container_class(name: str) -> Any:
+    """A reader need not have imported the containers that TorchRL's generators write."""
+    if name.startswith("torchrl.modules.llm."):
+        import torchrl.modules.llm  # noqa: F401
+    return find_class(name, reversed(PYTREE_NODES))
+
+
 class TensorCodec(ValueCodec):
     """A TensorDict comes back as a dict."""
 
@@ -76,5 +83,5 @@ class ContainerCodec(TensorCodec):
             return new_non_tensor(contents[0], torch.Size(contents[1]))
         if tag == "class":
             name, tensordict, others = contents
-            return new_tensorclass(find_class(name, reversed(PYTREE_NODES)), tensordict, others)
+            return new_tensorclass(container_class(name), tensordict, others)
         return super()._untagged(tag, contents)

@@ -23,6 +23,7 @@ from trl_shared import SharedReplayBuffer
 from trl_shared.replay.samplers import group_queue
 from trl_shared.replay.samplers.buckets import Buckets
 from trl_shared.replay.samplers.offers import Chooser
+from trl_shared.ring.errors import ShutDown
 
 QUEUE = {"consume_after_n_samples": 1}
 
@@ -248,7 +249,7 @@ def test_no_group_is_split_or_given_twice_among_learners_that_are_killed(process
             rb.extend(members(10 * first + member, 10 * first + 10 + member), timeout=DEADLINE)
 
     def learn(number):
-        with contextlib.suppress(trl_shared.ShutDown):
+        with contextlib.suppress(ShutDown):
             while True:
                 for group in groups_in(rb.sample(wait=True, timeout=DEADLINE), 3):
                     assert len(set(group)) == 3
@@ -279,7 +280,9 @@ def test_buckets_are_lists(calls):
             buckets.append(np.array(owners), np.array(items := [next(serial) for _ in owners]))
             for owner, item in zip(owners, items, strict=True):
                 lists[owner].append(item)
-        elif gone := [(n, lists[n].pop(len(lists[n]) // 2 * (kind - 1))) for n in owners if lists[n]]:
+        elif gone := [
+            (n, lists[n].pop(len(lists[n]) // 2 * (kind - 1))) for n in owners if lists[n]
+        ]:
             owners, items = np.array(gone).T
             is_kept = functools.partial(np.isin, test_elements=items, invert=True)
             empty = buckets.remove(owners, is_kept if kind == 2 else None)
