@@ -620,6 +620,21 @@ EXPLORED_REMOVALS = {
         "table->is_ranked ? finite_part(stored) : ",
         "",
     ),
+    "queue: a use may still be in a journal": (
+        "_native/protocol/uses.c",
+        "if (pending->change.kind != CLAIM) continue;",
+        "continue;",
+    ),
+    "queue: uses in a reused journal are ignored": (
+        "_native/protocol/uses.c",
+        "found > *uses && is_pending(ring->control, pending->word)",
+        "found > *uses",
+    ),
+    "queue: a late count lowers none": (
+        "_native/protocol/uses.c",
+        "raise_to(word_of(table, ticket),",
+        "atomic_store(word_of(table, ticket),",
+    ),
     "network: the receipt comes before the status": (
         "_native/protocol/write.c",
         "outcome = leave_receipt(",

@@ -99,7 +99,7 @@ static Outcome write_as_a_handle(Request *meant, char **meant_sources, Reply *re
 
 Outcome checked_write(Request request, Reply *reply) {
     char *sources[COLUMNS];
-    request.bound = NO_BOUND;
+    if (!request.bound) request.bound = NO_BOUND;
     request.slot = -1;
     current->request = &request;
     current->commits = 0;
@@ -115,8 +115,10 @@ Outcome checked_write(Request request, Reply *reply) {
     totals.repeated_replacements += outcome == REPEATED;
     require(outcome == DONE || outcome == BLOCKED || outcome == CONFLICT || outcome == CONTENDED ||
                 (request.replaces && was_made_before && outcome == REPEATED) ||
+                (is_queue && outcome == LIMITED) ||
                 (request.kind == EVICT && (outcome == NOTHING || outcome == DISPLACED)),
             "a write failed");
+    if (outcome == LIMITED && request.claimed) check_refused_claim(&request);
     if (outcome == BLOCKED) check_wait(&request, number_of(reply->value), since);
     require(outcome == DONE ? current->commits == 1 || (was_made_before && !request.replaces)
                             : !current->commits,

@@ -9,6 +9,7 @@
 Files files;
 Table *table;
 Arena *arena;
+bool is_queue;
 
 #define TABLE_BYTES (sizeof(Table) + COLUMNS * sizeof(Column))
 

@@ -27,7 +27,8 @@ typedef struct {
 
 extern Files files;
 extern Table *table;
-extern Arena *arena; /* or NULL */
+extern Arena *arena;  /* or NULL */
+extern bool is_queue; /* only requests differ, not the files */
 
 void reset_files(uint64_t capacity, bool is_ranked);
 /* Each process has a table of its own, as it maps late columns in its own time. */

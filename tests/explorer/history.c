@@ -20,6 +20,7 @@ static uint64_t source(const Request *request, unsigned column, uint64_t row) {
 
 static void put_row(Snapshot *ring, uint64_t slot, const Request *request, uint64_t r) {
     set_row(&ring->rows, slot, source(request, ID, r), 0);
+    ring->uses[slot] = 0;
     ring->rows.notes[slot] = request->sources[NOTE] ? source(request, NOTE, r) : 0;
 }
 
@@ -66,15 +67,46 @@ static void apply_edit(Snapshot *ring, const Request *request) {
 static void apply_restart(Snapshot *ring) {
     while (ring->cursor % table->capacity)
         ring->cursor++;
-    ring->floor = ring->cursor;
+    ring->head = ring->floor = ring->cursor;
+}
+
+static State committed_state(void) {
+    uint64_t word = files.control.commit;
+    State state;
+    memcpy(&state,
+           (void *)files.control.journals[journal_of(word)].descriptors[descriptor_of(word)].state,
+           sizeof state);
+    return state;
+}
+
+static bool is_left(const Snapshot *ring, uint64_t ticket) {
+    return ring->head <= ticket && ticket < ring->cursor &&
+           ring->uses[ticket % table->capacity] < USES;
+}
+
+static void apply_claim(Snapshot *ring, const Request *request) {
+    for (uint64_t r = 0; r < request->claimed; r++) {
+        require(is_left(ring, request->tickets[r]), "a row was given out too often");
+        ring->uses[request->tickets[r] % table->capacity]++;
+        totals.used_rows++;
+    }
+    while (request->claimed && ring->head < ring->cursor && !is_left(ring, ring->head))
+        ring->head++;
+    State state = committed_state();
+    require(!request->claimed || first_untaken(&state) == ring->head, "a queue's head is wrong");
+}
+
+/* A row that is used up stays so. */
+void check_refused_claim(const Request *request) {
+    bool are_left = true;
+    for (uint64_t r = 0; r < request->claimed; r++)
+        are_left &= is_left(latest(), request->tickets[r]);
+    require(!are_left, "rows that are left were refused");
 }
 
 /* How many rows go depends on where their values lie, so that comes from the descriptor. */
 static void apply_eviction(Snapshot *ring) {
-    uint64_t word = files.control.commit;
-    const Word *state =
-        files.control.journals[journal_of(word)].descriptors[descriptor_of(word)].state;
-    uint64_t floor = state[offsetof(State, floor) / sizeof(Word)];
+    uint64_t floor = committed_state().floor;
     bool is_over = ring->arena.state.head - ring->arena.state.tail > arena->budget;
     require(is_over && floor >= ring->floor && (floor < ring->cursor || floor == ring->floor),
             "rows were evicted with no need");
@@ -99,7 +131,7 @@ static void apply(Snapshot *ring, const Request *request) {
     case EDIT: (request->replaces ? apply_replacement : apply_edit)(ring, request); break;
     case RESTART: apply_restart(ring); break;
     case EVICT: apply_eviction(ring); break;
-    case CLAIM:
+    case CLAIM: apply_claim(ring, request); break;
     case SHUTDOWN: break;
     }
 }

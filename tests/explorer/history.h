@@ -12,6 +12,7 @@ typedef struct {
     uint64_t mark;                   /* of the last batch with a receipt */
     Rows rows;                       /* by slot */
     uint64_t replacements[MAX_ROWS]; /* of each slot's row, since the slot was filled */
+    uint64_t head, uses[MAX_ROWS];   /* in a queue: the first row that is left, and by slot */
     /* What the operation that led here writes: a bit for each slot, and whether the receipt. */
     unsigned slots;
     bool has_receipt;
@@ -28,6 +29,7 @@ void record_commit(void);
 void check_state(const State *state, uint64_t operation, uint64_t since);
 void check_rows(const Batch *batch, uint64_t since);
 void check_dead_slot(const Batch *batch, uint64_t since);
+void check_refused_claim(const Request *request);
 void check_wait(const Request *request, uint64_t awaited, uint64_t since);
 
 #endif

@@ -14,6 +14,7 @@
 #include "workloads.h"
 
 #define RANKED_EVERY 5
+#define QUEUE_EVERY 10
 
 static Process *survivor; /* it is never paused or killed */
 
@@ -31,6 +32,7 @@ static void add_tasks(void) {
 static void explore(uint64_t seed) {
     begin_schedule(seed);
     reset_files(2 + below(MAX_ROWS - 1), seed % RANKED_EVERY == 0);
+    is_queue = seed % QUEUE_EVERY == 1;
     reset_os();
     reset_history();
     reset_scheduler();
@@ -76,4 +78,5 @@ int main(int argc, char **argv) {
     PRINT_TOTAL(evictions);
     PRINT_TOTAL(replaced_rows);
     PRINT_TOTAL(repeated_replacements);
+    PRINT_TOTAL(used_rows);
 }

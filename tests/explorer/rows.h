@@ -16,6 +16,7 @@
 #include "values/values.h"
 
 #define MAX_ROWS 5
+#define USES 2 /* of a row in a queue */
 
 enum { ID, PAYLOAD, VERSION, FRAMES, TEXT, STREAM, NOTE, FLOAT_VERSION, COLUMNS };
 enum { FIRST_COLUMNS = NOTE, LATE_COLUMNS = COLUMNS - NOTE };
@@ -29,10 +30,10 @@ typedef struct {
 
 /* Initializes the sources of a write or the targets of a read. */
 #define COLUMNS_OF(rows)                                                                           \
-    {(char *)(rows).ids,      (char *)(rows).payloads,                                             \
-     (char *)(rows).versions, (char *)(rows).frames,                                               \
-     (char *)(rows).texts,    NULL,                                                                \
-     (char *)(rows).notes,    NULL}
+    {                                                                                              \
+        (char *)(rows).ids, (char *)(rows).payloads, (char *)(rows).versions,                      \
+            (char *)(rows).frames, (char *)(rows).texts, NULL, (char *)(rows).notes, NULL          \
+    }
 
 /* Rows that were read, and their places. */
 typedef struct {

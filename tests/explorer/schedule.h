@@ -9,7 +9,7 @@
 typedef struct {
     uint64_t steps, commits, rows_read, draws, outgrown, waits, marked_deaths, unmarked_deaths,
         takeovers, shared_frames, reused_blocks, sweeps, evictions, replaced_rows,
-        repeated_replacements;
+        repeated_replacements, used_rows;
 } Totals;
 extern Totals totals;
 

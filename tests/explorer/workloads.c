@@ -55,18 +55,28 @@ static Request append_of(NewRows *new, uint64_t count) {
     return request;
 }
 
+/* A queue's writer replaces only rows that are used up. */
+static Request within_room(Request request) {
+    if (!is_queue) return request;
+    State state;
+    checked_state(&state);
+    request.bound = state.taken + table->capacity;
+    request.restarts = state.restarts;
+    return request;
+}
+
 static void evict(void);
 
 static void append(void) {
     NewRows new;
-    write_or_wait(append_of(&new, 1 + below(one_in(3) ? table->capacity : 2)));
+    write_or_wait(within_room(append_of(&new, 1 + below(one_in(3) ? table->capacity : 2))));
     if (arena && arena->budget != NO_BOUND) evict();
 }
 
 /* Tasks that do this at once are servers to which one remote writer has sent the same batch. */
 static void append_with_receipt(void) {
     NewRows new;
-    Request request = append_of(&new, 1);
+    Request request = within_room(append_of(&new, 1));
     request.receipt = 1;
     request.mark = latest()->mark + one_in(2);
     write_or_wait(request);
@@ -100,7 +110,20 @@ static void edit_some_rows(bool is_conditional) {
 static void edit(void) { edit_some_rows(table->is_ranked); }
 static void edit_conditionally(void) { edit_some_rows(true); }
 static void restart(void) { write_or_wait((Request){.kind = RESTART, .written = -1}); }
-static void claim(void) { write_or_wait((Request){.kind = CLAIM, .taken = 1}); }
+
+/* A queue's learner takes any rows, as it does the members of a group. */
+static void claim(void) {
+    State state;
+    uint64_t tickets[MAX_ROWS];
+    Request request = {.kind = CLAIM, .taken = !is_queue, .tickets = tickets, .uses = USES};
+    if (is_queue) {
+        checked_state(&state);
+        request.restarts = state.restarts;
+        for (uint64_t ticket = first_untaken(&state); ticket < state.cursor; ticket++)
+            if (one_in(2)) tickets[request.claimed++] = ticket;
+    }
+    write_or_wait(request);
+}
 
 /* One step of a sweep. */
 static void move(void) {
@@ -124,6 +147,7 @@ static void move(void) {
 }
 
 static void evict(void) {
+    if (is_queue) return;
     if (checked_write((Request){.kind = EVICT}, &(Reply){0}) == DISPLACED) move();
 }
 
@@ -218,6 +242,8 @@ void reset_workloads(void) {
     last_id = 1; /* so that no row has the default priority */
     for (unsigned i = 0; i < MIX_SIZE; i++)
         mix[i] = operations[below(sizeof operations / sizeof *operations)];
+    for (unsigned i = 0; is_queue && i < MIX_SIZE; i++)
+        if (i < MIX_SIZE / 2 || mix[i] == learn) mix[i] = claim;
 }
 
 void run_operations(void) {
@@ -245,6 +271,10 @@ void read_everything(void) {
     float priorities[MAX_ROWS];
     require(read_priorities(&current->process->ring, batch.slots, batch.count, priorities) == DONE,
             "priorities could not be read");
-    for (uint64_t r = 0; r < batch.count; r++)
-        require((uint64_t)priorities[r] == batch.rows.ids[r], "a priority was lost");
+    for (uint64_t r = 0; r < batch.count; r++) {
+        uint64_t uses = latest()->uses[batch.slots[r]];
+        if (!uses) require((uint64_t)priorities[r] == batch.rows.ids[r], "a priority was lost");
+        if (uses && latest()->floor + r >= latest()->head)
+            require(priorities[r] == -(float)uses, "a use was lost");
+    }
 }

@@ -194,7 +194,7 @@ def test_min_size_alone_is_a_warm_up():
         (QUEUE | {"batch_size": 9}, "never fit"),
         (QUEUE | {"ndim": 2}, "ndim=1"),
         (QUEUE | {"sampler": SharedPrioritizedSampler}, "RandomSampler"),
-        ({"consume_after_n_samples": 2}, "pass 1"),
+        ({"consume_after_n_samples": 0}, "consume_after_n_samples"),
     ],
 )
 @pytest.mark.local_only("it is about creating the buffer")
