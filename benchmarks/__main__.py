@@ -15,6 +15,7 @@ from benchmarks import (
     on_address,
     on_ray,
     parts,
+    rollouts,
     sampling,
     weights,
 )
@@ -61,6 +62,7 @@ MAX_RECOVERY_MS = 100
 KILLS = 50
 MAX_FRAMES_PER_ROW = 1.15
 DEDUP_TARGETS = {"sample 32": 1.15, "sample 256": 1.15, "extend": 1, "remote extend": 0.5}
+NO_NAMESPACE = "\nSkipped: Ray starts only in a network namespace, and none can be made."
 
 
 def uniform(workloads: list[Workload], seconds: float) -> list[str]:
@@ -190,7 +192,7 @@ def dataset(_: list[Workload], seconds: float) -> list[str]:
 
 def ray(_: list[Workload], seconds: float) -> list[str]:
     if not can_go_offline():
-        print("\nSkipped: Ray starts only in a network namespace, and none can be made.")
+        print(NO_NAMESPACE)
         return []
     peers = {"local deque": 1.0, "buffer actor": 20.0, "RayReplayBuffer": 20.0}
     targets = [("trl_shared", ratio, peer, ("sample",)) for peer, ratio in peers.items()]
@@ -239,11 +241,40 @@ def breakout(_: list[Workload], seconds: float) -> list[str]:
     return missed + too_large(memory, "MB", 1000)
 
 
+def ragged(_: list[Workload], seconds: float) -> list[str]:
+    padded, jagged, memory = rollouts.local(seconds)
+    missed = too_slow(padded, [("trl_shared", 3.5, "LazyStackStorage", ("sample",))])
+    for row in jagged.values():
+        row["two copies and the wrap"] = 2 * row["a copy"] + row["wrap"]
+    missed += too_slow(jagged, [("trl_shared", 1.0, "two copies and the wrap", ("sample",))])
+    show("Memory, with every file of the buffer", memory)
+    return missed + too_large(memory, "times the tokens", 1.1)
+
+
+def grpo_samplers(_: list[Workload], seconds: float) -> list[str]:
+    times = rollouts.draws(seconds)
+    for row in times.values():
+        few, many, _stock = row.values()
+        row["growth"] = many / few
+    show("Median µs to write and draw 64 rows", times)
+    return too_large(times, "growth", MAX_SLICE_GROWTH)
+
+
+def transfer_queue(_: list[Workload], seconds: float) -> list[str]:
+    if not can_go_offline():
+        print(NO_NAMESPACE)
+        return []
+    ratios = {"shared memory": 20.0, "address": 8.0}
+    targets = [(way, ratio, "TransferQueue", ("put", "get")) for way, ratio in ratios.items()]
+    return too_slow(rollouts.beside_transfer_queue(seconds), targets)
+
+
 PARTS = {
     part.__name__: part
     for part in (
         *(uniform, scaling, recovery, priorities, slices, stock_parts, waiting),
         *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
+        *(ragged, grpo_samplers, transfer_queue),
     )
 }
 

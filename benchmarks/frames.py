@@ -1,5 +1,6 @@
 """Shared frames against raw rows and against peers: memory, and the times of calls."""
 
+import contextlib
 import itertools
 import multiprocessing
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-import trl_shared
 from benchmarks import measure, on_address
 from benchmarks.contenders import Call
 from benchmarks.long_runs import atari_steps
@@ -156,26 +156,16 @@ def channels_last(seconds: float) -> Table:
     return {f"{name}, channels last": row for name, row in _times(buffers, seconds, True).items()}
 
 
-def _serve(settings: dict[str, Any], pipe: Any) -> None:
-    rb = SharedReplayBuffer(CAPACITY, **settings)
-    with trl_shared.rpc.serve(rb, "127.0.0.1:0", token=on_address.TOKEN) as server:
-        pipe.send(server.address)
-        pipe.recv()
-
-
 def remote(seconds: float) -> Table:
-    context, buffers, pipes = multiprocessing.get_context("spawn"), {}, []
-    for kind, settings in KINDS.items():
-        ours, theirs = context.Pipe()
-        context.Process(target=_serve, args=(settings, theirs), daemon=True).start()
-        buffers[kind] = on_address.connect(ours.recv())
-        pipes.append(ours)
+    with contextlib.ExitStack() as servers:
+        buffers = {
+            kind: servers.enter_context(on_address.served({"max_size": CAPACITY, **settings}))
+            for kind, settings in KINDS.items()
+        }
         for batch in itertools.islice(interleaved(), CAPACITY // EXTEND_ROWS):
-            buffers[kind].extend(batch)
-    times = {f"remote {name}": row for name, row in _times(buffers, seconds).items()}
-    for pipe in pipes:
-        pipe.send(None)
-    return times
+            for rb in buffers.values():
+                rb.extend(batch)
+        return {f"remote {name}": row for name, row in _times(buffers, seconds).items()}
 
 
 def _play_breakout(rb: Any, seed: int) -> None:

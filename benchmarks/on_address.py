@@ -1,9 +1,11 @@
 """The server's side of the ZeroMQ benchmarks, their bare peer, and a crowd of clients."""
 
+import contextlib
 import multiprocessing
 import statistics
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,25 @@ def bare(port: int, request_bytes: int) -> Call:
 
 def connect(address: str, **options: Any) -> Any:
     return trl_shared.rpc.connect(address, token=TOKEN, transport="network", **options)
+
+
+def _serve(settings: dict[str, Any], pipe: Any) -> None:
+    rb = trl_shared.SharedReplayBuffer(**settings)
+    with trl_shared.rpc.serve(rb, "127.0.0.1:0", token=TOKEN) as server:
+        pipe.send(server.address)
+        pipe.recv()
+
+
+@contextlib.contextmanager
+def served(settings: dict[str, Any], **options: Any) -> Iterator[Any]:
+    """A handle on a buffer that another process makes and serves."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=_serve, args=(settings, theirs), daemon=True).start()
+    try:
+        yield connect(ours.recv(), **options)
+    finally:
+        ours.send(None)
 
 
 def _client(call: Call, ready: Any, seconds: float, results: Any) -> None:

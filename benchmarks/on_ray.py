@@ -1,12 +1,14 @@
 """Ray actors push lists of tuples, while the driver samples."""
 
 import collections
+import contextlib
 import json
 import random
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -62,20 +64,36 @@ class Pusher:
         return times
 
 
-def run(seconds: float) -> Table:
+def offline(function: Callable[[float], Table], seconds: float) -> Table:
     """Measures in a program of its own, which has no route out."""
-    source = f"import json, {__name__} as m; print(json.dumps(m._measure({seconds})))"
+    call = f"m.{function.__name__}({seconds})"
+    source = f"import json, {function.__module__} as m; print(json.dumps({call}))"
     done = run_offline([sys.executable, "-c", source], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _measure(seconds: float) -> Table:
+@contextlib.contextmanager
+def started(**options: Any) -> Iterator[None]:
     import ray
 
     check_offline()
     torch.set_num_threads(1)
-    options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+    options |= {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
     ray.init(address="local", _node_ip_address="127.0.0.1", object_store_memory=1 << 30, **options)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def run(seconds: float) -> Table:
+    return offline(_measure, seconds)
+
+
+@started()
+def _measure(seconds: float) -> Table:
+    import ray
+
     ours, local = SharedReplayBuffer(CAPACITY, fields=FIELDS, batch_size=BATCH_SIZE), Deque()
     actor = ray.remote(num_cpus=0)(Deque).remote()
     stock = RayReplayBuffer(storage=partial(LazyTensorStorage, CAPACITY), batch_size=BATCH_SIZE)
@@ -90,23 +108,18 @@ def _measure(seconds: float) -> Table:
         times = measure.medians(samples, seconds, turn=5)
         return times, statistics.median(us for each in ray.get(pushing) for us in each)
 
-    try:
-        samples, push = beside(
-            ours.extend, {"trl_shared": ours.sample, "local deque": local.sample}
-        )
-        alone = measure.medians({"": partial(local.extend, _rows(EXTEND_ROWS))}, 0.1)[""]
-        pushes = {"trl_shared": push, "local deque": alone}
-        client = stock.client()  # the buffer itself cannot be pickled
-        peers = {
-            "buffer actor": (
-                lambda rows: ray.get(actor.extend.remote(rows)),
-                lambda: ray.get(actor.sample.remote()),
-            ),
-            "RayReplayBuffer": (lambda rows: client.extend(_as_tensordict(rows)), stock.sample),
-        }
-        for name, (extend, sample) in peers.items():
-            times, pushes[name] = beside(extend, {name: sample})
-            samples |= times
-    finally:
-        ray.shutdown()
+    samples, push = beside(ours.extend, {"trl_shared": ours.sample, "local deque": local.sample})
+    alone = measure.medians({"": partial(local.extend, _rows(EXTEND_ROWS))}, 0.1)[""]
+    pushes = {"trl_shared": push, "local deque": alone}
+    client = stock.client()  # the buffer itself cannot be pickled
+    peers = {
+        "buffer actor": (
+            lambda rows: ray.get(actor.extend.remote(rows)),
+            lambda: ray.get(actor.sample.remote()),
+        ),
+        "RayReplayBuffer": (lambda rows: client.extend(_as_tensordict(rows)), stock.sample),
+    }
+    for name, (extend, sample) in peers.items():
+        times, pushes[name] = beside(extend, {name: sample})
+        samples |= times
     return {"sample": samples, "push": pushes}

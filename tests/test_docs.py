@@ -21,6 +21,7 @@ RUN_AS_SCRIPT = (
 )
 
 
+@pytest.mark.slow
 def test_demo_in_a_default_containers_shared_memory(processes):
     wrapper = CONTAINER if can_unshare("--mount") else ()
     demo = processes.program(

@@ -22,6 +22,7 @@ def run(tmp_path, shared_dir):
     return run
 
 
+@pytest.mark.slow
 def test_training_saves_curves_that_can_be_drawn(run, tmp_path):
     for script in ("dqn_cartpole", "sac_pendulum"):
         assert "mean return" in run(f"training/{script}.py", "--frames=1200")
@@ -30,6 +31,7 @@ def test_training_saves_curves_that_can_be_drawn(run, tmp_path):
     assert (tmp_path / "curves.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_loading(run):
     assert "up to step 99" in run("loading.py").splitlines()[-1]
 
@@ -54,6 +56,13 @@ def test_ray_actors(run, run_with_ray):
 def test_async_q_learning_learns(run):
     last = run("async_q_learning.py", "--goal=60").splitlines()[-1]
     assert int(last.split()[2]) >= 60
+
+
+@pytest.mark.slow
+def test_language_model_learns_though_a_generator_is_killed(run):
+    first, *lines, last = run("async_grpo.py").splitlines()
+    assert "Killed a generator" in (first, *lines)
+    assert float(last.split()[1]) >= 0.9
 
 
 @pytest.mark.slow

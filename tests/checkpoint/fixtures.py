@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from tensordict import NonTensorStack
+from tensordict import NonTensorStack, lazy_stack
 
+from tests.replay.chats import rollout
 from tests.replay.frames import steps
 from tests.replay.rows import batch
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer
@@ -50,6 +51,18 @@ def with_frames(**options):
     return rb
 
 
+def ragged_rows():
+    return lazy_stack([rollout(number) for number in range(4)])
+
+
+def with_ragged_rows(**options):
+    """A queue that has given out two of its rows once."""
+    rb = SharedReplayBuffer(4, ragged=True, consume_after_n_samples=2, **options)
+    rb.extend(ragged_rows())
+    rb.sample(2)
+    return rb
+
+
 def anonymous(entry):
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry
@@ -68,5 +81,8 @@ if __name__ == "__main__":
         with with_frames(path=f"{folder}/frames-buffer") as rb:
             rb.dumps(f"{folder}/frames-checkpoint")
         SharedDataset.create(frame_rows(), path=f"{folder}/frames-dataset", **FRAME_SETTINGS)
+        with with_ragged_rows(path=f"{folder}/ragged-buffer") as rb:
+            rb.dumps(f"{folder}/ragged-checkpoint")
+        SharedDataset.create(ragged_rows(), path=f"{folder}/ragged-dataset", ragged=True)
         with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.gz", "x:gz") as archive:
             archive.add(folder, ".", filter=anonymous)

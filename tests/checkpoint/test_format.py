@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.checkpoint.fixtures import FOLDER, example, frame_rows
+from tests.replay.chats import assert_is_rollout
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer, attach, load
 from trl_shared.checkpoint.save import checksum_of
@@ -53,6 +54,17 @@ def test_stored_frames_open(tmp_path):
     for store in (*stores, SharedDataset.open(path=tmp_path / "frames-dataset")):
         assert_same(store[:].exclude("index", "text"), frame_rows().exclude("text"))
         assert store["text"] == list("abcdef")
+
+
+def test_stored_ragged_rows_open(tmp_path):
+    unpack(2, tmp_path)
+    queues = load(tmp_path / "ragged-checkpoint"), attach(path=tmp_path / "ragged-buffer")
+    for store in (*queues, SharedDataset.open(path=tmp_path / "ragged-dataset")):
+        for number in range(4):
+            assert_is_rollout(store[number], number)
+    for queue in queues:
+        queue.sample(4)
+        assert_is_rollout(queue.sample(2)[0], 2)
 
 
 def test_checkpoint_of_format_1_loads_into_a_buffer_with_dedup(tmp_path):

@@ -141,6 +141,15 @@ def test_queue_keeps_only_the_rows_not_yet_consumed(tmp_path, taken, added, in_m
     assert (sorted(left + gone), len(ours)) == ([*range(6 + added)], 0)
 
 
+def test_queue_keeps_the_uses_that_each_row_has_left(tmp_path):
+    stock = filled(LazyTensorStorage(8), batch(range(6)), consume_after_n_samples=3)
+    given = [row for _ in range(5) for row in ids_in(stock.sample(2))]
+    stock.dumps(tmp_path)
+    ours = load(tmp_path, batch_size=1)
+    assert len(ours) == len(stock)
+    assert sorted(given + [ids_in(found)[0] for found in ours]) == sorted([*range(6)] * 3)
+
+
 @pytest.mark.parametrize("kind", [ListStorage, LazyStackStorage, CompressedListStorage])
 def test_lists_of_rows(tmp_path, kind):
     def rows(ids):

@@ -93,6 +93,7 @@ def test_rm_and_clean_touch_only_what_is_ours_and_unused(processes, shared_dir, 
     assert (os.listdir(tmp_path), (shared_dir / "trl_shared-notes").exists()) == (["notes"], True)
 
 
+@pytest.mark.slow
 def test_save_and_load(tmp_path):
     SharedReplayBuffer(8, name="run").extend(batch(range(5)))
     run("save", "run", tmp_path / "saved")

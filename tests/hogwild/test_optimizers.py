@@ -127,6 +127,7 @@ def test_every_route_shares_parameters_and_state(processes, route):
     assert_same(optimizer, stock)
 
 
+@pytest.mark.slow
 def test_pickle_under_torchs_other_sharing_strategy(processes):
     program = """
         import pickle, torch

@@ -63,6 +63,7 @@ def test_writer_whose_memory_is_reaped(ring, stop_at):
 
 
 @pytest.mark.skipif(not shutil.which(QEMU), reason="qemu-user-static is not installed")
+@pytest.mark.slow
 def test_writer_under_qemu(ring, stop_at):
     writer = stop_at("copying", APPEND, wrapper=[QEMU])
     check_only_death_frees_its_slots(ring, writer, writer.kill)

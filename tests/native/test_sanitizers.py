@@ -16,6 +16,7 @@ STEPS = "tests/native/test_steps.py", "tests/native/test_arena_steps.py"
 SELECTIONS = {
     "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
     "values": ("tests/replay/test_dedup.py", "tests/net/test_frames.py", "-k", "not killed"),
+    "ragged": ("tests/replay/test_ragged.py", "-k", "any_shapes or damaged or padding or queue"),
     "calls": ("tests/layout/test_input.py", "tests/tensors/test_samples.py", "-k", "not compile"),
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from trl_shared.net.server.router import Router
 from trl_shared.net.server.service import Service
 from trl_shared.ring import packed
 from trl_shared.ring.blobs import Blobs
+from trl_shared.ring.limits import Limit
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import LZ4_FRAMES, TEXT, Column, Schema, Settings
 
@@ -34,7 +36,9 @@ REQUESTS = [  # with the size of its payload
     (["memory"], 0),
     (["reserve", 64], 0),
     (["maximum", 2], 0),
+    (["changes", [0, 2]], 0),
 ]
+QUEUE_REQUESTS = [(["use", 1, 0], 64), *REQUESTS[:1], *REQUESTS[-1:]]
 ODD = st.sampled_from([None, True, -1, 0, 1, 3, 9, 2**31, 2**63, 2**64 + 1, 0.5, "x", [], [1], {}])
 
 
@@ -45,8 +49,11 @@ def altered(value, draw):
     return draw(ODD)
 
 
-def test_altered_requests_get_an_answer():
-    ring, router = make_ring(8), Router()
+@pytest.mark.parametrize(
+    ("limit", "requests"), [(None, REQUESTS), (Limit(queue_size=8, uses=999), QUEUE_REQUESTS)]
+)
+def test_altered_requests_get_an_answer(limit, requests):
+    ring, router = make_ring(8, limit=limit), Router()
     write(ring, range(1, 7))
     router.add(service := Service(LocalRing(ring.segment), {}))
 
@@ -56,10 +63,10 @@ def test_altered_requests_get_an_answer():
         header = frames.encode([name, ring.id, 0, *arguments] if type(arguments) is list else [])
         return frames.decode(router.answer((header, np.zeros(size, np.uint8)))[0])[0]
 
-    assert [status(name, rest, size) for (name, *rest), size in REQUESTS] == [0] * len(REQUESTS)
+    assert [status(name, rest, size) for (name, *rest), size in requests] == [0] * len(requests)
 
-    @settings(max_examples=1500)
-    @given(st.sampled_from(REQUESTS), st.sampled_from([0, 0, 0, -64, 1]), st.data())
+    @settings(max_examples=100 * len(requests))
+    @given(st.sampled_from(requests), st.sampled_from([0, 0, 0, -64, 1]), st.data())
     def answer(request, extra, data):
         (name, *arguments), size = request
         assert status(name, altered(arguments, data.draw), max(0, size + extra)) in range(3)

@@ -189,6 +189,7 @@ def test_closing_wakes_this_handles_waiters():
             waiter.result(DEADLINE)
 
 
+@pytest.mark.slow
 def test_nothing_grows_as_the_ring_goes_round(shared_dir):
     rb, data = SharedReplayBuffer(400, batch_size=64), batch(range(40), WIDTH)
 

@@ -115,6 +115,7 @@ def test_every_hook_that_the_parts_override_is_still_torchrls():
         "_read_device",
         "_resumed",
         "_use",
+        "_world",
     } <= set(dir(stock.storage))
     assert own_names(trl_shared.SharedWriter) - {"_per_transition"} <= set(dir(RoundRobinWriter()))
     assert {"_empty", "_set_sample_names"} <= set(dir(PrioritizedSampler))

@@ -6,56 +6,15 @@ from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torchrl.data import History, LazyStackStorage, ReplayBuffer
 from torchrl.modules.distributions import LLMMaskedCategorical
-from torchrl.modules.llm.policies import ChatHistory, LogProbs, Masks, Text, Tokens
 from torchrl.objectives.llm import GRPOLoss, MCAdvantage
 
 import trl_shared
 from tests.processes import output_of
+from tests.replay.chats import VOCABULARY, assert_is_rollout, rollout
 from tests.replay.rows import assert_same
 from trl_shared import SharedReplayBuffer, SharedStorage
 
-VOCABULARY = 11
 LEFT = {"as_padded_tensor": True, "padding_side": "left"}
-
-
-def conversation(number, turns):
-    roles = ["user", "assistant"]
-    return lazy_stack(
-        [History(role=roles[n % 2], content=f"{number}: turn {n} é\n") for n in range(turns)]
-    )
-
-
-def rollout(number):
-    random = torch.Generator().manual_seed(number)
-    prompt, length = 2 + number % 2, 4 + number % 5
-    tokens = torch.randint(VOCABULARY, (length,), generator=random)
-    return TensorDict(
-        query=f"question {number // 2}",
-        history=ChatHistory(
-            prompt=conversation(number, 1 + number % 3), full=conversation(number, 2 + number % 3)
-        ),
-        text=Text(prompt=f"question {number // 2}", response="a" * number),
-        tokens=Tokens(prompt=tokens[:prompt], response=tokens[prompt:], full=tokens, padded=False),
-        log_probs=LogProbs(full=-torch.rand(length, generator=random), padded=False),
-        masks=Masks(all_assistant_mask=torch.arange(length) >= prompt, padded=False),
-        advantage=torch.full((1, 1), number - 2.5),
-        next={"reward": torch.full((1, 1), number / 4), "done": torch.ones(1, dtype=torch.bool)},
-    )
-
-
-def assert_is_rollout(found, number):
-    expected = rollout(number)
-    for key in ("history", "text", "tokens", "log_probs", "masks"):
-        assert type(found[key]) is type(expected[key])
-    for part in ("prompt", "full"):
-        ours, theirs = (getattr(data["history"], part) for data in (found, expected))
-        assert (type(ours), ours.batch_size) == (History, theirs.batch_size)
-        assert (ours.role, ours.content) == (theirs.role, theirs.content)
-    assert found["history"].response is None
-    assert (found["query"], found["text"].response) == (expected["query"], "a" * number)
-    assert found["tokens"].padded is False
-    for key in (("tokens", "response"), ("log_probs", "full"), ("masks", "all_assistant_mask")):
-        assert_same(found.get(key), expected.get(key))
 
 
 @pytest.mark.parametrize("first", [[0], [3, 3], [1, 2, 0]])
@@ -130,6 +89,7 @@ def test_grpo_computes_the_same_advantages_and_loss():
 
 
 @pytest.mark.local_only("it starts another program")
+@pytest.mark.slow
 def test_reader_needs_to_import_no_class(processes):
     rb = SharedReplayBuffer(4, ragged=True, name="chats")
     rb.add(rollout(1))

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -30,6 +31,7 @@ from trl_shared import (
     SharedSliceSampler,
     SharedStorage,
     attach,
+    load,
     rpc,
 )
 from trl_shared.ring import schema
@@ -334,13 +336,13 @@ def test_stalemate_gives_a_warning_but_a_slow_learner_does_not(limit, stuck, mon
 def test_reader_that_is_always_beaten_to_the_rows_gives_up_on_time(monkeypatch):
     rb = SharedReplayBuffer(8, name="run", **QUEUE)
     rb.extend(rows(4))
-    rival, claim = attach("run"), rb.storage._rows.store.claim
+    rival, claim = attach("run"), rb.storage._rows.store.use
 
     def late_claim(*arguments):
         rival.extend(rival.sample(1))
         claim(*arguments)
 
-    monkeypatch.setattr(rb.storage._rows.store, "claim", late_claim)
+    monkeypatch.setattr(rb.storage._rows.store, "use", late_claim)
     with pytest.raises(TimeoutError):
         rb.sample(2, wait=True, timeout=0.05)
 
@@ -402,32 +404,47 @@ def test_queue_gives_each_row_to_one_reader_in_order(processes):
         assert [row % PER_WRITER for row in ids if row // PER_WRITER == writer] == [*range(2100)]
 
 
+def test_queue_gives_each_row_as_often_as_asked(tmp_path):
+    rb = SharedReplayBuffer(4, consume_after_n_samples=3)
+    rb.extend(batch([1, 2, 3]))
+    assert [ids_in(rb.sample(size)) for size in (2, 1, 3)] == [[1, 2], [1], [1, 2, 3]]
+    assert len(rb) == 2
+    with pytest.raises(TimeoutError):
+        rb.extend(batch([4, 5, 6]), timeout=0)
+    rb.extend(batch([4, 5]), timeout=0)
+    rb.dumps(tmp_path / "saved")
+    for queue in (rb, load(tmp_path / "saved")):
+        found = [ids_in(queue.sample(size)) for size in (4, 3, 2)]
+        assert (found, len(queue)) == ([[2, 3, 4, 5], [3, 4, 5], [4, 5]], 0)
+
+
 @pytest.mark.not_in_rpc_group("it kills forked readers")
-def test_readers_death_costs_at_most_its_batch(processes):
-    rb, total, kills = SharedReplayBuffer(16, batch_size=4, **QUEUE), 8000, 12
-    counts = shared_integers(total)
+@pytest.mark.parametrize("uses", [1, 2])
+def test_readers_death_costs_at_most_its_batch(processes, uses):
+    rb = SharedReplayBuffer(16, batch_size=4, consume_after_n_samples=uses)
+    total, kills = 8000 // uses, 12
+    tallies = np.frombuffer(shared_integers(total * (kills + 2)), np.int64).reshape(-1, total)
 
     def write():
         for first in range(0, total, 8):
             rb.extend(batch(range(first, first + 8)))
 
-    def read():
+    def read(reader):
         with contextlib.suppress(RuntimeError):
             while True:
-                for row in ids_in(rb.sample(wait=True, timeout=60)):
-                    counts[row] += 1
+                tallies[reader, ids_in(rb.sample(wait=True, timeout=60))] += 1
 
-    writer, readers = processes.start(write), [processes.start(read) for _ in range(2)]
+    writer, readers = processes.start(write), [processes.start(read, n) for n in range(2)]
     for number in range(kills):
-        wait_for(lambda number=number: rb.write_count > 500 * number)
+        wait_for(lambda number=number: rb.write_count > total // 16 * number)
         readers.pop(0).kill()
-        readers.append(processes.start(read))
+        readers.append(processes.start(read, 2 + number))
     writer.result()
     rb.shutdown()
     for reader in readers:
         reader.result()
-    assert max(counts) == 1
-    assert total - sum(counts) <= 4 * kills
+    assert tallies.sum(0).max() == uses
+    assert uses * total - tallies.sum() <= 4 * kills
 
 
 def test_queue_has_no_other_sampler_and_no_read_only_reader():

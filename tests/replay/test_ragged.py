@@ -153,7 +153,8 @@ def test_padding(side):
         9, ragged=True, ragged_as="padded", padding_side=side, padding_value=values
     )
     rb.extend(rows := rollouts([3, 11, 6, 1]))
-    assert ids_of(found := rb[:], side == "left") == [3, 11, 6, 1]
+    found = rb[:]
+    assert ids_of(found, side == "left") == [3, 11, 6, 1]
     for key, value in (("tokens", -100), ("log_probs", 0), (("graph", "nodes"), 7)):
         expected = pad_sequence([member[key] for member in rows.unbind(0)], True, value, side)
         assert_same(found[key], expected)
@@ -350,7 +351,9 @@ def test_checkpoints(form, tmp_path):
     rb.dumps(tmp_path / "saved")
     (loaded := SharedReplayBuffer(5, ragged_as=form)).loads(tmp_path / "saved")
     (restored := SharedReplayBuffer(5, ragged_as=form)).load_state_dict(rb.state_dict())
-    for other in (loaded, restored, trl_shared.load(tmp_path / "saved", ragged_as=form)):
+    (used := SharedReplayBuffer(5, ragged=RAGGED, ragged_as=form)).add(row(1))
+    used.loads(tmp_path / "saved")
+    for other in (loaded, restored, used, trl_shared.load(tmp_path / "saved", ragged_as=form)):
         other.add(row(9))
         assert sorted(ids_of(other[:])) == [3, 4, 5, 6, 9]
 
@@ -375,6 +378,18 @@ def test_dataset(form, tmp_path):
     assert ids_of(dataset[[7, 0, 3]]) == [7, 0, 3]
     assert torch.equal(dataset[5]["tokens"], row(5)["tokens"])
     assert len(ids_of(dataset.sample(20))) == 20
+
+
+@pytest.mark.local_only("the files are the server's")
+@pytest.mark.parametrize("size", [-1, 776, 2**62])
+def test_damaged_shape_is_an_error(tmp_path, size):
+    with SharedReplayBuffer(2, ragged=True, path=tmp_path / "buffer") as rb:
+        rb.add({"tokens": torch.zeros(777)})
+    (file,) = (tmp_path / "buffer").rglob("arena")
+    stored, damaged = (np.int64(number).tobytes() for number in (777, size))
+    file.write_bytes(file.read_bytes().replace(stored, damaged))
+    with pytest.raises(OSError, match="ragged value is damaged"):
+        trl_shared.attach(path=tmp_path / "buffer")[0]
 
 
 @pytest.mark.local_only("the files are the server's")

@@ -24,7 +24,9 @@ def from_queue(queue, row):
     return write_and_draw(queue.get(timeout=DEADLINE), row)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)]
+)
 def test_start_methods_and_queues(processes, method):
     rb = TensorDictReplayBuffer(storage=SharedStorage(8), batch_size=2, prefetch=1).share()
     queue = multiprocessing.get_context(method).Queue()
@@ -53,6 +55,7 @@ def test_pickle_is_small_whatever_the_buffer_holds(module):
     assert vars(pickle.loads(module.dumps(fresh))).keys() == vars(fresh).keys()
 
 
+@pytest.mark.slow
 def test_four_separate_programs_use_one_buffer(processes):
     program = """
         import sys, trl_shared

@@ -57,7 +57,7 @@ def keep_emptying(ring, stop):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_kills_and_pauses_on_a_small_ring(processes, seed):
     ring, choice = make_ring(23, words=2048), random.Random(seed)
     acknowledged, rounds, stop = shared_integers(1000), shared_integers(1), shared_integers(1)
@@ -194,6 +194,7 @@ CROWD = """
 
 
 @pytest.mark.skipif(0 < resource.getrlimit(resource.RLIMIT_NPROC)[0] < 4096, reason="few pids")
+@pytest.mark.slow
 def test_1024_processes_attach_and_write_at_once(processes):
     ring = make_ring(2000, name="ring")
     output_of(processes.program(CROWD))

@@ -30,6 +30,7 @@ def torchrun(*arguments):
 
 
 @pytest.mark.parametrize("example", ["multi_node/train.py", "apex.py"])
+@pytest.mark.slow
 def test_example_on_two_machines(example):
     with Cluster(["buffer", "actors"], None) as hosts:
         for node, (member, count) in enumerate([(hosts.buffer, 2), (hosts.actors, 1)]):
@@ -41,6 +42,7 @@ def test_example_on_two_machines(example):
         assert line in output
 
 
+@pytest.mark.slow
 def test_named_buffer_has_every_acknowledged_row_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # or stale addresses are used
     job = ROOT / "tests/rpc/restarted_job.py", tmp_path / "acknowledged"

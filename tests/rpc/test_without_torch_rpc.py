@@ -1,8 +1,11 @@
 """Some builds of torch have no RPC."""
 
+import pytest
+
 from tests.processes import output_of
 
 
+@pytest.mark.slow
 def test_an_address_works_and_a_group_is_refused(processes):
     program = """
         import sys, pytest, torch, trl_shared

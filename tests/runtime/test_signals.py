@@ -28,6 +28,7 @@ def storage():
     return storage
 
 
+@pytest.mark.slow
 def test_save_in_a_handler_interrupts_a_save_to_the_same_folder(storage, shared_dir):
     path, count = shared_dir / "saved", 0
 
@@ -45,6 +46,7 @@ def test_save_in_a_handler_interrupts_a_save_to_the_same_folder(storage, shared_
         count += 1
 
 
+@pytest.mark.slow
 def test_save_in_a_handler_never_replaces_a_checkpoint_by_half_a_load(shared_dir):
     (rb := SharedReplayBuffer(4)).extend({"id": [1, 2, 3]})
     rb.dumps(path := shared_dir / "saved")
@@ -63,6 +65,7 @@ def test_save_in_a_handler_never_replaces_a_checkpoint_by_half_a_load(shared_dir
 
 
 @pytest.mark.parametrize("method", ["dumps", "loads"])
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_checkpoint_whole_and_unlocked(storage, shared_dir, method):
     storage.dumps(path := shared_dir / "saved")
     for place in at_each_point(lambda: getattr(storage, method)(path), only_ours=True):

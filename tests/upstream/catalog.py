@@ -2,7 +2,14 @@
 
 from tests.upstream.scripts import Script
 
-REQUIRED = "sac-async", "discrete_sac", "dreamer", "dqn_trainer", "ray_collector_services"
+REQUIRED = (
+    "sac-async",
+    "ppo-async",
+    "discrete_sac",
+    "dreamer",
+    "dqn_trainer",
+    "ray_collector_services",
+)
 
 FRAMES = "collector.total_frames=120 collector.frames_per_batch=40"
 WARM_UP = f"{FRAMES} collector.init_random_frames=40"
@@ -22,6 +29,12 @@ MULTIAGENT_TRAINER = (
     f"{FRAMES} env.vmas_envs=2 env.max_steps=20 train.minibatch_size=20 "
     "trainer.optim_steps_per_batch=2"
 )
+# In place of the simulator that `ppo-async` imports, which is made for GPUs.
+BATCHED_PENDULUM = """
+from torchrl.envs import GymEnv, SerialEnv
+
+ENVS = {"pendulum": lambda num_envs, **_: SerialEnv(num_envs, lambda: GymEnv("Pendulum-v1"))}
+"""
 
 
 def training(name, arguments, **changes):
@@ -79,6 +92,13 @@ SCRIPTS = {
         "dqn/dqn_cartpole", f"{WARM_UP} buffer.batch_size=8 loss.num_updates=2 logger.backend="
     ),
     "ppo_mujoco": training("ppo/ppo_mujoco", f"{ON_POLICY} loss.ppo_epochs=2"),
+    "ppo-async": training(
+        "ppo-async/ppo_async_mujoco",
+        "env.env_name=pendulum env.num_envs=2 collector.frames_per_batch=40 "
+        "collector.total_frames=2000 buffer.size=400 buffer.min_fill=80 loss.mini_batch_size=20 "
+        "logger.num_eval_envs=1 logger.backend=",
+        beside={"mujoco_torch/zoo.py": BATCHED_PENDULUM},
+    ),
     "dreamer_v3": training(
         "dreamer_v3/dreamer_v3",
         f"{FRAMES} env.max_episode_steps=20 replay_buffer.batch_size=2 replay_buffer.seq_len=4 "

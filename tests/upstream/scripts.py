@@ -21,6 +21,7 @@ class Script:
     arguments: str = ""
     constants: dict = dataclasses.field(default_factory=dict)  # for those that take no arguments
     replacements: dict = dataclasses.field(default_factory=dict)
+    beside: dict = dataclasses.field(default_factory=dict)  # more files, by name
     writers: int = 1  # how many processes must write to a SharedStorage
 
 
@@ -48,6 +49,9 @@ def run(script, checkout, log, swapped):
         try:
             shutil.copytree(original.parent, copy.parent)
             copy.write_text(shrink(original.read_text(), script))
+            for name, text in script.beside.items():
+                (file := copy.parent / name).parent.mkdir(exist_ok=True)
+                file.write_text(text)
         except (FileNotFoundError, LookupError) as error:
             return f"the checkout differs: {error}"
         ended = sandbox.run(

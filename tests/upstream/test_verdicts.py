@@ -47,6 +47,7 @@ def run_swapped(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_swap_and_shrinking_reach_a_spawned_child(run_swapped):
     failure, output = run_swapped(CHILD_WRITES, constants={"ROWS": 3})
     assert not failure

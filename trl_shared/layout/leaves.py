@@ -1,6 +1,7 @@
 """The kinds of column, and how each takes the values that users give it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -180,7 +181,7 @@ class RaggedLeaf(_Varying):
             if (array := backend.as_array(value, self.key)).ndim < ndim:
                 raise casts.too_few_dimensions(array.ndim, ndim, self.key)
             lead, sizes = tuple(array.shape[:ndim]), np.array(array.shape[ndim:], np.int64)
-            shapes = np.tile(sizes, (np.prod(lead, dtype=np.int64), 1))
+            shapes = np.tile(sizes, (math.prod(lead), 1))
         kind = self._kind_of([Kind(array.dtype, (0,) * shapes.shape[1])])
         return Ragged.of_packed(backend, self._conformed(array, kind.dtype), shapes, lead)
 

@@ -49,7 +49,7 @@ def length(store: Store) -> int:
 
 def restore(ring: Ring, sources: list[int], streams: Any, priorities: Any, blobs: Blobs) -> None:
     """`Ring.restore`, for priorities as they were read, and so with the counts of uses."""
-    count, uses, plain = len(streams), -priorities, np.abs(priorities)
+    count, uses, plain = len(streams), -priorities, np.where(priorities < 0, 1, priorities)
     before = ring.state() if ring.is_queue and uses.max() >= 1 else None
     ring.restore(sources, count, streams.ctypes.data, plain.ctypes.data, blobs)
     if not before:

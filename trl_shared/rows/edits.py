@@ -123,7 +123,7 @@ def _overwrite(rows: Rows, layout: TensorLayout, slots: Tensor, values: dict[int
 
     def change(stored: dict[int, Tensor], generations: Tensor) -> Tensor:
         stored.update((column, as_bits(tensor)[positions]) for column, tensor in tensors.items())
-        return generations == meant
+        return generations.eq(meant)
 
     # A replacement keeps its ticket, so only a conditional edit is sure to miss the new row.
     meant = rows.read(slots, [])[1]

@@ -68,7 +68,7 @@ _LARGEST = 1e30  # leaves room for a sum
 
 
 def find_in_columns(
-    store: Store, layout: TensorLayout, tensors: list[Tensor], count: int, priority_key: PriorityKey
+    store: Store, layout: TensorLayout, tensors: list[Any], count: int, priority_key: PriorityKey
 ) -> Tensor | None:
     """The priorities in a batch's columns."""
     key, _, is_used = priority_key

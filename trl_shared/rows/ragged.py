@@ -79,10 +79,10 @@ def as_padded(values: Ragged, key: Key, form: RaggedForm) -> tuple[Tensor, Tenso
     return padded, torch.from_numpy(shapes if gatherer.varying[-1] else shapes[..., 0].copy())
 
 
-def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Tensor:
+def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Any:
     """Columns of equal lengths get the same `known` offsets, so that torch can combine them."""
     if not values.ndim:
-        return as_lists(values)  # type: ignore[no-any-return]
+        return as_lists(values)
     gatherer = Gatherer(TORCH, values)
     if values.ndim > 1 or len(gatherer.differing) > 1:
         raise ValueError(

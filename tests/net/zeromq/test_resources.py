@@ -109,6 +109,7 @@ def test_request_that_finds_no_descriptor_is_retried(host):
 
 @pytest.mark.parametrize("leave", [leave_descriptors, leave_address_space, leave_threads])
 @pytest.mark.parametrize("call", ["serve", "connect"])
+@pytest.mark.slow
 def test_shortage_is_an_error_with_a_remedy_and_leaks_nothing(processes, command, leave, call):
     if leave is leave_threads and (call == "serve" or os.geteuid()):
         pytest.skip("needs another user, who could not open the buffer to serve it")

@@ -30,6 +30,7 @@ def write_until_told(address, number, stop, pipeline):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
+@pytest.mark.slow
 def test_every_row_goes_in_once_and_in_order_across_restarts(command, processes, ending):
     served, stop, choice = command("run", "--max-size=500000"), shared_integers(1), random.Random(0)
     writers = [processes.start(write_until_told, served.address, n, stop, n > 1) for n in range(4)]
@@ -168,6 +169,7 @@ def test_forked_child_does_not_keep_a_dead_servers_port(serve, processes):
         os.kill(shared[1], signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_slow_lossy_link_that_is_cut_and_mended():
     host = "10.0.0.1" if can_make_hosts() else "127.0.0.1"
 

@@ -116,6 +116,7 @@ def first_batch_of_the_replay_service():
     assert (ids_in(rb[:]), "index" in data) == ([1], False)
 
 
+@pytest.mark.slow
 def test_replay_service_binds_to_the_keys_that_its_clients_send(run_with_ray):
     """What `transport="distributed"` runs in the actor. It listens on every interface."""
     source = "from tests.replay.compat.test_ray import *; first_batch_of_the_replay_service()"

@@ -62,8 +62,6 @@ class Newest(stock.RandomSampler):
         {"sampler": lambda: OwnPriorities(8, alpha=0.7, beta=0.5)},
         {"sampler": lambda: OwnSlices(num_slices=2)},
         {"sampler": OwnQueue},
-        {"sampler": stock.StalenessAwareSampler},
-        {"sampler": lambda: stock.PromptGroupSampler(num_groups=2)},
         {"sampler": FollowsWrites},
         {"writer": OwnWriter},
     ],

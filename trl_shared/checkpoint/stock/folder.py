@@ -102,8 +102,8 @@ def _load_plain(file: Path) -> Record:
 
 def _add_sampler(source: Stock, saved: Saved, folder: Path) -> None:
     if saved.consumer:
-        sampling.check_consumer(saved.consumer)
-    elif (record := folder / "sampler_metadata.json").exists():
+        return
+    if (record := folder / "sampler_metadata.json").exists():
         masses = np.memmap(folder / "sumtree.memmap", np.float64, "r")
         if masses.size < saved.stored.length:
             raise ValueError("its priorities are cut short")

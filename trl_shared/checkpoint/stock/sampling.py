@@ -31,11 +31,6 @@ def add_generator(source: Stock, state: torch.Tensor) -> None:
         leave_out("generator, which is not one for the CPU")
 
 
-def check_consumer(consumer: Record) -> None:
-    if (uses := consumer["max_sample_count"]) != 1:
-        leave_out(f"sampler, which gave each row out {uses} times")
-
-
 def leave_out(part: str = "sampler, which a shared buffer cannot use") -> None:
     warnings.warn(
         f"this checkpoint's rows are loaded without the state of its {part}", stacklevel=2

@@ -37,6 +37,7 @@ class Stock(Checkpoint):
     stored: Stored = field(default_factory=no_rows)
     form: BatchForm = field(default_factory=BatchForm)
     unconsumed: Any = None  # their slots, oldest first, if some rows have been consumed
+    uses: Any = None  # by slot, in a queue
     priorities: Callable[[Any], Any] | None = None  # of the cells given
 
     def read(self, start: int, stop: int) -> tuple[list[Any], Any, Any]:
@@ -47,7 +48,10 @@ class Stock(Checkpoint):
             tensors = self.layout.columns_of(rows, self.form)[0]
         cells = (slots[:, None] * lanes + np.arange(lanes)).ravel()
         found = self.priorities(cells) if self.priorities else np.full(cells.size, self.maximum)
-        return tensors, np.ones_like(slots), found.clip(0, MAX_PRIORITY).astype(np.float32)
+        found = found.clip(0, MAX_PRIORITY)
+        if self.uses is not None:  # as `Ring.read_priorities` gives them
+            found = np.where(self.uses[slots], -self.uses[slots], found)
+        return tensors, np.ones_like(slots), found.astype(np.float32)
 
     def as_data(self) -> Any:
         """All the rows in the order of their slots."""
@@ -84,8 +88,10 @@ def source_of(saved: Saved, labelled: bool, hints: Hints) -> Stock:
         slots = _unconsumed(consumer, rows, cursor or 0)
         if len(slots) < rows:
             source.unconsumed, rows, first = slots, len(slots), 0
-        if consumer["max_sample_count"] == 1:
-            source.limit = Limit.checked(source.settings, queue_size=1)
+        source.limit = Limit.checked(
+            source.settings, queue_size=1, uses=consumer["max_sample_count"]
+        )
+        source.uses = _uses(consumer, capacity)
     taken = written - rows if source.limit.queue_size else sampled
     source.parts = [Part(rows, first, capacity, written, written, taken)]
     _add_layout(source, labelled)
@@ -138,6 +144,14 @@ def _unconsumed(consumer: Record, rows: int, cursor: int) -> Any:
         is_live[:seen] = mask[:seen].cpu().numpy()
     slots = np.roll(np.arange(rows), -cursor)
     return slots[is_live[slots]]
+
+
+def _uses(consumer: Record, capacity: int) -> Any:
+    uses = np.zeros(capacity, np.int64)
+    if (counts := consumer["_sample_count"]) is not None:
+        seen = min(capacity, _count(consumer["_known_storage_len"]))
+        uses[:seen] = counts[:seen].cpu().numpy().clip(0)
+    return uses
 
 
 def _add_layout(source: Stock, labelled: bool) -> None:

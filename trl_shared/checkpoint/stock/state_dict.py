@@ -34,11 +34,9 @@ def open_state_dict(state: dict[str, Any], labelled: bool, hints: Hints) -> Stoc
     source.handle["transform"] = state["_transforms"]
     if state.get("_rng"):
         sampling.add_generator(source, state["_rng"][0])
-    if consumer:
-        sampling.check_consumer(consumer)
-    elif "_sum_tree" in sampler:
+    if "_sum_tree" in sampler:
         sampling.add_priorities(source, sampler, sampler["_sum_tree"].__getitem__)
-    elif sampler and "drop_last" not in sampler:
+    elif sampler and not consumer and "drop_last" not in sampler:
         sampling.leave_out()
     return source
 

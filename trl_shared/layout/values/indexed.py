@@ -28,6 +28,10 @@ class Indexed:
         """Adds the other's values to its own, and returns the index of the first."""
         raise NotImplementedError
 
+    def flat(self) -> list[bytes]:
+        """Equal for equal values."""
+        raise NotImplementedError
+
     def _order(self) -> NDArray[np.int64]:
         return np.asarray(self._places).ravel()
 

@@ -109,7 +109,6 @@ class Ragged(Indexed):
         return tuple(int(size[0]) if len(set(size)) == 1 else VARIES for size in found.T)
 
     def flat(self) -> list[bytes]:
-        """Equal for equal arrays."""
         pairs = self.extents().reshape(-1, 2, 2).tolist()
         return [b"".join(core.view(*extent) for extent in pair) for pair in pairs]
 
@@ -174,7 +173,8 @@ class Gatherer:
 
 
 def _starts(counts: Integers) -> Integers:
-    return counts.cumsum() - counts
+    starts: Integers = counts.cumsum() - counts
+    return starts
 
 
 def _strides(shape: list[int]) -> list[int]:

@@ -49,7 +49,7 @@ def _is_in_memory(data: Any) -> bool:
 
 def add_info(data: Any, info: dict[Any, Any], is_as_built: bool) -> None:
     """A sample `is_as_built` if no user's code has touched it or its info. It needs no checks."""
-    set_info = _set_checked
+    set_info: Any = _set_checked
     if is_as_built:
         set_info = set_in_new if type(data) is TensorDict else set_per_row
     for key, value in info.items():

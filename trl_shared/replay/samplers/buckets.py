@@ -49,7 +49,7 @@ class Buckets:
         self.sizes[buckets] -= counts
         if is_kept and items is not None:
             self._items[_ranges(self._starts[buckets], self.sizes[buckets])] = items[is_kept(items)]
-        return buckets[self.sizes[buckets] == 0]
+        return buckets.compress(self.sizes[buckets] == 0)
 
     def _move(self, buckets: Integers, rooms: Integers, is_full: Any) -> None:
         """Moves the full ones to the end, or if that has no room, all to a new array."""
@@ -73,5 +73,5 @@ def _counted(ordered: Integers) -> tuple[Integers, Integers]:
 
 
 def _ranges(starts: Integers, sizes: Integers) -> Integers:
-    shifts = (starts - sizes.cumsum() + sizes).repeat(sizes)
+    shifts: Integers = (starts - sizes.cumsum() + sizes).repeat(sizes)
     return shifts + np.arange(len(shifts))

@@ -32,7 +32,7 @@ class KeyIndex:
     def _clear(self) -> None:
         self.buckets = Buckets()
         self.keys: Any = np.empty(0)  # of each bucket
-        self.owners = np.full(self.cells, _NONE, np.int32)  # each cell's bucket
+        self.owners: Any = np.full(self.cells, _NONE, np.int32)  # each cell's bucket
         self._by_key: dict[Any, int] = {}
         self._free: list[int] = []
         self._spans = [range(0) for _ in self.rows.store.rings]  # the tickets that it has
@@ -72,7 +72,8 @@ class KeyIndex:
         if len(store.rings) == 1:
             return places
         laps, cells = np.divmod(places, -(-store.rings[number].settings.max_size // lanes) * lanes)
-        return laps * self.cells + cells + getattr(store, "offsets", [0])[number] * lanes
+        places = laps * self.cells + cells + getattr(store, "offsets", [0])[number] * lanes
+        return places
 
     def _add(self, places: Integers) -> None:
         laps, cells = np.divmod(places, self.cells)
