@@ -159,7 +159,7 @@ def channels_last(seconds: float) -> Table:
 def remote(seconds: float) -> Table:
     with contextlib.ExitStack() as servers:
         buffers = {
-            kind: servers.enter_context(on_address.served({"max_size": CAPACITY, **settings}))
+            kind: servers.enter_context(on_address.served({"max_size": CAPACITY, **settings}))[0]
             for kind, settings in KINDS.items()
         }
         for batch in itertools.islice(interleaved(), CAPACITY // EXTEND_ROWS):

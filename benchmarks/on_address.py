@@ -48,21 +48,22 @@ def connect(address: str, **options: Any) -> Any:
     return trl_shared.rpc.connect(address, token=TOKEN, transport="network", **options)
 
 
-def _serve(settings: dict[str, Any], pipe: Any) -> None:
+def _serve(settings: dict[str, Any], reply_bytes: int, pipe: Any) -> None:
     rb = trl_shared.SharedReplayBuffer(**settings)
     with trl_shared.rpc.serve(rb, "127.0.0.1:0", token=TOKEN) as server:
-        pipe.send(server.address)
+        pipe.send((server.address, echo(reply_bytes)))
         pipe.recv()
 
 
 @contextlib.contextmanager
-def served(settings: dict[str, Any], **options: Any) -> Iterator[Any]:
-    """A handle on a buffer that another process makes and serves."""
+def served(settings: dict[str, Any], reply_bytes: int = 0, **options: Any) -> Iterator[Any]:
+    """A handle on a buffer that another process makes and serves, and the port of its `echo`."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(settings, theirs), daemon=True).start()
+    context.Process(target=_serve, args=(settings, reply_bytes, theirs), daemon=True).start()
     try:
-        yield connect(ours.recv(), **options)
+        address, port = ours.recv()
+        yield connect(address, **options), port
     finally:
         ours.send(None)
 

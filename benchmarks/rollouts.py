@@ -1,6 +1,7 @@
 """Sequences of tokens beside `LazyStackStorage` and TransferQueue, and the samplers of GRPO."""
 
 import itertools
+import os
 import statistics
 from functools import partial
 from typing import Any
@@ -116,6 +117,7 @@ def beside_transfer_queue(seconds: float) -> Table:
 
 
 def _put_and_get(seconds: float) -> Table:
+    os.environ["TQ_NUM_THREADS"] = "1"  # as the others have
     import transfer_queue
     from omegaconf import OmegaConf
 
@@ -123,7 +125,8 @@ def _put_and_get(seconds: float) -> Table:
     settings = {"max_size": 4 * BATCH, "ragged": True, "consume_after_n_samples": 1}
     options = {"ragged_as": "jagged", "batch_size": BATCH}
     one_unit = {"backend": {"SimpleStorage": {"num_data_storage_units": 1}}}
-    with on_address.served(settings, **options) as remote, on_ray.started(num_cpus=3):
+    size = sum(batch[key].values().nbytes for key in DTYPES)
+    with on_address.served(settings, size, **options) as (remote, port), on_ray.started(num_cpus=3):
         transfer_queue.init(OmegaConf.create(one_unit))
         client, asked = transfer_queue.get_client(), []
 
@@ -135,6 +138,7 @@ def _put_and_get(seconds: float) -> Table:
         contenders = {
             "shared memory": (partial(shared.extend, batch), shared.sample),
             "address": (partial(remote.extend, batch), remote.sample),
+            "bare ZeroMQ": (on_address.bare(port, size), on_address.bare(port, 0)),
             "TransferQueue": (partial(client.put, batch, partition_id="rollouts"), get),
         }
         for _, (who, calls), _ in itertools.product(

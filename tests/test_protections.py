@@ -39,6 +39,18 @@ REMOVALS = {
         "false",
         STRESS + "kills_and_pauses_on_a_small_ring",
     ),
+    "G2 borrowed values are checked after their copy": (
+        "_native/protocol/arena_read.c",
+        "return ~pile->lowest >= now.tail;",
+        "return true;",
+        "replay/test_ragged.py::test_values_overwritten_as_they_are_gathered_are_read_again",
+    ),
+    "G2 a group's members are those that were chosen": (
+        "replay/samplers/offers.py",
+        "is_intact & self.still_fit(offer, tensors)",
+        "is_intact | True",
+        "replay/samplers/test_groups.py::test_group_replaced_after_its_choice_is_chosen_anew",
+    ),
     "G2 stamps": (
         "_native/protocol/read.c",
         "now.edits != view->state.edits &&",

@@ -12,7 +12,6 @@ from tests.ring.draws import make_ring, write
 from trl_shared.net import frames, payloads
 from trl_shared.net.server.router import Router
 from trl_shared.net.server.service import Service
-from trl_shared.ring import packed
 from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.local.ring import LocalRing
@@ -85,12 +84,13 @@ def test_altered_extents_and_values_are_refused_or_stored():
     schema = ring.define(Schema.fitted(settings_, (), columns, None))
     service, blobs = Service(ring, {}), Blobs()
     frames_, texts = np.arange(160, dtype=np.uint8) // 30, blobs.put([b"sa", b"sbc"])
-    addresses, values = payloads.encode(schema, [frames_.ctypes.data, texts.ctypes.data], 2, blobs)
-    batch = payloads.Batch(2, 2, 1, -1, False, values.size)
-    whole = packed.pack([*addresses, 0, 0, values.ctypes.data], payloads.of_append(schema, batch))
-    words = st.sampled_from([0, 1, 39, 41, values.size, 2**31, 2**63, 2**64 - 1]) | st.integers(
-        0, 255
+    sources, batch = (
+        [frames_.ctypes.data, texts.ctypes.data, 0, 0],
+        payloads.Batch(2, 2, 1, -1, False),
     )
+    whole, size = payloads.with_values(schema, sources, payloads.of_append(schema, batch), 2)
+    batch = batch._replace(blob_bytes=size)
+    words = st.sampled_from([0, 1, 39, 41, size, 2**31, 2**63, 2**64 - 1]) | st.integers(0, 255)
 
     def written_and_read(payload):
         (ticket,), _ = service.run("append", [[batch], []], payload)

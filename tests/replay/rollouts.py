@@ -11,11 +11,11 @@ def length_of(number):
 
 
 def row(number, **others):
-    """Some have no tokens, and some no edges."""
+    """Some have no tokens, some no edges, and some so many nodes that a draw borrows them."""
     tokens = number * 100 + torch.arange(length_of(number))
     graph = {
         "edges": number + torch.arange(2 * (number % 4)).view(2, -1 if number % 4 else 0),
-        "nodes": torch.full((1 + number % 3, 2), number / 2),
+        "nodes": torch.full((1 + number % 3 + 70 * (number % 5 == 4), 2), number / 2),
     }
     columns = {"id": number, "tokens": tokens, "log_probs": -tokens.float(), "graph": graph}
     return TensorDict(columns | others)

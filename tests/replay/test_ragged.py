@@ -25,6 +25,7 @@ from tests.processes import DEADLINE, wait_for
 from tests.replay.rollouts import RAGGED, ids_of, length_of, rollouts, row
 from tests.replay.rows import assert_same
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer, SharedStorage
+from trl_shared.rows.rows import Rows
 
 FORMS = pytest.mark.parametrize("form", ["stack", "padded", "jagged"])
 
@@ -399,6 +400,29 @@ def test_no_padding_is_stored():
     for _ in range(199):
         rb.extend({"tokens": torch.zeros(10, 500, dtype=torch.int64)})
     assert rb.stats()["memory_bytes"] < 1.3 * 8 * (100_000 + 1990 * 500)
+
+
+def long_rows(numbers):
+    return {"id": list(numbers), "tokens": [torch.full((600 + n % 7,), n) for n in numbers]}
+
+
+@pytest.mark.local_only("only a local draw copies straight from the arena")
+@FORMS
+def test_values_overwritten_as_they_are_gathered_are_read_again(form, monkeypatch):
+    rb = SharedReplayBuffer(4, ragged=True, ragged_as=form)
+    rb.extend(long_rows(range(4)))
+    build, laps = Rows.build, iter(range(4, 40, 4))
+
+    def write_and_build(*arguments):
+        for first in laps:
+            rb.extend(long_rows(range(first, first + 4)))
+        return build(*arguments)
+
+    monkeypatch.setattr(Rows, "build", write_and_build)
+    sample = rb.sample(16)
+    tokens = sample.get("tokens", as_list=True) if form == "stack" else sample["tokens"].unbind(0)
+    for number, values in zip(sample["id"].tolist(), tokens, strict=True):
+        assert values[:600].tolist() == [number] * 600
 
 
 @pytest.mark.not_in_rpc_group("it kills forked writers")

@@ -76,12 +76,21 @@ def prefer_huge_pages(fd: int, offset: int, length: int, /) -> None:
 def count_threads_with(function: Callable[[], int], /) -> None:
     """Each large read then asks it how many threads to use."""
 
-def ragged_shapes(values: int, count: int, rank: int, itemsize: int, shapes: int, /) -> bool: ...
-def ragged_gather(
-    values: int, count: int, shapes: int, starts: int, to: tuple[int, int, int, int, int, int], /
-) -> None:
-    """`to` is a `Destination` of values.h."""
+def ragged_measure(
+    arrays: tuple[int, int, int, int, int], usual: tuple[int, ...], /
+) -> tuple[bytes, int, int, tuple[int, ...], int, int, int] | None:
+    """The `Measures` of values.h, then their fields, and the count of elements. None if damaged."""
 
+def ragged_gather(
+    arrays: tuple[int, int, int, int, int],
+    measures: bytes,
+    data: int,
+    size: int,
+    arrangement: int,
+    padding: int,
+    offsets: int,
+    /,
+) -> None: ...
 def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
     """Writes the slots of `count` tickets from `ticket` on, as 64-bit integers."""
 
@@ -101,7 +110,7 @@ def view(address: int, size: int, /) -> memoryview:
 def use_lz4(compress: int, decompress: int, /) -> None:
     """Takes the addresses of LZ4_compress_default and LZ4_decompress_safe."""
 
-def new_pile(room: int = 0, size: int = 0, /) -> object:
+def new_pile(room: int = 0, size: int = 0, borrows: bool = False, /) -> object:
     """Owns the values that reads copy, until it dies. They go to `room` first, end to end."""
 
 def pile_size(pile: object, /) -> int: ...
@@ -247,6 +256,9 @@ class Core:
     def claim(self, count: int, bound: int, restarts: int, /) -> tuple[int, int, int]: ...
     def use(self, tickets: int, count: int, uses: int, restarts: int, /) -> tuple[int, int, int]:
         """Claims a queue's rows, none of which may have been given out `uses` times."""
+
+    def is_intact(self, pile: object, /) -> bool:
+        """Whether no value that a read has lent to the pile has been overwritten yet."""
 
     def awaited(self) -> int:
         """The least count of transitions taken that a writer waits for, or 0."""

@@ -249,10 +249,9 @@ class Layout:
 
         def encoded(values: Any) -> Any:
             blobs.append(values)
-            is_ragged = isinstance(values, Ragged)
-            return self.backend.from_numpy(
-                values.extents() if is_ragged else blobs.put(values.flat())
-            )
+            if isinstance(values, Ragged):
+                return values.extents()
+            return self.backend.from_numpy(blobs.put(values.flat()))
 
         pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)
         return [encoded(array) if column in varying else array for column, array in pairs]
@@ -264,10 +263,10 @@ class Layout:
             return arrays
 
         def decoded(leaf: Leaf, extents: Any) -> Any:
+            if isinstance(leaf, RaggedLeaf):
+                return Ragged(self.backend, extents, [blobs], leaf.kind)
             *shape, words = extents.shape
             table = self.backend.to_numpy(extents).reshape(-1, words)
-            if isinstance(leaf, RaggedLeaf):
-                return Ragged.of_table(self.backend, table, [blobs], leaf.kind, shape)
             return self.backend.texts(blobs.values_of(table), shape)
 
         pairs = enumerate(arrays) if columns is None else zip(columns, arrays, strict=True)

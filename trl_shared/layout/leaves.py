@@ -30,6 +30,10 @@ class Leaf:
     def columns(self) -> list[int]:
         return [self.column]
 
+    @property
+    def leaves(self) -> list["Leaf"]:
+        return [self]
+
     def split(self, data: Any, values: list[Any], notes: object) -> None:
         values[self.column] = data
 
@@ -173,10 +177,10 @@ class RaggedLeaf(_Varying):
         backend = self.backend
         if _is_nothing(value):
             return self.blank((), None)
-        if ndim and is_nested(value):
-            if ndim > 1 or not (found := backend.packed(value, self.key)):
-                return self._of_members(value.unbind(0), 0, ndim)
+        if ndim == 1 and (found := backend.packed(value, self.key)):
             (array, shapes), lead = found, (len(found[1]),)
+        elif ndim and is_nested(value):
+            return self._of_members(value.unbind(0), 0, ndim)
         else:
             if (array := backend.as_array(value, self.key)).ndim < ndim:
                 raise casts.too_few_dimensions(array.ndim, ndim, self.key)

@@ -4,7 +4,7 @@ import ast
 import operator
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from trl_shared.layout.classes import class_name
 from trl_shared.layout.keys import Key, describe
@@ -32,10 +32,24 @@ class Notes:
         self.stacks: tuple[Stack, ...] = ()  # those that are being taken apart
 
 
-class Keyed:
-    """A TensorDict, a tensorclass or a dict. Any of them may be written where one is stored."""
+class _Container:
+    cls: Any = None  # the class of its `class_name`, once that has been looked up
 
-    cls: Any = None  # the class of that name, once it has been looked up
+    @cached_property
+    def leaves(self) -> list[Leaf]:
+        return [node for node in nodes(cast("Node", self)) if isinstance(node, Leaf)]
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        return any(leaf.is_ragged for leaf in self.leaves)
+
+    @cached_property
+    def columns(self) -> list[int]:
+        return [leaf.column for leaf in self.leaves]
+
+
+class Keyed(_Container):
+    """A TensorDict, a tensorclass or a dict. Any of them may be written where one is stored."""
 
     def __init__(
         self, backend: Backend, key: Key, record: Any, children: dict[Any, "Node"]
@@ -46,14 +60,6 @@ class Keyed:
         # Of one row, after its lanes.
         self.batch_shape = tuple(map(operator.index, record.get("shape", ())))
         self.varies = operator.index(record.get("varies", 0))  # how many more dimensions do
-
-    @cached_property
-    def is_ragged(self) -> bool:
-        return any(child.is_ragged for child in self.children.values())
-
-    @cached_property
-    def columns(self) -> list[int]:
-        return [column for child in self.children.values() for column in child.columns]
 
     def split(self, data: Any, values: list[Any], notes: Notes) -> None:
         """Puts each column's value in `values`."""
@@ -90,7 +96,7 @@ def split_stack(node: "Node", stack: Stack, values: list[Any], notes: Notes) -> 
     for member, data in zip(members, stack.members, strict=True):
         node.split(data, member, notes)
     notes.stacks = outer
-    for leaf in (found for found in nodes(node) if isinstance(found, Leaf)):
+    for leaf in node.leaves:
         join = leaf.stack_with_gaps if leaf.column in notes.gaps else leaf.stack
         try:
             values[leaf.column] = join([member[leaf.column] for member in members], stack.dim)
@@ -99,23 +105,13 @@ def split_stack(node: "Node", stack: Stack, values: list[Any], notes: Notes) -> 
             raise
 
 
-class Ordered:
+class Ordered(_Container):
     """A tuple, a list, a named tuple, or a class registered with torch's pytree."""
-
-    cls: Any = None  # the class of that name, once it has been looked up
 
     def __init__(self, backend: Backend, key: Key, record: Any, children: list["Node"]) -> None:
         self.backend, self.key, self.children = backend, key, children
         self.class_name = str(record["class"])
         self.context = ast.literal_eval(record["context"])
-
-    @cached_property
-    def is_ragged(self) -> bool:
-        return any(child.is_ragged for child in self.children)
-
-    @cached_property
-    def columns(self) -> list[int]:
-        return [column for child in self.children for column in child.columns]
 
     def split(self, data: Any, values: list[Any], notes: Notes) -> None:
         items, context = self.backend.items(data) or (None, None)

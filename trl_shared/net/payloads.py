@@ -50,28 +50,32 @@ def of_update(count: int, has_generations: object) -> list[int]:
     return [WORD * count, WORD * count if has_generations else 0, PRIORITY_BYTES * count]
 
 
-def encode(
-    schema: Schema, addresses: list[int], count: int, blobs: Blobs, parts: int = 1, head: int = 0
-) -> tuple[list[int], Bytes]:
-    """The addresses of the rows as they travel, and their values after `head` blank bytes."""
-    values, addresses = Values(schema, addresses, count, parts), list(addresses)
-    check_size(head + values.size)
-    data = np.empty(head + values.size, np.uint8)
-    empty = (c for c in schema.coded if not schema.widths[c])  # such an array has no address
-    blank = {c: np.zeros((count * schema.codecs[c].extents, 2), np.int64) for c in empty}
-    for column, extents in (blank | values.join(data[head:])).items():
-        blobs.append(extents)
-        addresses[column] = extents.ctypes.data
-    return addresses, data
-
-
 def pack(
     schema: Schema, addresses: list[int], sizes: list[int], count: int, parts: int = 1
 ) -> Bytes:
     """There is an address and a size for each column, and then for the other pieces."""
-    head, blobs = packed.packed_size(sizes), Blobs()
-    addresses, data = encode(schema, addresses, count, blobs, parts, head)
-    packed.pack(addresses, sizes, data[:head])
+    head, values = packed.packed_size(sizes), Values(schema, addresses, count, parts)
+    check_size(head + values.size)
+    return _filled(np.empty(head + values.size, np.uint8), schema, addresses, sizes, values)
+
+
+def with_values(
+    schema: Schema, addresses: list[int], sizes: list[int], count: int
+) -> tuple[Bytes, int]:
+    """The payload of an append, whose last size was not known; and that size."""
+    values = Values(schema, addresses, count)
+    check_size(packed.packed_size(whole := [*sizes[:-1], values.size]))
+    return _filled(packed.blank(whole)[0], schema, addresses, sizes[:-1], values), values.size
+
+
+def _filled(
+    data: Bytes, schema: Schema, addresses: list[int], sizes: list[int], values: Values
+) -> Bytes:
+    head = packed.packed_size(sizes)
+    empty = (c for c in schema.coded if not schema.widths[c])  # such an array has no address
+    extents = {c: np.zeros(sizes[c], np.uint8) for c in empty} | values.join(data[head:])
+    sources = [extents[c].ctypes.data if c in extents else at for c, at in enumerate(addresses)]
+    packed.pack(sources, sizes, data[:head])
     return data
 
 

@@ -22,6 +22,8 @@ from trl_shared.ring.schema import WORD, Schema
 
 Extents = NDArray[np.int64]  # of the shape (count, 2)
 
+_ROOM_FOR_SHAPES = 8192  # which saves allocating each
+
 # The extension calls liblz4 itself, without the GIL.
 _lz4 = ctypes.CDLL(_block.__file__)
 core.use_lz4(
@@ -38,7 +40,7 @@ class Blobs(list[object]):
     def form_of(self, schema: Schema) -> Schema:
         return schema.encoded if self.encoded else schema
 
-    def new_pile(self) -> object:
+    def new_pile(self, native: core.Core) -> object:
         self.append(pile := core.new_pile())
         return pile
 
@@ -61,8 +63,24 @@ class EncodedBlobs(Blobs):
     encoded = True
 
 
+class BorrowedBlobs(Blobs):
+    """Long values stay in the arena, which saves a copy. What was made of them counts only if they
+    `are_intact` afterwards (G2)."""
+
+    def __init__(self) -> None:
+        self._loans: list[tuple[core.Core, object]] = []  # which keep the arenas mapped
+
+    def new_pile(self, native: core.Core) -> object:
+        self.append(room := ctypes.create_string_buffer(_ROOM_FOR_SHAPES))
+        self._loans.append((native, pile := core.new_pile(ctypes.addressof(room), len(room), True)))
+        return pile
+
+    def are_intact(self) -> bool:
+        return all(itertools.starmap(core.Core.is_intact, self._loans))
+
+
 class _NoBlobs(Blobs):
-    def new_pile(self) -> None:
+    def new_pile(self, native: core.Core) -> None:
         """The extension then refuses to read text."""
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -83,13 +84,15 @@ class TorchBackend(Backend):
     def packed(self, nested: Any, key: Key) -> tuple[Tensor, NDArray[np.int64]] | None:
         if not (found := jagged_parts(nested)):
             return None
-        values, offsets = (dense(part, key) for part in found)
-        ends = offsets.numpy().astype(np.int64)
-        if ends[0] < 0 or ends[-1] > len(values) or (ends[1:] < ends[:-1]).any():
+        values, ends = dense(found[0], key), found[1].tolist()
+        length, *sizes = values.shape
+        if ends[0] < 0 or ends[-1] > length or ends != sorted(ends):
             raise ValueError(f"{describe(key)} has offsets that do not fit its values; mend them")
-        shapes = np.empty((len(ends) - 1, values.ndim), np.int64)
-        shapes[:, 0], shapes[:, 1:] = ends[1:] - ends[:-1], values.shape[1:]
-        return values[ends[0] : ends[-1]], shapes
+        shapes = np.empty((len(ends) - 1, 1 + len(sizes)), np.int64)
+        shapes[:, 0] = [*map(operator.sub, ends[1:], ends)]
+        if sizes:
+            shapes[:, 1:] = sizes
+        return values if ends[-1] - ends[0] == length else values[ends[0] : ends[-1]], shapes
 
     def stack(self, values: Sequence[Any], key: Key, dim: int = 0) -> Tensor:
         may_nest = any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, values)))

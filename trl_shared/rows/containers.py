@@ -37,7 +37,7 @@ def build(node: tree.Node, tensors: Tensors, lead: torch.Size, form: RaggedForm 
     """The container that `node` stands for. `lead` is the shape of the rows and their lanes."""
     if not node.is_ragged:
         return _dense(node, tensors, lead)
-    leaves = [leaf for leaf in tree.nodes(node) if isinstance(leaf, Leaf)]
+    leaves = node.leaves
     if form.kind == STACK and lead.numel():
         return _stacked(node, {n.column: _listed(n, tensors[n.column]) for n in leaves}, lead, 0)
 
@@ -70,8 +70,9 @@ def _add_lengths(data: Any, lengths: dict[Any, Tensor]) -> None:
     for key, tensor in lengths.items():
         place = data if is_dict else entries(data)
         for name in (LENGTHS, *key[:-1]):
-            inner = place.setdefault(name, {} if is_dict else new_tensordict({}, data.batch_size))
-            place = inner if is_dict else entries(inner)
+            if name not in place:
+                place[name] = {} if is_dict else new_tensordict({}, data.batch_size)
+            place = place[name] if is_dict else entries(place[name])
         place[key[-1]] = tensor
 
 

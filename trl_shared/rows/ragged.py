@@ -1,6 +1,7 @@
 """The forms in which a read gives ragged columns."""
 
 import functools
+import math
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_shared._native import core
 from trl_shared.layout.keys import Key, as_key, describe
-from trl_shared.layout.values.ragged import Gatherer, Ragged
+from trl_shared.layout.values.ragged import VARIES, Gatherer, Ragged
 from trl_shared.rows.backend import TORCH
 from trl_shared.tensors.torch_private import CPU, new_jagged
 
@@ -34,6 +36,7 @@ class RaggedForm(NamedTuple):
         values = {as_key(key) or (): _number(number) for key, number in given}
         return cls(ragged_as, side == "left", values.pop((), 0), tuple(sorted(values.items())))
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def padding(self, key: Key, dtype: torch.dtype) -> Tensor:
         own = [value for outer, value in self.values if key[: len(outer)] == outer]
         # A token's id is meant for the tokens. In a mask it would mark the padding as real.
@@ -51,7 +54,6 @@ def _number(value: Any) -> Any:
     return number
 
 
-@functools.lru_cache(maxsize=256)
 def _padding(value: Any, dtype: torch.dtype, key: Key) -> Tensor:
     try:
         return TORCH.conform(TORCH.narrowed(TORCH.as_array(value, key), dtype), dtype, (), key, ())  # type: ignore[no-any-return]
@@ -64,19 +66,20 @@ def _padding(value: Any, dtype: torch.dtype, key: Key) -> Tensor:
 
 def as_lists(values: Ragged) -> Any:
     """A tensor for each place, in nested lists."""
-    flat, counts = (gatherer := Gatherer(TORCH, values)).packed()
-    tensors = flat.split_with_sizes(counts.tolist())
-    if gatherer.shapes.shape[1] > 1:
-        tensors = map(Tensor.view, tensors, gatherer.shapes.tolist())
-    return np.fromiter(tensors, object, len(counts)).reshape(values.shape).tolist()
+    flat, offsets = (gatherer := Gatherer(TORCH, values)).packed()
+    tensors = flat.split_with_sizes(np.diff(offsets.numpy()).tolist())
+    if (rank := len(gatherer.largest)) > 1:
+        tensors = map(Tensor.view, tensors, gatherer.shapes.view(-1, rank).tolist())
+    return np.fromiter(tensors, object, len(offsets) - 1).reshape(values.shape).tolist()
 
 
 def as_padded(values: Ragged, key: Key, form: RaggedForm) -> tuple[Tensor, Tensor]:
     """And the lengths."""
-    gatherer = Gatherer(TORCH, values)
-    padded = gatherer.padded(form.is_left, form.padding(key, values.kind.dtype))
-    shapes = gatherer.shapes.reshape(*values.shape, len(values.kind.sizes))
-    return padded, torch.from_numpy(shapes if gatherer.varying[-1] else shapes[..., 0].copy())
+    gatherer, (dtype, usual) = Gatherer(TORCH, values), values.kind
+    padded = gatherer.padded(form.is_left, form.padding(key, dtype))
+    if len(usual) == 1 or gatherer.differing > 1 or VARIES in usual[1:]:
+        return padded, gatherer.shapes
+    return padded, torch.from_numpy(gatherer.shapes.numpy()[..., 0].copy())
 
 
 def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Any:
@@ -84,21 +87,21 @@ def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Any:
     if not values.ndim:
         return as_lists(values)
     gatherer = Gatherer(TORCH, values)
-    if values.ndim > 1 or len(gatherer.differing) > 1:
+    if (count := gatherer.differing.bit_count()) > 1 or values.ndim > 1:
         raise ValueError(
             f"a jagged tensor has one batch dimension and one that varies, but {describe(key)} has "
-            f'{values.ndim} and {len(gatherer.differing)}; use ragged_as="padded" or "stack"'
+            f'{values.ndim} and {count or 1}; use ragged_as="padded" or "stack"'
         )
-    tensor, offsets = gatherer.concatenated()
-    shared = known.setdefault(offsets.tobytes(), torch.from_numpy(offsets))
-    sizes = gatherer.shapes[:, gatherer.dim].tolist() or [0]
-    return new_jagged(tensor, shared, 1 + gatherer.dim, min(sizes), max(sizes))
+    (tensor, offsets), dim = gatherer.concatenated(), gatherer.dim
+    shared = known.setdefault(core.view(offsets.data_ptr(), offsets.nbytes).tobytes(), offsets)
+    return new_jagged(tensor, shared, 1 + dim, gatherer.shortest, gatherer.largest[dim])
 
 
 def lengths_of(values: Any) -> Any:
     """Of each transition's value in a column: its first size, or the number that it is."""
     if isinstance(values, Ragged):
-        return Gatherer(TORCH, values).shapes[:, 0].reshape(values.shape)
+        shapes = Gatherer(TORCH, values).shapes.numpy()
+        return shapes[..., 0] if shapes.ndim > values.ndim else shapes
     if values.ndim > 1 and values.shape[1:].numel() > 1:
         return np.full(len(values), values.shape[1])
     return values.reshape(-1).to(CPU, torch.int64).numpy()
@@ -107,8 +110,8 @@ def lengths_of(values: Any) -> Any:
 def reduced(values: Any, count: int, reduction: Any) -> Any:
     """One float64 for each of `count` transitions, by a NumPy ufunc; NaN if it has no element."""
     if isinstance(values, Ragged):
-        flat, sizes = Gatherer(TORCH, values).packed()
-        sizes = sizes.reshape(count, -1).sum(1)
+        flat, offsets = Gatherer(TORCH, values).packed()
+        sizes = np.diff(offsets.numpy()).reshape(count, math.prod(values.shape[1:])).sum(1)
     else:
         flat, sizes = values.reshape(-1), np.full(count, values.numel() // max(1, count))
     found, has_any = np.full(count, np.nan), sizes > 0

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared.layout import late
-from trl_shared.layout.layout import BatchForm, NewKeys
-from trl_shared.ring.blobs import NO_BLOBS, Blobs
-from trl_shared.ring.errors import DeadSlot, Outgrown, no_rows_to_sample
+from trl_shared.layout.layout import LABELS, BatchForm, NewKeys
+from trl_shared.ring.blobs import NO_BLOBS, Blobs, BorrowedBlobs
+from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
 from trl_shared.ring.schema import Schema
@@ -28,7 +28,7 @@ from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn, TensorOutput
 from trl_shared.rows.priority_input import PriorityKey
-from trl_shared.rows.ragged import AS_STACK, RaggedForm
+from trl_shared.rows.ragged import AS_STACK, STACK, RaggedForm
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.runtime.hooks import renew_after_fork
@@ -178,18 +178,19 @@ class Rows(CurrentLayout):
         by_lane: bool = False,
         allocator: Allocator = FRESH,
         streams: int = 0,
+        blobs: Blobs | None = None,
     ) -> tuple[list[Tensor], Tensor]:
         """The columns and generations of rows, or with `by_lane` of single transitions.
 
         `indices` may have any shape. Raises `Outgrown` if one of `columns` has been widened.
         """
         _check_integers(indices)
-        generations = torch.empty_like(indices)
+        generations, blobs = torch.empty_like(indices), Blobs() if blobs is None else blobs
         while True:
             layout = self._layout or self.layout
             tensors = layout.allocate((*indices.shape,), columns, by_lane, allocator)
             targets = _addresses(layout, tensors, columns)
-            parts, blobs = layout.lane_count if by_lane else 1, Blobs()
+            parts = layout.lane_count if by_lane else 1
             try:
                 self.store.read(
                     indices.data_ptr(),
@@ -256,6 +257,21 @@ class Rows(CurrentLayout):
             entries(data).setdefault("index", label)
         return data
 
+    def take(self, indices: Tensor, allocator: Allocator) -> tuple[Any, Tensor]:
+        """Reads and builds rows, and gives their generations. Ragged arrays are copied once."""
+        read = partial(self.read, indices, None, False, allocator, 0)
+        if (self._layout or self.layout).root.is_ragged:
+            tensors, generations = read(blobs := BorrowedBlobs())
+            try:
+                data = self.build(tensors, indices)
+                if blobs.are_intact():
+                    return data, generations
+            except Exception:
+                if blobs.are_intact():
+                    raise
+        tensors, generations = read()
+        return self.build(tensors, indices), generations
+
     def as_stacks(self, work: Callable[[], _T]) -> _T:
         """Within `work`, ragged rows are built as lazy stacks, which can be cut and joined."""
         before = getattr(self._thread, "form", self.form)
@@ -277,11 +293,23 @@ class Rows(CurrentLayout):
             remember(templates, count, template := layout.batch_template(count, self.pool))
         ring: Any = self.store  # a local one, if there is a template
         if template is None or not ring.is_unlimited:
-            return None
+            return self._try_ragged_draw(count, generator) if self.form.kind != STACK else None
         return ring.native.draw(DRAW_TOOLS, template, count, generator)
 
-    @torch.compiler.disable
-    def draw(
+    def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
+        layout, ring = self.layout, self.store
+        is_flat = layout.is_tensordict and not (layout.lanes or layout.batch_shape)
+        if not (layout.root.is_ragged and is_flat and ring.is_unlimited):
+            return None
+        try:
+            data, *labels = self._draw(count, generator, self.pool)
+        except NoRows:
+            return None
+        entries(data).update(zip(LABELS, labels, strict=True))
+        ring.count_sample(count)
+        return data
+
+    def _draw(
         self, count: int, generator: torch.Generator | None, allocator: Allocator
     ) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows of one ring, their slots and generations, by `RandomSampler`'s stream."""
@@ -292,11 +320,13 @@ class Rows(CurrentLayout):
             if size < (capacity := layout.schema.capacity) and state.floor % capacity:
                 slots = torch.from_numpy((slots.numpy() + state.floor) % capacity)
             try:
-                tensors, generations = self.read(slots, None, False, allocator)
+                data, generations = self.take(slots, allocator)
             except DeadSlot:  # emptied or evicted meanwhile
                 continue
-            return self.build(tensors, slots), slots, generations
+            return data, slots, generations
         raise no_rows_to_sample()
+
+    draw = torch.compiler.disable(_draw)
 
     @torch.compiler.disable
     def draw_from(

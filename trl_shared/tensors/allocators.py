@@ -28,11 +28,16 @@ def remember(cache: dict[Any, Any], shape: Any, value: Any) -> None:
 
 @functools.lru_cache(maxsize=256)
 def recipe(shape: Shape, dtype: torch.dtype) -> Recipe:
-    sizes = [max(size, 1) for size in shape]
-    return (*shape,), tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))), dtype
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return (*shape,), (*reversed(strides),), dtype
 
 
 def new_tensor(shape: Shape, dtype: torch.dtype = torch.int64) -> Tensor:
+    if len(shape) == 1:  # these come in too many sizes to remember
+        return empty_strided((*shape,), (1,), dtype)
     return empty_strided(*recipe(shape, dtype))
 
 

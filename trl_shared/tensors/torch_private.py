@@ -1,5 +1,6 @@
 """The private names of torch that make allocation quicker. Each one has a public fallback."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,13 +40,21 @@ def new_jagged(values: torch.Tensor, offsets: torch.Tensor, dim: int, least: int
     """`nested_tensor_from_jagged` takes four times as long, most of it in dispatching."""
     if _NestedTensor is None:
         return torch.nested.nested_tensor_from_jagged(values, offsets, None, dim, least, most)
+    nested = _NestedTensor(values, offsets, _ragged_idx=dim)
     # Without these, padding the result would make it as long as all of its values together.
-    sizes = {"min_seqlen": _empty((least, 0)), "max_seqlen": _empty((most, 0))}
-    return _NestedTensor(values, offsets, _ragged_idx=dim, _metadata_cache=sizes)
+    nested._metadata_cache = {
+        "min_seqlen": _size_as_tensor(least),
+        "max_seqlen": _size_as_tensor(most),
+    }
+    return nested
 
 
-def _empty(shape: tuple[int, int]) -> torch.Tensor:
-    return empty_strided(shape, (1, 1), torch.float32)
+@functools.lru_cache(maxsize=1 << 13)
+def _size_as_tensor(size: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        tensor = empty_strided((size, 0), (1, 1), torch.float32)
+    torch._dynamo.mark_dynamic(tensor, 0)
+    return tensor
 
 
 def jagged_parts(nested: Any) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -159,7 +159,7 @@ def test_learner_sleeps_until_enough_groups_are_whole(processes, limit):
     assert sorted(learner.result()) == [[10, 11], [30, 31]]
 
 
-def test_group_that_is_replaced_after_it_was_chosen_is_chosen_anew(monkeypatch):
+def test_group_replaced_after_its_choice_is_chosen_anew(monkeypatch):
     rb = SharedReplayBuffer(4, sampler=pairs(), batch_size=4)
     rb.extend(members(10, 20, 11, 21))
     read, writes = Chooser.read, iter([members(12)])

@@ -298,6 +298,12 @@ static PyObject *core_read(PyObject *self, PyObject *args) {
     return result;
 }
 
+static PyObject *core_is_intact(PyObject *self, PyObject *capsule) {
+    Pile *pile;
+    if (!pile_or_none(capsule, &pile)) return NULL;
+    return PyBool_FromLong(!pile || is_intact(ring_of(self), pile));
+}
+
 static PyObject *core_state(PyObject *self, PyObject *Py_UNUSED(args)) {
     State state;
     uint64_t word = read_state(ring_of(self)->control, &state);
@@ -535,6 +541,7 @@ static PyMethodDef core_methods[] = {
     {"seal", core_seal, METH_VARARGS, NULL},
     {"recover_from_reboot", core_recover_from_reboot, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
+    {"is_intact", core_is_intact, METH_O, NULL},
     {"draw", core_draw, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
@@ -579,7 +586,7 @@ static PyMethodDef functions[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
-    {"ragged_shapes", ragged_shapes, METH_VARARGS, NULL},
+    {"ragged_measure", ragged_measure, METH_VARARGS, NULL},
     {"ragged_gather", ragged_gather, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},

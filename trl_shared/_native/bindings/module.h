@@ -46,7 +46,7 @@ PyObject *use_lz4(PyObject *module, PyObject *args);
 PyObject *encode(PyObject *module, PyObject *args);
 PyObject *join(PyObject *module, PyObject *args);
 PyObject *decode(PyObject *module, PyObject *args);
-PyObject *ragged_shapes(PyObject *module, PyObject *args);
+PyObject *ragged_measure(PyObject *module, PyObject *args);
 PyObject *ragged_gather(PyObject *module, PyObject *args);
 
 /* packing.c */

@@ -29,11 +29,12 @@ static void free_values(PyObject *capsule) {
 PyObject *new_pile(PyObject *Py_UNUSED(module), PyObject *args) {
     uintptr_t room = 0;
     size_t bytes = 0;
-    if (!PyArg_ParseTuple(args, "|kk", &room, &bytes)) return NULL;
+    int borrows = false;
+    if (!PyArg_ParseTuple(args, "|kkp", &room, &bytes, &borrows)) return NULL;
     PyObject *capsule = new_capsule(sizeof(Pile), PILE, free_pile);
     if (capsule)
         *(Pile *)PyCapsule_GetPointer(capsule, PILE) =
-            (Pile){.room = (char *)room, .room_bytes = bytes};
+            (Pile){.room = (char *)room, .room_bytes = bytes, .borrows = borrows};
     return capsule;
 }
 
@@ -157,27 +158,54 @@ PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return has_memory ? PyBool_FromLong(is_done) : PyErr_NoMemory();
 }
 
-PyObject *ragged_shapes(PyObject *Py_UNUSED(module), PyObject *args) {
+static int arrays_from(PyObject *tuple, Arrays *arrays) {
     uintptr_t values, shapes;
-    size_t count, rank, itemsize;
-    if (!PyArg_ParseTuple(args, "kkkkk", &values, &count, &rank, &itemsize, &shapes)) return NULL;
-    return PyBool_FromLong(
-        read_shapes((const RaggedValue *)values, count, rank, itemsize, (int64_t *)shapes));
+    if (!PyArg_ParseTuple(tuple, "kkkkk", &values, &arrays->count, &arrays->rank, &arrays->itemsize,
+                          &shapes))
+        return false;
+    arrays->values = (const RaggedValue *)values;
+    arrays->shapes = (int64_t *)shapes;
+    return arrays->rank - 1 < MAX_RANK || PyErr_Format(PyExc_ValueError, "too many dimensions");
+}
+
+PyObject *ragged_measure(PyObject *Py_UNUSED(module), PyObject *args) {
+    Arrays arrays;
+    Measures found;
+    PyObject *sizes, *largest;
+    int64_t usual[MAX_RANK];
+    if (!PyArg_ParseTuple(args, "O&O", arrays_from, &arrays, &sizes)) return NULL;
+    for (size_t d = 0; d < arrays.rank; d++) {
+        PyObject *size = PyTuple_GetItem(sizes, (Py_ssize_t)d);
+        if (!size || ((usual[d] = PyLong_AsLong(size)) == -1 && PyErr_Occurred())) return NULL;
+    }
+    if (!measure_arrays(&arrays, usual, &found)) return Py_BuildValue("");
+
+    uint64_t bytes = 0;
+    for (size_t v = 0; v < arrays.count; v++)
+        bytes += arrays.values[v].data.length;
+    if (!(largest = PyTuple_New((Py_ssize_t)arrays.rank))) return NULL;
+    for (size_t d = 0; d < arrays.rank; d++)
+        PyTuple_SetItem(largest, (Py_ssize_t)d, PyLong_FromLong(found.largest[d]));
+    return Py_BuildValue("NkkNllk", PyBytes_FromStringAndSize((char *)&found, sizeof found),
+                         found.differing, found.dim, largest, found.shortest, found.length,
+                         bytes / arrays.itemsize);
 }
 
 PyObject *ragged_gather(PyObject *Py_UNUSED(module), PyObject *args) {
-    uintptr_t values, shapes, starts, data, sizes, padding;
-    size_t count;
+    Arrays arrays;
+    Measures measures;
     Destination to;
-    if (!PyArg_ParseTuple(args, "kkkk(kkkkkk)", &values, &count, &shapes, &starts, &data, &to.bytes,
-                          &to.itemsize, &to.rank, &sizes, &padding))
+    PyObject *measured;
+    uintptr_t data, padding, offsets;
+    if (!PyArg_ParseTuple(args, "O&SkkIkk", arrays_from, &arrays, &measured, &data, &to.bytes,
+                          &to.arrangement, &padding, &offsets))
         return NULL;
+    memcpy(&measures, PyBytes_AsString(measured), sizeof measures);
     to.data = (char *)data;
-    to.sizes = (const int64_t *)sizes;
     to.padding = (const char *)padding;
+    to.offsets = (int64_t *)offsets;
     PyThreadState *thread = unlock_for(to.bytes);
-    gather_ragged((const RaggedValue *)values, count, (const int64_t *)shapes,
-                  (const int64_t *)starts, &to);
+    gather_arrays(&arrays, &measures, &to);
     relock(thread);
     return Py_BuildValue("");
 }

@@ -59,5 +59,6 @@ Extent *copy_extents(Ring *ring, const Table *table, const Gather *gather, const
                      size_t count);
 Outcome fetch_values(Ring *ring, const View *view, const Gather *gather, Row *rows, size_t count,
                      Extent *extents);
+bool is_intact(Ring *ring, const Pile *pile);
 
 #endif

@@ -6,6 +6,9 @@
 
 #include "protocol/arena.h"
 
+/* No shape is longer, so the shapes of borrowed arrays have been validated. */
+#define NEVER_BORROWED (MAX_RANK * sizeof(int64_t))
+
 static size_t extents_per_part(const Table *table, const Gather *gather, size_t column) {
     return gather->targets[column] ? table->columns[column].codec.extents / gather->parts : 0;
 }
@@ -45,6 +48,7 @@ static Outcome find_value(Reader *reader, Row *row, Extent *extent) {
         if (row->pending)
             staged = staged_value(&row->pending->change, journal_with(reader->ring, row), *extent);
         extent->place = (uint64_t)staged;
+        row->is_in_place = false;
         return staged ? DONE : DAMAGED;
     }
     if (position < reader->view->arena_state.tail || position > head ||
@@ -63,11 +67,14 @@ static Outcome find_value(Reader *reader, Row *row, Extent *extent) {
         memcpy(joined + done, piece, length);
     }
     extent->place = (uint64_t)(joined ? joined : piece);
+    row->is_in_place &= !joined;
+    __builtin_prefetch(piece);
     return DONE;
 }
 
 static Outcome find_values(Reader *reader, Row *row, Extent *extents, size_t count) {
     row->lowest = UINT64_MAX;
+    row->is_in_place = true;
     Outcome outcome = DONE;
     for (Extent *extent = extents; outcome == DONE && extent < extents + count; extent++)
         if (extent->length) outcome = find_value(reader, row, extent);
@@ -77,6 +84,9 @@ static Outcome find_values(Reader *reader, Row *row, Extent *extents, size_t cou
 static Outcome decode_row(Reader *reader, const Row *row, const Extent *extents) {
     const Table *table = reader->view->table;
     const Gather *gather = reader->gather;
+    Pile *pile = gather->pile;
+    uint64_t longest = pile && pile->borrows && row->is_in_place ? NEVER_BORROWED : UINT64_MAX;
+    if (longest != UINT64_MAX) raise_to(&pile->lowest, ~row->lowest);
     for (size_t c = 0; c < table->count + gather->late; c++) {
         size_t count = extents_per_part(table, gather, c);
         if (!count) continue;
@@ -84,7 +94,7 @@ static Outcome decode_row(Reader *reader, const Row *row, const Extent *extents)
         char *to = gather->targets[c] + row->position * target_width(table, gather, c);
         if (holds_arrays(codec, gather->encoded)
                 ? !decode_arrays(&reader->decoder, codec, extents, count, to)
-                : !copy_encoded(&reader->decoder, extents, count, (Extent *)to, gather->pile))
+                : !copy_encoded(&reader->decoder, extents, count, (Extent *)to, pile, longest))
             return errno == EBADMSG ? DAMAGED : FAILED;
         extents += count;
     }
@@ -97,11 +107,12 @@ Outcome fetch_values(Ring *ring, const View *view, const Gather *gather, Row *ro
     Reader reader = {.ring = ring, .view = view, .gather = gather};
     size_t per_row = extents_wanted(view->table, gather);
     STEP("reading values");
-    for (Row *row = rows; row < rows + count; row++, extents += per_row) {
-        if (row->is_torn) continue;
-        row->outcome = find_values(&reader, row, extents, per_row);
-        if (row->outcome == DONE) row->outcome = decode_row(&reader, row, extents);
-    }
+    for (size_t r = 0; r < count; r++)
+        if (!rows[r].is_torn)
+            rows[r].outcome = find_values(&reader, &rows[r], extents + r * per_row, per_row);
+    for (size_t r = 0; r < count; r++)
+        if (!rows[r].is_torn && rows[r].outcome == DONE)
+            rows[r].outcome = decode_row(&reader, &rows[r], extents + r * per_row);
     int error = errno;
     pile_free(&reader.decoder.scratch);
     errno = error;
@@ -115,4 +126,13 @@ Outcome fetch_values(Ring *ring, const View *view, const Gather *gather, Row *ro
         if (!row->is_torn && row->outcome != DONE) return row->outcome;
     }
     return DONE;
+}
+
+/* Whether the copies that the caller has made of borrowed values are right. */
+bool is_intact(Ring *ring, const Pile *pile) {
+    if (!pile->lowest) return true;
+    ArenaState now;
+    atomic_thread_fence(memory_order_acquire); /* Acquire [overwrite]. */
+    read_arena_state(ring->control, atomic_load(&ring->arena), &now);
+    return ~pile->lowest >= now.tail;
 }

@@ -184,6 +184,7 @@ typedef struct {
     uint64_t staged;        /* the row's position in that journal */
     uint64_t lowest;        /* of the arena's positions that were read */
     Outcome outcome;        /* of reading those; it counts only if the row is not torn */
+    bool is_in_place;       /* its values lie in the arena, each in one piece */
     bool is_torn;
 } Row;
 

@@ -13,6 +13,7 @@
 #define PIECE_BYTES 16
 #define LONG_BYTES 256
 #define LEAD_BYTES 512
+#define PAGE_BYTES 4096
 #define STREAMING_BYTES 4096
 
 /* Unless this is inlined first, GCC decides that it has no effect and removes the call. */
@@ -72,6 +73,17 @@ void copy_scattered(char *to, const char *from, size_t width, const Move *moves,
     case 8: copy_sequentially(to, from, 8, moves, count); break;
     default: copy_sequentially(to, from, width, moves, count);
     }
+}
+
+/* The processor's own prefetching stops at the end of each page. */
+void copy_before(char *to, const char *from, size_t bytes, const char *next) {
+    size_t lead = bytes < PAGE_BYTES ? bytes : PAGE_BYTES, done = 0;
+    for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) {
+        size_t soon = done + lead;
+        __builtin_prefetch(soon < bytes ? from + soon : next + (soon - bytes), 0, SECOND_LEVEL);
+        memcpy(to + done, from + done, CACHE_LINE);
+    }
+    memcpy(to + done, from + done, bytes - done);
 }
 
 /* Streaming stores save the processor from fetching each cache line before overwriting it. */

@@ -14,6 +14,8 @@ typedef struct {
 } Move;
 
 void copy_scattered(char *to, const char *from, size_t width, const Move *moves, size_t count);
+/* Meanwhile prefetches what follows, which at the end is `next`. */
+void copy_before(char *to, const char *from, size_t bytes, const char *next);
 void copy_past_cache(char *to, const char *from, size_t bytes);
 /* Orders streaming stores with the stores before and after them, which C's fences do not. */
 void fence_copies(void);

@@ -57,9 +57,11 @@ bool decode_arrays(Decoder *decoder, const Codec *codec, const Extent *from, siz
     return true;
 }
 
-bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile) {
+bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile,
+                  uint64_t longest) {
     for (const Extent *stored = from; stored < from + count; stored++) {
-        const char *known = recall(decoder, *stored, 0);
+        const char *known =
+            stored->length > longest ? (const char *)stored->place : recall(decoder, *stored, 0);
         if (stored->length && !known) {
             char *copy = pile_add_value(pile, stored->length);
             if (!copy) return false;

@@ -1,11 +1,14 @@
 /* Gathers arrays that differ in shape into one. */
 #include <string.h>
 
+#include "system/copy.h"
 #include "values/values.h"
+
+#define MISSING (-1)
 
 static bool read_shape(const RaggedValue *value, size_t rank, uint64_t bytes, int64_t *shape) {
     if (!value->shape.length) {
-        memset(shape, 0xff, rank * sizeof *shape);
+        *shape = MISSING;
         return !value->data.length;
     }
     if (value->shape.length != rank * sizeof *shape) return false;
@@ -15,30 +18,55 @@ static bool read_shape(const RaggedValue *value, size_t rank, uint64_t bytes, in
     return bytes == value->data.length;
 }
 
-bool read_shapes(const RaggedValue *values, size_t count, size_t rank, size_t itemsize,
-                 int64_t *shapes) {
-    for (size_t v = 0; v < count; v++)
-        if (!read_shape(&values[v], rank, itemsize, shapes + v * rank)) return false;
+bool measure_arrays(const Arrays *arrays, const int64_t *usual, Measures *measures) {
+    const size_t rank = arrays->rank;
+    int64_t *const end = arrays->shapes + arrays->count * rank;
+    const int64_t *model = NULL;
+    const RaggedValue *value = arrays->values;
+    uint64_t differing = 0, varying = 0;
+    for (int64_t *shape = arrays->shapes; shape < end; shape += rank) {
+        if (!read_shape(value++, rank, arrays->itemsize, shape)) return false;
+        if (*shape == MISSING) continue;
+        if (!model) model = shape;
+        for (size_t d = 0; d < rank; d++)
+            differing |= (uint64_t)(shape[d] != model[d]) << d;
+    }
+    for (size_t d = 0; !differing && d < rank; d++)
+        varying |= (uint64_t)(usual[d] < 0) << d;
+    size_t dim = differing | varying ? (size_t)__builtin_ctzll(differing | varying) : 0;
+
+    *measures = (Measures){.differing = differing, .dim = dim};
+    for (int64_t *shape = arrays->shapes; shape < end; shape += rank) {
+        bool is_missing = *shape == MISSING;
+        for (size_t d = 0; d < rank; d++) {
+            if (is_missing) shape[d] = d == dim ? 0 : model ? model[d] : usual[d] * (usual[d] > 0);
+            if (shape[d] > measures->largest[d]) measures->largest[d] = shape[d];
+        }
+        if (shape == arrays->shapes || shape[dim] < measures->shortest)
+            measures->shortest = shape[dim];
+        if (__builtin_add_overflow(measures->length, shape[dim], &measures->length)) return false;
+    }
     return true;
 }
 
 typedef struct {
     const Destination *to;
-    const char *from;
-    size_t done; /* with padding, the bytes before this are final */
+    size_t itemsize, strides[MAX_RANK]; /* in bytes */
+    const char *from, *next;            /* in this array, and the start of the next */
+    size_t done;                        /* with padding, the bytes before this are final */
 } Copier;
 
 static void pad_up_to(Copier *copier, size_t end) {
     const Destination *to = copier->to;
-    if (!to->padding || end <= copier->done) return;
+    if (to->arrangement < PADDED_RIGHT || end <= copier->done) return;
     char *gap = to->data + copier->done;
     size_t bytes = end - copier->done;
-    if (memcmp(to->padding, to->padding + 1, to->itemsize - 1) == 0) {
+    if (memcmp(to->padding, to->padding + 1, copier->itemsize - 1) == 0) {
         memset(gap, *to->padding, bytes);
         return;
     }
-    memcpy(gap, to->padding, to->itemsize);
-    for (size_t filled = to->itemsize; filled < bytes; filled *= 2)
+    memcpy(gap, to->padding, copier->itemsize);
+    for (size_t filled = copier->itemsize; filled < bytes; filled *= 2)
         memcpy(gap + filled, gap, filled < bytes - filled ? filled : bytes - filled);
 }
 
@@ -47,30 +75,48 @@ static void pad_up_to(Copier *copier, size_t end) {
 static void copy_from(Copier *copier, const int64_t *shape, size_t d, size_t runs, size_t bytes,
                       size_t offset) {
     if (d < runs) {
-        size_t stride = copier->to->itemsize, size = (size_t)shape[d];
-        for (size_t inner = d + 1; inner < copier->to->rank; inner++)
-            stride *= (size_t)copier->to->sizes[inner];
-        for (size_t i = 0; i < size; i++)
-            copy_from(copier, shape, d + 1, runs, bytes / size, offset + i * stride);
+        for (size_t i = 0, size = (size_t)shape[d]; i < size; i++)
+            copy_from(copier, shape, d + 1, runs, bytes / size, offset + i * copier->strides[d]);
         return;
     }
     pad_up_to(copier, offset);
-    memcpy(copier->to->data + offset, copier->from, bytes);
+    copy_before(copier->to->data + offset, copier->from, bytes,
+                runs ? copier->from + bytes : copier->next);
     copier->from += bytes;
     copier->done = offset + bytes;
 }
 
-void gather_ragged(const RaggedValue *values, size_t count, const int64_t *shapes,
-                   const int64_t *starts, const Destination *to) {
-    Copier copier = {.to = to};
-    for (size_t v = 0; v < count; v++) {
-        if (!values[v].data.length) continue;
-        const int64_t *shape = shapes + v * to->rank;
-        size_t runs = to->rank ? to->rank - 1 : 0;
-        while (runs && shape[runs] == to->sizes[runs])
-            runs--;
-        copier.from = (const char *)values[v].data.place;
-        copy_from(&copier, shape, 0, runs, values[v].data.length, (size_t)starts[v] * to->itemsize);
+void gather_arrays(const Arrays *arrays, const Measures *measures, const Destination *to) {
+    const size_t rank = arrays->rank, dim = measures->dim;
+    Copier copier = {.to = to, .itemsize = arrays->itemsize};
+    int64_t sizes[MAX_RANK], position = 0;
+    size_t volume = arrays->itemsize;
+    for (size_t d = rank; d--; volume *= (size_t)sizes[d]) {
+        bool is_summed = to->arrangement == CONCATENATED && d == dim;
+        sizes[d] = is_summed ? measures->length : measures->largest[d];
+        copier.strides[d] = volume;
     }
+
+    for (size_t v = 0; v < arrays->count; v++) {
+        const int64_t *shape = arrays->shapes + v * rank;
+        const Extent data = arrays->values[v].data;
+        size_t offset = v * volume, runs = rank - 1;
+        if (to->arrangement < PADDED_RIGHT) to->offsets[v] = position;
+        if (to->arrangement == PACKED) {
+            offset = (size_t)position * arrays->itemsize, runs = 0;
+            position += (int64_t)(data.length / arrays->itemsize);
+        } else if (to->arrangement == CONCATENATED) {
+            offset = (size_t)position * copier.strides[dim];
+            position += shape[dim];
+        }
+        for (size_t d = 0; to->arrangement == PADDED_LEFT && d < rank; d++)
+            offset += (size_t)(sizes[d] - shape[d]) * copier.strides[d];
+        while (runs && shape[runs] == sizes[runs])
+            runs--;
+        copier.from = (const char *)data.place;
+        copier.next = (const char *)arrays->values[v + (v + 1 < arrays->count)].data.place;
+        if (data.length) copy_from(&copier, shape, 0, runs, data.length, offset);
+    }
+    if (to->arrangement < PADDED_RIGHT) to->offsets[arrays->count] = position;
     pad_up_to(&copier, to->bytes);
 }

@@ -44,7 +44,9 @@ typedef struct {
     struct Allocation *_Atomic newest;
     char *room; /* memory of the caller's, which copies of values fill first */
     size_t room_bytes;
-    _Atomic size_t wanted; /* of that; more than there is once it has overflowed */
+    _Atomic size_t wanted;   /* of that; more than there is once it has overflowed */
+    bool borrows;            /* long values may stay in the arena, for the caller to copy */
+    _Atomic uint64_t lowest; /* of their positions there, inverted */
 } Pile;
 
 void *pile_add(Pile *pile, size_t bytes);
@@ -108,27 +110,44 @@ typedef struct {
 /* decode.c. False with errno: ENOMEM, or EBADMSG for a damaged value. */
 bool decode_arrays(Decoder *decoder, const Codec *codec, const Extent *from, size_t count,
                    char *to);
-bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile);
+/* Values longer than `longest` stay where they are. */
+bool copy_encoded(Decoder *decoder, const Extent *from, size_t count, Extent *to, Pile *pile,
+                  uint64_t longest);
 
 /* An array of any shape is two values. If both are empty, the row has none. */
 typedef struct {
     Extent shape, data;
 } RaggedValue;
 
+#define MAX_RANK 64
+
+/* The arrays of one column. */
+typedef struct {
+    const RaggedValue *values;
+    size_t count, rank, itemsize;
+    int64_t *shapes; /* of each */
+} Arrays;
+
+typedef struct {
+    uint64_t differing; /* a bit for each dimension in which these arrays differ */
+    size_t dim;         /* the first of them, or else the first that is known to vary */
+    int64_t largest[MAX_RANK], shortest, length; /* the last two along `dim`; `length` is a sum */
+} Measures;
+
+typedef enum { PACKED, CONCATENATED, PADDED_RIGHT, PADDED_LEFT } Arrangement;
+
 typedef struct {
     char *data;
-    size_t bytes, itemsize;
-    size_t rank;          /* 0 to copy each array's elements as they are */
-    const int64_t *sizes; /* of its last `rank` dimensions */
-    const char *padding;  /* one element, for all that no array covers; or NULL */
+    size_t bytes;
+    Arrangement arrangement;
+    const char *padding; /* PADDED: one element, for all that no array covers */
+    int64_t *offsets;    /* PACKED, CONCATENATED: where each array starts, and then all end */
 } Destination;
 
-/* ragged.c. A missing array's sizes are -1. False if a shape does not fit its data. */
-bool read_shapes(const RaggedValue *values, size_t count, size_t rank, size_t itemsize,
-                 int64_t *shapes);
-/* Each array begins at the element that `starts` gives. With padding, those ascend. */
-void gather_ragged(const RaggedValue *values, size_t count, const int64_t *shapes,
-                   const int64_t *starts, const Destination *to);
+/* ragged.c. Fills in the shapes; false if one does not fit its data. A missing array is empty along
+ * `dim`, and is otherwise like the others, or like `usual`, whose varying sizes are negative. */
+bool measure_arrays(const Arrays *arrays, const int64_t *usual, Measures *measures);
+void gather_arrays(const Arrays *arrays, const Measures *measures, const Destination *to);
 
 /* frames.c: between a transition's array, and its frames side by side. */
 void split_frames(const Codec *codec, const char *array, char *frames);

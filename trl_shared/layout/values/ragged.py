@@ -1,6 +1,7 @@
 """Arrays of one dtype and number of dimensions, whose sizes vary."""
 
 import errno
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from trl_shared.layout.values.indexed import Indexed
 Integers = NDArray[np.int64]
 
 VARIES = -1  # among a column's sizes
-MISSING = -1  # every size of a row that has no array
+_WORDS = 4  # of one array's two extents
+_PACKED, _CONCATENATED, _PADDED_RIGHT = range(3)  # as in values.h, where the left follows
 
 
 class Kind(NamedTuple):
@@ -27,23 +29,25 @@ class Kind(NamedTuple):
 
 
 class Ragged(Indexed):
-    """Each row of its table has the extents of a shape and of some data, as a ring takes them."""
+    """For each place, its table has the extents of a shape and of some data, as a ring takes them.
 
-    def __init__(self, table: Integers, memory: list[Any], kind: Kind, places: Any) -> None:
-        super().__init__(places)
-        self.kind = kind
-        self._tables, self._memory = [table], memory
+    Most are never indexed, so they get their places only then.
+    """
 
-    @classmethod
-    def of_table(
-        cls, backend: Backend, table: Integers, memory: list[Any], kind: Kind, shape: Sequence[int]
-    ) -> "Ragged":
-        return cls(table, memory, kind, backend.from_numpy(np.arange(len(table)).reshape(shape)))
+    def __init__(self, backend: Backend, table: Any, memory: list[Any], kind: Kind) -> None:
+        self.kind, self._backend, self._tables, self._memory = kind, backend, [table], memory
+        self.shape, self.ndim, self.dtype = table.shape[:-1], table.ndim - 1, table.dtype
+
+    @functools.cached_property
+    def _places(self) -> Any:
+        return self._backend.from_numpy(np.arange(math.prod(self.shape)).reshape(self.shape))
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
 
     @classmethod
     def blank(cls, backend: Backend, kind: Kind, shape: Sequence[int]) -> "Ragged":
-        places = backend.from_numpy(np.zeros(shape, np.int64))
-        return cls(np.zeros((1, 4), np.int64), [], kind, places)
+        return cls(backend, backend.from_numpy(np.zeros((*shape, _WORDS), np.int64)), [], kind)
 
     @classmethod
     def of_arrays(cls, backend: Backend, arrays: list[Any], shape: Sequence[int]) -> "Ragged":
@@ -59,8 +63,7 @@ class Ragged(Indexed):
         cls, backend: Backend, array: Any, shapes: Integers, shape: Sequence[int]
     ) -> "Ragged":
         """`array` is contiguous, and holds arrays of these shapes one after another."""
-        starts = _starts(shapes.prod(1)) * array.dtype.itemsize
-        return cls._of(backend, shapes, array.dtype, backend.address(array) + starts, array, shape)
+        return cls._of(backend, shapes, array.dtype, backend.address(array), array, shape)
 
     @classmethod
     def _of(
@@ -68,32 +71,37 @@ class Ragged(Indexed):
         backend: Backend,
         shapes: Integers,
         dtype: Any,
-        addresses: Any,
+        addresses: list[int] | int,
         memory: Any,
         shape: Sequence[int],
     ) -> "Ragged":
-        (count, rank), table = shapes.shape, np.empty((len(shapes), 4), np.int64)
-        table[:, 1] = size = rank * shapes.itemsize
-        table[:, 0] = shapes.ctypes.data + size * np.arange(count)
-        table[:, 2], table[:, 3] = addresses, shapes.prod(1) * dtype.itemsize
-        return cls.of_table(backend, table, [shapes, memory], Kind(dtype, (VARIES,) * rank), shape)
+        (count, rank), table = shapes.shape, np.empty((len(shapes), _WORDS), np.int64)
+        first, size = shapes.ctypes.data, rank * shapes.itemsize
+        table[:, 0], table[:, 1] = np.arange(first, first + size * count, size) if size else 0, size
+        table[:, 3] = lengths = (shapes[:, 0] if rank == 1 else shapes.prod(1)) * dtype.itemsize
+        is_packed = type(addresses) is int
+        table[:, 2] = lengths.cumsum() - lengths + addresses if is_packed else addresses
+        extents = backend.from_numpy(table.reshape(*shape, _WORDS))
+        return cls(backend, extents, [shapes, memory], Kind(dtype, (VARIES,) * rank))
 
     @classmethod
     def stacked(cls, backend: Backend, parts: list["Ragged"], kind: Kind, dim: int) -> "Ragged":
-        table = np.concatenate([part.extents() for part in parts])
-        places = np.moveaxis(np.arange(len(table)).reshape(len(parts), *parts[0].shape), 0, dim)
-        return cls(table, [parts], kind, backend.from_numpy(places))
+        table = np.stack([backend.to_numpy(part.extents()) for part in parts], dim)
+        return cls(backend, backend.from_numpy(np.ascontiguousarray(table)), [parts], kind)
 
     def _absorb(self, other: "Ragged") -> int:
-        first = sum(map(len, self._tables))
+        first = sum(math.prod(table.shape[:-1]) for table in self._tables)
         self._tables += other._tables
         self._memory.append(other._memory)
         return first
 
-    def extents(self) -> Integers:
-        tables = self._tables
-        table: Integers = np.concatenate(tables) if len(tables) > 1 else tables[0]
-        return table.take(self._order(), 0)
+    def extents(self) -> Any:
+        """A contiguous array of the backend."""
+        if "_places" not in vars(self):
+            return self._tables[0]
+        tables = [self._backend.to_numpy(table).reshape(-1, _WORDS) for table in self._tables]
+        table = np.concatenate(tables) if len(tables) > 1 else tables[0]
+        return self._backend.from_numpy(table.take(self._order(), 0).reshape(*self.shape, _WORDS))
 
     def sizes(self) -> tuple[int, ...]:
         """Those that its arrays have in common, and `VARIES` for the others."""
@@ -103,7 +111,7 @@ class Ragged(Indexed):
             return ()
         shapes = {
             core.view(address, length).tobytes()
-            for address, length in self.extents()[:, :2].tolist()
+            for address, length in self.extents().reshape(-1, _WORDS)[:, :2].tolist()
         }
         found = np.frombuffer(b"".join(shapes), np.int64).reshape(-1, rank)
         return tuple(int(size[0]) if len(set(size)) == 1 else VARIES for size in found.T)
@@ -114,68 +122,48 @@ class Ragged(Indexed):
 
 
 class Gatherer:
-    """Copies ragged arrays into one, in a single pass. A missing array counts as an empty one."""
+    """Copies ragged arrays into one, in a single pass. A missing array counts as an empty one.
+
+    Attributes:
+        shapes: of each array; just its length if it has one dimension.
+        differing: a bit for each dimension in which these arrays differ.
+        dim: the first of those, or else the first in which any have differed.
+        shortest, length: along `dim`, the least of the sizes and their sum.
+    """
 
     def __init__(self, backend: Backend, ragged: Ragged) -> None:
         self._backend, self._ragged, self._table = backend, ragged, ragged.extents()
-        (self._dtype, sizes), count = ragged.kind, len(self._table)
-        shapes = self.shapes = np.empty((count, len(sizes)), np.int64)
-        arguments = count, len(sizes), self._dtype.itemsize, shapes.ctypes.data
-        if not core.ragged_shapes(self._table.ctypes.data, *arguments):
+        (self._dtype, usual), self._count = ragged.kind, math.prod(ragged.shape)
+        shape = (*ragged.shape, len(usual)) if len(usual) > 1 else ragged.shape
+        self.shapes = backend.empty(shape, ragged.dtype)
+        table, shapes = backend.address(self._table), backend.address(self.shapes)
+        self._arrays = table, self._count, len(usual), self._dtype.itemsize, shapes
+        if not (found := core.ragged_measure(self._arrays, usual)):
             message = "a stored ragged value is damaged; load a checkpoint, or empty()"
             raise OSError(errno.EBADMSG, message)
+        self._measures, self.differing, self.dim, self.largest, *sums = found
+        self.shortest, self.length, self._elements = sums
 
-        self.differing = [0]  # the dimensions in which these arrays differ
-        if len(sizes) > 1:
-            is_missing = shapes[:, 0] == MISSING
-            present = shapes[~is_missing]
-            self.differing = (present != present[:1]).any(0).nonzero()[0].tolist()
-            shapes[is_missing] = present[0] if len(present) else sizes
-        # Those in which any have differed, so that all batches are laid out alike.
-        known = {dim for dim, size in enumerate(sizes) if size == VARIES}
-        self.varying = sorted(known.union(self.differing)) or [0]
-        self.dim = (self.differing or self.varying)[0]
-        if len(sizes) > 1:
-            shapes[is_missing, self.dim] = 0
-        np.maximum(shapes, 0, out=shapes)
+    def packed(self) -> tuple[Any, Any]:
+        """All elements in one dimension; and where each array starts, and all end."""
+        return self._with_offsets((self._elements,), _PACKED)
 
-    def packed(self) -> tuple[Any, Integers]:
-        """All elements in one dimension, and how many each array has."""
-        counts = self.shapes.prod(1)
-        return self._gathered((int(counts.sum()),), 0, _starts(counts), None), counts
+    def concatenated(self) -> tuple[Any, Any]:
+        """Along `dim`, the only one that may differ; and the offsets along that."""
+        sizes, dim = self.largest, self.dim
+        return self._with_offsets((*sizes[:dim], self.length, *sizes[dim + 1 :]), _CONCATENATED)
 
     def padded(self, is_left: bool, padding: Any) -> Any:
         """`padding` is an array of one element."""
-        sizes = self.shapes.max(0, initial=0)
-        volume = math.prod(shape := sizes.tolist())
-        starts = np.arange(len(self.shapes)) * volume
-        if is_left:
-            starts += (sizes - self.shapes) @ _strides(shape)
-        return self._gathered((*self._ragged.shape, *shape), len(shape), starts, padding)
+        shape, side = (*self._ragged.shape, *self.largest), _PADDED_RIGHT + is_left
+        return self._gathered(shape, side, self._backend.address(padding), 0)
 
-    def concatenated(self) -> tuple[Any, Integers]:
-        """Along `dim`, the only one that may differ; and where each array starts, and all end."""
-        offsets = np.zeros(len(self.shapes) + 1, np.int64)
-        self.shapes[:, self.dim].cumsum(out=offsets[1:])
-        shape = self.shapes.max(0, initial=0).tolist()
-        shape[self.dim] = int(offsets[-1])
-        starts = offsets * math.prod(shape[self.dim + 1 :])
-        return self._gathered(tuple(shape), len(shape), starts, None), offsets
+    def _with_offsets(self, shape: tuple[int, ...], arrangement: int) -> tuple[Any, Any]:
+        offsets = self._backend.empty((self._count + 1,), self._ragged.dtype)
+        return self._gathered(shape, arrangement, 0, self._backend.address(offsets)), offsets
 
-    def _gathered(self, shape: tuple[int, ...], rank: int, starts: Integers, padding: Any) -> Any:
-        backend, sizes = self._backend, np.array(shape[len(shape) - rank :], np.int64)
-        array = backend.empty(shape, self._dtype)
-        target = backend.address(array), array.nbytes, self._dtype.itemsize, rank, sizes.ctypes.data
-        values = self._table.ctypes.data, len(self._table), self.shapes.ctypes.data
-        pad = 0 if padding is None else backend.address(padding)
-        core.ragged_gather(*values, starts.ctypes.data, (*target, pad))
+    def _gathered(self, shape: tuple[int, ...], *how: int) -> Any:
+        array = self._backend.empty(shape, self._dtype)
+        target = self._backend.address(array), array.nbytes
+        core.ragged_gather(self._arrays, self._measures, *target, *how)
         return array
-
-
-def _starts(counts: Integers) -> Integers:
-    starts: Integers = counts.cumsum() - counts
-    return starts
-
-
-def _strides(shape: list[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]

@@ -90,13 +90,12 @@ class RemoteRing(ConnectedRing):
         step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
         for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
-            sent, address, size, memory = addresses, 0, 0, Blobs()
+            batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities)
+            parts, sent, payload = payloads.of_append(schema, batch), [*addresses, 0], None
             if schema.coded:
-                sent, values = payloads.encode(schema, addresses, count, memory)
-                address, size = values.ctypes.data, values.size
-            batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities, size)
-            parts = payloads.of_append(schema, batch)
-            firsts.append(self._send(batch, [*sent, address], parts, deadline))
+                payload, parts[-1] = payloads.with_values(schema, addresses, parts, count)
+                batch, sent = batch._replace(blob_bytes=parts[-1]), packed.pieces(payload, parts)
+            firsts.append(self._send(batch, sent, parts, payload, deadline))
             if isinstance(firsts[-1], list):  # a ranked ring's slots
                 if slots:
                     packed.integers_at(slots + WORD * start, count)[:] = firsts[-1]
@@ -109,15 +108,16 @@ class RemoteRing(ConnectedRing):
         return int(firsts[0])
 
     def _send(
-        self, batch: Batch, addresses: list[int], parts: list[int], deadline: Deadline
+        self, batch: Batch, addresses: list[int], parts: list[int], payload: Any, deadline: Deadline
     ) -> int:
-        """Returns the batch's first ticket, or -1 if it is pipelined."""
+        """Returns the batch's first ticket, or -1 if it is pipelined. It may be packed already."""
         try:
             if self._pipeline and batch.at == ANY_SLOT:
                 self._pipeline.put(batch, addresses, parts, deadline)
                 return -1
             self.flush(deadline.left())
-            return writes.append(self, [batch], packed.pack(addresses, parts), deadline)[0]
+            payload = packed.pack(addresses, parts) if payload is None else payload
+            return writes.append(self, [batch], payload, deadline)[0]
         except (ConnectionError, TimeoutError, KeyboardInterrupt) as error:
             if not isinstance(error, writes.NotWritten):
                 self.lose_streams(batch.stream)

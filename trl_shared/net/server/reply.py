@@ -12,13 +12,19 @@ from trl_shared.ring.schema import EXTENT_BYTES, Schema
 
 
 class RowsReply(EncodedBlobs):
-    """For `count` encoded rows or their parts. `sizes` has those of the columns' pieces first."""
+    """For `count` encoded rows or their parts. `sizes` has those of the columns' pieces first.
 
-    def __init__(self, schema: Schema, sizes: list[int], count: int, parts: int) -> None:
+    `usual` is the `value_bytes` of an earlier reply, as text and ragged arrays have no known size.
+    """
+
+    def __init__(
+        self, schema: Schema, sizes: list[int], count: int, parts: int, usual: float = 0
+    ) -> None:
         self._schema, self._sizes, self._count, self._parts = schema, sizes, count, parts
         check_size(head := packed.packed_size(sizes))
         # Pages that no value reaches cost nothing.
         most = sum(count * schema.columns[c].width // parts for c in schema.coded if sizes[c])
+        most = max(most, int(1.25 * usual * count))
         self._data = np.empty(min(head + most, MAX_PAYLOAD), np.uint8)
         self._head, self._room = head, self._data.size - head
         self._start = self._data.ctypes.data + head if schema.coded else 0
@@ -26,13 +32,18 @@ class RowsReply(EncodedBlobs):
         places = core.pack(self._data[:head], [0] * len(sizes), sizes, False)
         self.addresses = [place if size else 0 for place, size in zip(places, sizes, strict=True)]
 
-    def new_pile(self) -> object:
+    def new_pile(self, native: core.Core) -> object:
         return self._pile
+
+    @property
+    def value_bytes(self) -> float:
+        """For each row."""
+        return core.pile_size(self._pile) / max(1, self._count) if self._pile else 0
 
     def payload(self) -> Bytes:
         if self._pile is None:
             return self._data
-        if (size := core.pile_size(self._pile)) > self._room:  # text, whose size was not known
+        if (size := core.pile_size(self._pile)) > self._room:
             return self.first(self._count)
         for column in coded_among(self._schema, self.addresses):
             count = self._sizes[column] // EXTENT_BYTES

@@ -55,6 +55,7 @@ class Service:
         self._defaults = defaults
         self._disk_sync = DiskSync(ring)
         self._writers = 0  # at least so many have enrolled
+        self._value_bytes = 0.0  # of a row in the last sample
         self._indexes = IndexPool(ring)
         self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
 
@@ -246,10 +247,13 @@ class Service:
 
     def _on_draw(self, _: Bytes, who: str, order: str, seed: int) -> _Reply:
         kind, params, options, count, form, sizes = self._orders(order)
-        reply = RowsReply(form[0], sizes, count * params.length, form[0].lane_count)
+        reply = RowsReply(
+            form[0], sizes, count * params.length, form[0].lane_count, self._value_bytes
+        )
         output = PackedOutput(form[0], form[1], form[2], reply, reply.addresses)
         index = self._indexes.get(who, kind[0], kind[1], params)
         drawn = index.draw(params, count, seed, output, options)
+        self._value_bytes = reply.value_bytes
         # Beyond those drawn, nothing was written.
         return drawn, reply.payload() if drawn == count else reply.first(drawn * params.length)
 

@@ -13,7 +13,7 @@ Socket = zmq.Socket[bytes]
 
 MORE = int(zmq.SNDMORE)  # pyzmq's enums are slow
 _BYTES_WORTH_LENDING = 256 << 10  # ZeroMQ gives back what it borrows through one more thread
-_BYTES_WORTH_A_THREAD = 1 << 20  # the main thread needs yet another to lend; see _lend
+_BYTES_WORTH_A_THREAD = 4 << 20  # the main thread needs yet another to lend; see _lend
 # A longer payload is a part of its own, which ZeroMQ receives into aligned memory.
 _INLINE_BYTES = 32 << 10
 _LENGTH_BYTES = 4

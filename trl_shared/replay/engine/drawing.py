@@ -21,7 +21,7 @@ from trl_shared.ring import admission, queues
 from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Counts
 from trl_shared.ring.limits import NO_LIMIT
-from trl_shared.ring.sampler_index import SamplerParams
+from trl_shared.ring.sampler_index import Integers, SamplerParams
 from trl_shared.rows import indexing
 from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
@@ -153,7 +153,7 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         found: Sample = sampler._read(rows, count, context)
         return found
     is_uniform = type(sampler) is RandomSampler
-    if is_uniform and (is_queue or not store.is_local):
+    if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
         return _from_uniform_index(buffer._trl_shared, rows, count, context)
 
     # No index takes part in these two, so their batches are claimed and counted here.
@@ -164,7 +164,13 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         found = rows.retry_if_emptied(lambda: _ask_sampler(buffer, count, generator, allocator))
         return found, found[1]["index_generation"].numel()
 
-    return admission.take(store, count, draw) if is_counted else draw()[0]
+    # Ragged rows are built before their claim, which lets writers reuse the values' memory.
+    def read_queue(tickets: Integers) -> Sample:
+        slots = torch.from_numpy(tickets % rows.layout.schema.capacity)
+        data, generations = rows.take(slots, allocator)
+        return data, {"index": slots, "index_generation": generations}, None
+
+    return admission.take(store, count, draw, read_queue) if is_counted else draw()[0]
 
 
 def _nothing(rows: Rows, sampler: Any) -> Sample:

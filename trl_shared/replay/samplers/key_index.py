@@ -68,7 +68,7 @@ class KeyIndex:
 
     def _places(self, number: int, tickets: range) -> Integers:
         store, lanes = self.rows.store, self._lanes
-        places = np.arange(tickets.start * lanes, tickets.stop * lanes)
+        places: Integers = np.arange(tickets.start * lanes, tickets.stop * lanes)
         if len(store.rings) == 1:
             return places
         laps, cells = np.divmod(places, -(-store.rings[number].settings.max_size // lanes) * lanes)

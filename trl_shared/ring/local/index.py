@@ -94,7 +94,7 @@ class LocalIndex(SamplerIndex):
         )
         blobs = output.blobs if output and output.schema.coded else NO_BLOBS
         outputs = columns, cells, generations, weights, are_doubles, lengths
-        rest = min_weight, *outputs, blobs.new_pile(), blobs.encoded
+        rest = min_weight, *outputs, blobs.new_pile(self.store.native), blobs.encoded
         return self._call(self.store.native.sample, params, count, seed, *rest)
 
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:

@@ -354,7 +354,7 @@ class LocalRing(MappedRing):
         blobs: Blobs = NO_BLOBS,
         streams: int = 0,
     ) -> None:
-        done, deadline, pile = 0, None, self.arena and blobs.new_pile()
+        done, deadline, pile = 0, None, self.arena and blobs.new_pile(self.native)
         while True:
             before = done
             outcome, done = self.native.read(
