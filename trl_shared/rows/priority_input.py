@@ -90,7 +90,7 @@ def find_in_columns(
     maximum = store.running_maximum()
 
     def repaired() -> Tensor:
-        values = errors.float()
+        values: Tensor = errors.float()
         return values.where((values >= 0) & (values <= _LARGEST), maximum)
 
     return _checked(layout, on_one_thread(repaired), count, priority_key)
