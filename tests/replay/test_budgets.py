@@ -146,6 +146,36 @@ def test_carried_row_does_not_outlive_its_slot():
     assert set(ids_of(rb.sample(max_tokens=15))) <= {47, 58, 69, 80}
 
 
+@pytest.mark.filterwarnings("ignore:.*heap_size")
+def test_carried_row_may_be_evicted():
+    rb = SharedReplayBuffer(64, heap_size=100_000, **PADDED)
+    rb.extend(of_lengths([1000]))
+    rb.sample(max_tokens=1500)
+    for _ in range(20):
+        rb.extend(of_lengths([900]))
+    assert tokens_in(rb.sample(max_tokens=1500)) == 900
+
+
+@pytest.mark.not_in_rpc_group("its writer is forked")
+@pytest.mark.parametrize("is_queue", [True, False], ids=["queue", "epochs"])
+def test_batch_has_rows_beside_a_writer_that_empties(processes, is_queue):
+    options = (
+        {"consume_after_n_samples": 1} if is_queue else {"sampler": SamplerWithoutReplacement()}
+    )
+    rb, rows = SharedReplayBuffer(16, **options, **PADDED), rollouts(range(1, 5))
+
+    def write():
+        while True:
+            for _ in range(4):
+                rb.extend(rows, timeout=DEADLINE)
+            rb.empty()
+
+    writer = processes.start(write)
+    for _ in range(100):
+        assert ids_of(rb.sample(max_tokens=20, wait=True, timeout=DEADLINE))
+    writer.kill()
+
+
 def test_refusals():
     (rb := SharedReplayBuffer(9, **PADDED)).extend(of_lengths([9]))
     with pytest.raises(ValueError, match="a row has 9 tokens, but max_tokens is 8"):

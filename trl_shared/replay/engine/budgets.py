@@ -14,7 +14,7 @@ from trl_shared.replay.samplers.base import IndexedSampler, Sample
 from trl_shared.replay.samplers.epochs import Epochs
 from trl_shared.replay.samplers.keyed import KeyedSampler
 from trl_shared.replay.samplers.offers import Chooser, Offer, Taken
-from trl_shared.ring.errors import NoRows
+from trl_shared.ring.errors import DeadSlot, NoRows
 from trl_shared.ring.sampler_index import Integers
 from trl_shared.rows.ragged import lengths_of
 from trl_shared.rows.rows import Rows
@@ -35,25 +35,28 @@ def draw(
     engine, rows = buffer._trl_shared, buffer._storage._rows
     chooser = _chooser(buffer, generator, from_sampler)
     with rows.sampler_lock:
-        source = rows.store.id, rows.store.counts().restarts, id(buffer._sampler), budget.key
+        size, restarts = group_size(buffer), rows.store.counts().restarts
+        source = rows.store.id, restarts, id(buffer._sampler), size, budget.key
         # Dropping the one that did not fit the last batch would favour short rows.
         if engine.carried and engine.carried[0] != source:
             engine.carried = None
         rest: list[Offer] = []
 
         def take() -> Taken:
-            offer = _enough(
-                chooser, budget, engine.carried and engine.carried[1], engine.usual_count
-            )
+            carried = engine.carried[1] if engine.carried else None
             try:
+                offer = _enough(chooser, budget, carried, engine.usual_count)
                 return _cut(chooser, budget, offer, rest)
+            except DeadSlot:  # evicted or emptied, perhaps before this attempt began
+                engine.carried = None
+                raise _all_gone() from None
             except (NoRows, ValueError):
                 engine.carried = None
                 raise
 
         sample = chooser.counted(1, lambda: rows.retry_if_emptied(take))
         engine.carried = (source, rest[0]) if rest and chooser.is_random else None
-        engine.usual_count = len(sample[1]["index_generation"]) // group_size(buffer)
+        engine.usual_count = len(sample[1]["index_generation"]) // size
         if isinstance(chooser, EpochRows):
             chooser.advance()
         return sample
@@ -82,7 +85,7 @@ def _chooser(buffer: Any, generator: Any, from_sampler: Callable[[int], Sample])
 
 def _enough(chooser: Chooser, budget: Budget, offer: Offer | None, usual: int) -> Offer:
     """Extends `offer` to more than fit, or to all that there are."""
-    ranks = chooser.epochs.world.size if isinstance(chooser, EpochRows) else 1
+    ranks = _ranks(chooser)
     count = (usual + usual // 4 + 8) * ranks
     if isinstance(chooser, BySampler) and not isinstance(chooser.sampler, IndexedSampler):
         count = 0  # a user's sampler may remember what it gave, so none of that is dropped
@@ -141,6 +144,15 @@ def _cut(chooser: Chooser, budget: Budget, offer: Offer, rest: list[Offer]) -> T
     is_intact &= _tokens(taken.tensors[column], taken.offer) <= lengths[share]  # or it was edited
     if is_intact.all():
         return taken
-    if not is_intact.any() and not isinstance(chooser, EpochRows):
-        raise NoRows("Writers replaced the rows that were chosen; use a larger buffer.")
+    # One of several ranks must keep to the division that the others have made.
+    if not is_intact.any() and _ranks(chooser) == 1:
+        raise _all_gone()
     return taken[is_intact]
+
+
+def _ranks(chooser: Chooser) -> int:
+    return chooser.epochs.world.size if isinstance(chooser, EpochRows) else 1
+
+
+def _all_gone() -> NoRows:
+    return NoRows("Writers replaced the rows that were chosen; use a larger buffer.")
