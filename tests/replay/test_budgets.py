@@ -122,6 +122,12 @@ def test_ranks_cover_an_epoch_once(lengths, ranks, budget):
     assert counts == collections.Counter(range(len(lengths)))
 
 
+@pytest.mark.local_only("it makes many buffers")
+def test_ranks_agree_on_many_empty_rows():
+    batches = itertools.chain(*epoch_of_ranks([2] * 6 + [0] * 120, 2, 2))
+    assert sorted(torch.cat([found["id"] for found in batches]).tolist()) == list(range(126))
+
+
 def test_ranks_get_equally_many_tokens():
     lengths = torch.randint(20, 400, (300,), generator=torch.Generator().manual_seed(0)).tolist()
     *steps, last = epoch_of_ranks(lengths, 3, 4000)

@@ -103,7 +103,8 @@ def _enough(chooser: Chooser, budget: Budget, offer: Offer | None, usual: int) -
         offer = more if offer is None else offer + more
         if is_all:
             break
-    return offer
+    # Ranks ask for different counts, but must divide the same rows.
+    return offer[: budget.tokens * ranks + 1]
 
 
 def _column(rows: Rows, key: Any) -> int:
