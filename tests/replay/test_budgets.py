@@ -144,6 +144,14 @@ def test_length_may_be_a_number_or_a_fixed_size():
     assert rb.stats()["samples_returned"] == 11
 
 
+@pytest.mark.parametrize("ragged", [True, None])
+def test_all_token_ids_count_and_only_the_steps_of_floats(ragged):
+    rb = SharedReplayBuffer(9, ragged=ragged)
+    rb.add({"tokens": torch.ones(1, 10, dtype=torch.int64), "embeddings": torch.ones(10, 4)})
+    assert len(rb.sample(max_tokens=35)) == 3
+    assert len(rb.sample(max_tokens=35, length_key="embeddings")) == 3
+
+
 def test_carried_row_does_not_outlive_its_slot():
     rb = SharedReplayBuffer(4, **PADDED)
     rb.extend(rollouts([3, 14, 25, 36]))

@@ -98,12 +98,16 @@ def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Any:
 
 
 def lengths_of(values: Any) -> Any:
-    """Of each transition's value in a column: its first size, or the number that it is."""
+    """Of each transition's value in a column: its first size, or the number that it is.
+
+    Integers are tokens in any shape, such as a tokenizer's `[1, length]`, so all of them count.
+    """
     if isinstance(values, Ragged):
-        shapes = Gatherer(TORCH, values).shapes.numpy()
-        return shapes[..., 0] if shapes.ndim > values.ndim else shapes
-    if values.ndim > 1 and values.shape[1:].numel() > 1:
-        return np.full(len(values), values.shape[1])
+        if (shapes := Gatherer(TORCH, values).shapes.numpy()).ndim == values.ndim:
+            return shapes
+        return shapes[..., 0] if values.kind.dtype.is_floating_point else shapes.prod(-1)
+    if values.ndim > 1 and (size := values.shape[1:].numel()) > 1:
+        return np.full(len(values), values.shape[1] if values.is_floating_point() else size)
     return values.reshape(-1).to(CPU, torch.int64).numpy()
 
 

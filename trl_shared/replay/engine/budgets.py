@@ -111,7 +111,10 @@ def _column(rows: Rows, key: Any) -> int:
     if (column := rows.layout.column_of(key)) is None:
         column = rows.refresh().column_of(key)
     if column is None:
-        raise KeyError(f"the rows have no tensor under length_key={key!r}; pass another")
+        raise KeyError(
+            f"the rows have no tensor under length_key={key!r}; pass the key of the tokens, which "
+            "in TorchRL's Tokens is ('tokens', 'full')"
+        )
     return column
 
 
