@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.data import DataLoader
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import StalenessAwareSampler
 
@@ -114,6 +115,17 @@ def test_rows_need_a_version():
     (rb := SharedReplayBuffer(9, sampler=StalenessAwareSampler())).extend(batch([1]))
     with pytest.raises(KeyError, match="policy_version"):
         rb.sample(1)
+    rb["policy_version"] = ["a-uuid"]
+    with pytest.raises(TypeError, match="must be numbers"):
+        rb.sample(1)
+
+
+@pytest.mark.not_in_rpc_group("its worker is forked")
+def test_workers_are_refused_as_they_would_keep_an_old_version():
+    (rb := SharedReplayBuffer(9, sampler=at_version(1), batch_size=1)).extend(versioned([10]))
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": DEADLINE}
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        next(iter(DataLoader(rb.as_dataset(), None, **options)))
 
 
 @pytest.mark.not_in_rpc_group("it kills forked writers")

@@ -23,6 +23,8 @@ _ROUNDS = 4  # of drawing again for rows that came twice, before every row's tur
 class SharedStalenessAwareSampler(KeyedSampler, StalenessAwareSampler):
     """A row that has several versions, such as one for each token, is as old as its oldest."""
 
+    requires_shared_state = True  # a DataLoader's worker would never see a later version
+
     def _column_in(self, layout: TensorLayout) -> int | None:
         return layout.column_of(self._version_key)
 
@@ -34,7 +36,13 @@ class SharedStalenessAwareSampler(KeyedSampler, StalenessAwareSampler):
 
     def _keys_of(self, values: Any) -> Any:
         if isinstance(values, Texts):
-            values = torch.from_numpy(values.objects(TORCH.values.decode).astype(float))
+            try:
+                values = torch.from_numpy(values.objects(TORCH.values.decode).astype(float))
+            except (TypeError, ValueError):
+                raise TypeError(
+                    f"the versions under {self._version_key!r} must be numbers; with the "
+                    "PolicyVersion transform, pass version_type='int'"
+                ) from None
         return np.fmax(reduced(values, len(values), np.minimum)[0], -np.inf)  # NaN equals nothing
 
     def _chooser(self, rows: Rows, size: int, generator: Any, waits: bool) -> KeyedChooser:
