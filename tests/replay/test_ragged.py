@@ -164,6 +164,19 @@ def test_padding(side):
     assert rb[[3]]["tokens"].shape == (1, 7)
 
 
+@pytest.mark.parametrize("form", ["padded", "jagged"])
+def test_batch_of_one_graph_varies_in_its_edges(form):
+    rb = SharedReplayBuffer(9, ragged=True, ragged_as=form)
+    for number in (1, 3):
+        rb.add(row(number))
+    found = rb[[1]]
+    if form == "padded":
+        assert found["lengths", "graph", "edges"].tolist() == [[2, 3]]
+        assert rb[:0]["lengths", "graph", "nodes"].shape == (0,)
+    else:
+        assert found["graph", "edges"].offsets().tolist() == [0, 3]
+
+
 def test_mask_is_not_padded_with_a_tokens_id():
     rb = SharedReplayBuffer(9, ragged=True, ragged_as="padded", padding_value=50256)
     rb.extend({"tokens": [[1, 2], [3]], "mask": [[True, True], [True]]})

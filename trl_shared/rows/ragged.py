@@ -77,7 +77,9 @@ def as_padded(values: Ragged, key: Key, form: RaggedForm) -> tuple[Tensor, Tenso
     """And the lengths."""
     gatherer, (dtype, usual) = Gatherer(TORCH, values), values.kind
     padded = gatherer.padded(form.is_left, form.padding(key, dtype))
-    if len(usual) == 1 or gatherer.differing > 1 or VARIES in usual[1:]:
+    # The first write may have had one shape only, and so may these rows.
+    is_unusual = any(gatherer.largest) and tuple(gatherer.largest[1:]) != usual[1:]
+    if len(usual) == 1 or gatherer.differing > 1 or is_unusual or VARIES in usual[1:]:
         return padded, gatherer.shapes
     return padded, torch.from_numpy(gatherer.shapes.numpy()[..., 0].copy())
 

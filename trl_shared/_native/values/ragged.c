@@ -32,7 +32,7 @@ bool measure_arrays(const Arrays *arrays, const int64_t *usual, Measures *measur
             differing |= (uint64_t)(shape[d] != model[d]) << d;
     }
     for (size_t d = 0; !differing && d < rank; d++)
-        varying |= (uint64_t)(usual[d] < 0) << d;
+        varying |= (uint64_t)(usual[d] < 0 || (model && model[d] != usual[d])) << d;
     size_t dim = differing | varying ? (size_t)__builtin_ctzll(differing | varying) : 0;
 
     *measures = (Measures){.differing = differing, .dim = dim};
