@@ -162,6 +162,7 @@ def test_padding(side):
     assert found["lengths", "tokens"].tolist() == [10, 0, 9, 7]
     assert found["lengths", "graph", "edges"].tolist() == [[2, 3], [2, 3], [2, 2], [2, 1]]
     assert rb[[3]]["tokens"].shape == (1, 7)
+    assert rb["lengths", "tokens"].tolist() == [10, 0, 9, 7]
 
 
 @pytest.mark.parametrize("form", ["padded", "jagged"])

@@ -1,5 +1,7 @@
 """Reads by index. We pick out the rows that an index can reach, and torch does the rest."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
 from trl_shared.layout.leaves import Text
 from trl_shared.rows.containers import build
+from trl_shared.rows.ragged import LENGTHS, PADDED
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import tree_map
 from trl_shared.tensors.allocators import FRESH, Allocator
@@ -217,6 +220,8 @@ def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
     slots = live_slots(slice(None), rows.store.live())
     if rows.labelled and key == LABELS[:1]:
         return _get(rows, (slice(None),), time_dim)[key]
+    if key[0] == LENGTHS and rows.form.kind == PADDED and layout.root.is_ragged:
+        return functools.reduce(operator.getitem, key, _get(rows, (slice(None),), time_dim))
     node = tree.find(layout.root, key)
     tensors = dict(zip(node.columns, rows.read(slots, node.columns)[0], strict=True))
     column = _pick(build(node, tensors, slots.shape + layout.lanes, rows.form), (), time_dim)
