@@ -269,6 +269,20 @@ def test_edits_change_sizes():
     assert ids_of(rb[:]) == [25, 19, 30, 31, 11, 6]
     rb.set_at_("tokens", [torch.arange(2), torch.arange(40)], torch.tensor([5, 1]))
     assert [len(t) for t in values_of(rb, "tokens")] == [10, 40, 1, 8, 0, 2]
+    with pytest.raises(IndexError, match=r"tokens.*index only the rows"):
+        rb.set_at_("tokens", torch.tensor(5), (0, 1))
+
+
+def test_update_takes_some_keys_of_a_lazy_stack():
+    (rb := SharedReplayBuffer(3)).extend(rollouts([1, 2, 3]))
+    rb.update_(
+        rollouts([4, 5, 6]), keys_to_update=["id", "tokens", "log_probs", ("graph", "edges")]
+    )
+    assert_same(values_of(rb, ("graph", "nodes"))[0], row(1)["graph", "nodes"])
+    rb.update_(rollouts([4, 5, 6]), keys_to_update=[("graph", "nodes")])
+    assert ids_of(rb[:]) == [4, 5, 6]
+    with pytest.raises(KeyError, match="'words', which the data lacks"):
+        rb.update_(rollouts([4, 5, 6]), keys_to_update=["id", "words"])
 
 
 @FORMS

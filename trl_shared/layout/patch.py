@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from trl_shared.layout import tree
-from trl_shared.layout.keys import Key
+from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.layout import Layout
 from trl_shared.layout.leaves import ABSENT, Leaf
 from trl_shared.layout.splitting import Splitter
@@ -62,7 +62,15 @@ class Patch:
                 raise KeyError(
                     "the rows in this list have different keys; give each of them the same"
                 )
-            shape = shape_of(layout, layout.shapes[column])
+            try:
+                shape = shape_of(layout, layout.shapes[column])
+            except IndexError as error:
+                if not (leaf := layout.leaves[column]).is_ragged:
+                    raise
+                raise IndexError(
+                    f"{error}. The values of {describe(leaf.key)} vary in size, so an edit "
+                    "replaces them whole; index only the rows"
+                ) from None
             columns[column] = layout.conform(
                 column, layout.convert(column, value, len(shape)), shape
             )

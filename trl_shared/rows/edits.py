@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_shared.layout import tree
@@ -15,7 +16,6 @@ from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
 from trl_shared.layout.patch import Patch
 from trl_shared.layout.values.backend import Stack
-from trl_shared.layout.values.fields import entries_of
 from trl_shared.ring.errors import Conflict, edit_timeout
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import TORCH, as_bits
@@ -44,14 +44,16 @@ def assign_key(rows: Rows, key: Key, index: Any, value: Any, time_dim: int = 0) 
 
 def update(rows: Rows, data: Any, keys: Sequence[Key] | None) -> None:
     """Replaces whole columns: those that `data` has, or those of them under `keys`."""
-    if keys is not None:
+    if keys and isinstance(data, TensorDictBase) and all(key in data.keys(True) for key in keys):
+        data = data.select(*keys)  # a lazy stack's ragged values cannot be taken out as one
+    elif keys is not None:
         data = {key: functools.reduce(_entry, key, data) for key in keys}
     _assign(rows, slice(None), data, 0, ())
 
 
 def _entry(data: Any, name: str) -> Any:
     entries = TORCH.entries(data := TORCH.unwrap(data, ()), ())
-    if name not in (entries := entries_of(data, ()) if isinstance(entries, Stack) else entries):
+    if name not in (entries := data if isinstance(entries, Stack) else entries):
         raise KeyError(
             f"keys_to_update has {name!r}, which the data lacks; add it, or leave it out"
         )
