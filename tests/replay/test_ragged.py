@@ -359,6 +359,14 @@ def test_queue():
         assert ids_of(rb.sample()) == list(range(first, first + 3))
 
 
+def test_queue_keeps_rows_that_cannot_be_padded():
+    options = {"ragged_as": "padded", "padding_value": 0.5, "consume_after_n_samples": 1}
+    (rb := SharedReplayBuffer(4, **options)).extend(rollouts([1, 2]))
+    with pytest.raises(ValueError, match="cannot be padded"):
+        rb.sample(2)
+    assert len(rb) == 2
+
+
 @pytest.mark.local_only("a plain buffer is local")
 def test_plain_containers():
     rb = ReplayBuffer(storage=SharedStorage(4, ragged=True, ragged_as="padded"))

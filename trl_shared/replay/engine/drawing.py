@@ -183,6 +183,8 @@ def _nothing(rows: Rows, sampler: Any) -> Sample:
 
 
 def _from_uniform_index(engine: Engine, rows: Rows, count: int, context: DrawContext) -> Sample:
+    if engine.uniform_index is None and rows.layout.root.is_ragged:
+        _nothing(rows, None)  # a form that cannot be built must fail before a server's claim (G5)
     index = engine.uniform_index = engine.uniform_index or rows.store.new_index(False, None)
     if not (drawn := rows.draw_from(index, SamplerParams(), (count,), None, context)):
         raise no_rows_to_sample()
