@@ -21,6 +21,7 @@ from torchrl.data import (
 )
 from torchrl.data.replay_buffers import samplers
 
+from tests.replay.rollouts import ids_of, rollouts
 from tests.replay.rows import assert_same, batch, ids_in
 from trl_shared import SharedReplayBuffer, SharedStorage, load
 
@@ -228,6 +229,24 @@ def test_tensorclass(tmp_path):
     stock = filled(LazyTensorStorage(8), Labelled(N, "x", batch_size=[5]), kind=ReplayBuffer)
     row = loaded(stock, tmp_path, "folder")[3]
     assert (type(row), row.value, row.label, row.unset) == (Labelled, 3, "x", None)
+
+
+def test_ragged_buffer_takes_a_lazy_stack_storages_rows():
+    (stock := ReplayBuffer(storage=LazyStackStorage(8))).extend(rollouts([1, 2, 3]))
+    (rb := SharedReplayBuffer(8, ragged=True)).load_state_dict(stock.state_dict())
+    rb.extend(rollouts([4]))
+    assert ids_of(rb[:]) == [1, 2, 3, 4]
+
+
+def test_dense_rows_become_ragged_where_the_buffer_asks(tmp_path):
+    rows = TensorDict({"tokens": torch.ones(2, 3), "pixels": torch.ones(2, 64)}, [2])
+    filled(LazyTensorStorage(8), rows).dumps(tmp_path)
+    options = {"ragged": True, "compress": ["pixels"]}
+    (rb := SharedReplayBuffer(8, **options)).loads(tmp_path)
+    for loaded in (rb, load(tmp_path, **options)):
+        loaded.add({"tokens": torch.ones(5), "pixels": torch.ones(64)})
+        assert [len(tokens) for tokens in loaded["tokens"]] == [3, 3, 5]
+        assert_same(loaded["pixels"], torch.ones(3, 64))
 
 
 def ragged():

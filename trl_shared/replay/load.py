@@ -9,6 +9,7 @@ from torchrl.data import PromptGroupSampler, ReplayBuffer, TensorDictMaxValueWri
 
 from trl_shared.checkpoint.access import PathLike, read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
+from trl_shared.layout.settings import Wanted
 from trl_shared.replay.options import KEYWORDS
 from trl_shared.replay.persistence import handle_state
 from trl_shared.replay.persistence.methods import hints_of
@@ -16,6 +17,7 @@ from trl_shared.replay.persistence.sampler_state import build_sampler
 from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Settings
+from trl_shared.rows.backend import TORCH
 from trl_shared.rows.priority_input import REDUCTIONS
 from trl_shared.runtime.deadline import Deadline
 
@@ -69,7 +71,8 @@ def load(
 
 
 def load_with(progress: Progress, path: PathLike, deadline: Deadline, given: dict[str, Any]) -> Any:
-    hints = hints_of(given.get("checkpointer"), given.get("ndim"))
+    wanted = Wanted.of(TORCH, 1, **{key: given.get(key) for key in ("ragged", "dedup", "compress")})
+    hints = hints_of(given.get("checkpointer"), given.get("ndim"), wanted.settings)
     return read_checkpoint(path, True, deadline, partial(_new_buffer, progress, given), hints)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +94,7 @@ def source_of(saved: Saved, labelled: bool, hints: Hints) -> Stock:
         source.uses = _uses(consumer, capacity)
     taken = written - rows if source.limit.queue_size else sampled
     source.parts = [Part(rows, first, capacity, written, written, taken)]
-    _add_layout(source, labelled)
+    _add_layout(source, labelled, hints.settings)
     return source
 
 
@@ -154,13 +154,17 @@ def _uses(consumer: Record, capacity: int) -> Any:
     return uses
 
 
-def _add_layout(source: Stock, labelled: bool) -> None:
-    stored = source.stored
+def _add_layout(source: Stock, labelled: bool, wanted: Settings) -> None:
+    stored, settings = source.stored, source.settings
+    if wanted.ragged:  # which leaves out the keys of the other two
+        settings = replace(
+            settings, ragged=wanted.ragged, dedup=wanted.dedup, compress=wanted.compress
+        )
     first = stored.head(1)
     row = first[0] if isinstance(first, list) else first
     source.form = BatchForm(labelled=labelled and isinstance(row, TensorDictBase))
     with _storable():
-        source.layout = TensorLayout.infer(first, source.settings, source.form)
+        source.layout = TensorLayout.infer(first, settings, source.form)
     if not stored.is_dense:  # any row may be refused, and that must come before a change (G5)
         count, step = source.parts[0].rows, ChunkSizer(source.layout.schema).most
         for start in range(0, count, step):

@@ -22,6 +22,7 @@ from trl_shared.checkpoint.restore import restore
 from trl_shared.checkpoint.stock.hints import Hints
 from trl_shared.layout.keys import as_key
 from trl_shared.replay.compat.unsupported import unsupported
+from trl_shared.ring.schema import Settings
 from trl_shared.rows.rows import Rows
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.tensors.threads import on_one_thread
@@ -87,7 +88,7 @@ class Checkpointed:
     register_load_hook = register_save_hook
 
 
-def hints_of(checkpointer: Any, ndim: int | None) -> Hints:
+def hints_of(checkpointer: Any, ndim: int | None, settings: Settings) -> Hints:
     """A checkpointer never runs here, but its settings tell how a stock one like it saved."""
     found = {}
     for hook in getattr(checkpointer, "_load_hooks", ()):
@@ -95,12 +96,13 @@ def hints_of(checkpointer: Any, ndim: int | None) -> Hints:
             if hasattr(hook, name):
                 found[name] = [key for key in map(as_key, getattr(hook, name)) if key]
     h5_file = str(getattr(checkpointer, "checkpoint_file", Hints().h5_file))
-    return Hints(ndim, (), found.get("done_keys"), found.get("reward_keys"), h5_file)
+    return Hints(ndim, (), settings, found.get("done_keys"), found.get("reward_keys"), h5_file)
 
 
 def _hints(rows: Rows, checkpointer: Any) -> Hints:
     keys = [leaf.key for leaf in rows.known_layout.leaves] if rows.known_layout else []
-    return hints_of(checkpointer, rows.store.settings.ndim)._replace(keys=keys)
+    settings = rows.store.settings
+    return hints_of(checkpointer, settings.ndim, settings)._replace(keys=keys)
 
 
 def _warn_if_unused(rows: Rows, checkpointer: Any) -> None:

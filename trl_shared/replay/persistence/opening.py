@@ -96,5 +96,5 @@ class Opener:
         if self.source:
             fill_new_ring(ring, self.source, self.progress)
         elif self.resume_from is not None and files.was_ever_saved(Path(self.resume_from)):
-            hints = hints_of(self.checkpointer, ring.settings.ndim)
+            hints = hints_of(self.checkpointer, ring.settings.ndim, ring.settings)
             read_checkpoint(self.resume_from, True, self._deadline, resume, hints)
