@@ -30,6 +30,14 @@ def abandon(processes):
         processes.call(lambda: [SharedReplayBuffer(8), os.kill(os.getpid(), signal.SIGKILL)])
 
 
+def test_info_shows_sizes_that_vary_and_no_limit():
+    with SharedReplayBuffer(8, name="graphs", ragged=True) as rb:
+        rb.add({"edges": torch.zeros(2, 3)})
+        lines = [line.split() for line in run("info", "graphs").splitlines()]
+    assert ["edges", "float32", "(-1,", "-1)", "ragged"] in lines
+    assert ["limit", "None"] in lines
+
+
 def test_ls_and_info(processes):
     assert json.loads(run("ls", "--json")) == []
     rb = SharedReplayBuffer(8, name="a run")

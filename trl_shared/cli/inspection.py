@@ -92,8 +92,8 @@ def _columns(schema: Schema) -> list[dict[str, Any]]:
     else:
         columns = {key: schema.columns[number] for key, number in columns_by_key(schema).items()}
     return [
-        {"key": key, "dtype": column.dtype, "shape": column.shape, "codec": column.codec}
-        for key, column in columns.items()
+        {"key": key, "dtype": c.dtype, "shape": c.shape + (-1,) * c.rank, "codec": c.codec}
+        for key, c in columns.items()
     ]
 
 

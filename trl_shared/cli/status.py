@@ -33,7 +33,10 @@ def info(target: str, json: bool) -> None:
     if json:
         return print(dumps(found, indent=2))
     columns, processes = found.pop("columns", []), found.pop("processes")
-    limit = ", ".join(f"{key}={v}" for key, v in (found.pop("limit", None) or {}).items() if v)
+    settings = found.pop("limit", None) or {}
+    if not settings.get("queue_size"):
+        settings.pop("uses", None)
+    limit = ", ".join(f"{key}={value}" for key, value in settings.items() if value)
     print(_table([], [[key, value] for key, value in (found | {"limit": limit or None}).items()]))
     rows = [[".".join(map(str, c["key"])), c["dtype"], c["shape"], c["codec"]] for c in columns]
     print(f"\n{_table(['KEY', 'DTYPE', 'SHAPE', 'CODEC'], rows)}\n\n{_of_processes(processes)}")
