@@ -305,6 +305,17 @@ def test_scorer_adds_a_column_to_the_rows_that_it_read(form):
     assert not found[0].any()
 
 
+@pytest.mark.parametrize(
+    ("score", "message"), [(1.0, "score.*single number"), (torch.ones([1] * 65), "1 to 64")]
+)
+def test_late_column_that_cannot_be_ragged_is_refused(score, message):
+    rb = SharedReplayBuffer(4, ragged=True)
+    rb.extend([TensorDict({"steps": torch.arange(n)}, [n]) for n in (2, 3)])
+    with pytest.raises(ValueError, match=message):
+        rb.add({"steps": torch.arange(4), "score": score})
+    assert (len(rb), rb[1]["steps"].tolist()) == (2, [0, 1, 2])
+
+
 def test_scorers_lazy_stack_is_a_patch():
     rb = SharedReplayBuffer(4)
     rb.extend(rollouts([1, 2, 3]))

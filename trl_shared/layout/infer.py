@@ -211,7 +211,12 @@ class Inference:
                 f"the first values of {describe(key)} are empty lists, which have no dtype; pass "
                 "empty arrays, or give the key a dtype in dtypes="
             )
-        self._ragged.note_sizes(key, sizes := values.sizes())
+        if not (sizes := values.sizes()) and key not in self._ragged:
+            raise ValueError(
+                f"{describe(key)} is a single number, but lies in a TensorDict whose batch size "
+                "varies by row; give it that batch size, or store it beside that TensorDict"
+            )
+        self._ragged.note_sizes(key, sizes)
         return Column(name_of(dtype), dtype.itemsize, shape, RAGGED, rank=len(sizes), sizes=sizes)
 
 

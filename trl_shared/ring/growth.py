@@ -51,6 +51,8 @@ def widened(schema: Schema, column: int) -> Schema:
 
 
 def _extended(schema: Schema, addition: Addition, columns: Sequence[Column]) -> Schema:
+    for column in columns:  # no process could open a schema that has a bad one
+        column.check_codec(schema.lanes)
     grown = replace(schema, columns=(*schema.columns, *columns), late=(*schema.late, addition))
     count = len(grown.columns)
     is_over = count > min(MAX_COLUMNS, grown.first_count + core.MAX_LATE)
