@@ -135,6 +135,14 @@ def test_agents_whose_observations_differ_in_size():
         assert torch.equal(sample["agents"][:, agent]["observation"], expected)
 
 
+def test_batch_size_does_not_come_from_a_missing_value():
+    rb = SharedReplayBuffer(4, ragged=True, optional=[("agents", "bonus")])
+    rb.add(TensorDict(agents=TensorDict({"bonus": torch.ones(2), "id": torch.arange(2)}, [2])))
+    rb.add(TensorDict(agents=TensorDict({"id": torch.arange(3)}, [3])))
+    assert rb[1]["agents"].batch_size == (3,)
+    assert rb[1]["agents", "bonus"].tolist() == [0, 0, 0]
+
+
 def test_stack_is_that_of_torchrls_storage():
     stock = ReplayBuffer(storage=LazyStackStorage(6))
     for rb in (ours := SharedReplayBuffer(6, ragged=True), stock):

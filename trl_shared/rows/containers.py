@@ -129,8 +129,9 @@ def _stacked(node: tree.Node, columns: dict[int, Any], lead: torch.Size, done: i
 
 
 def _fitted(values: dict[str, Any], ndim: int) -> torch.Size:
-    """The batch size of one row's container, which its first value tells."""
-    shape = torch.Size(next((v.shape[:ndim] for v in values.values()), [0] * ndim))
+    """The batch size of one row's container, which a missing value does not tell."""
+    shapes = [value.shape for value in values.values()] or [[0] * ndim]
+    shape = torch.Size(next(filter(all, shapes), shapes[0])[:ndim])
     for name, value in values.items():
         if type(value) is Tensor and value.shape[:ndim] != shape and not value.numel():
             values[name] = value.new_zeros(shape + value.shape[ndim:])  # a late column
