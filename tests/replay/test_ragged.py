@@ -348,6 +348,16 @@ def test_priorities(form):
     assert set(ids_of(rb.sample(64))) == {3}
 
 
+def test_ragged_errors_beside_the_rows_give_priorities_and_no_column():
+    sampler = SharedPrioritizedSampler(1, 1, 0)
+    rb = SharedReplayBuffer(2, ragged=True, new_keys="error", sampler=sampler)
+    rb.add(row(1))
+    rb.add(row(2, td_error=torch.ones(1)))
+    rb.extend(rollouts([3, 4], td_error=lambda n: torch.full((n,), n - 3.0)))
+    assert set(ids_of(sample := rb.sample(32))) == {4}
+    assert "td_error" not in sample[0]
+
+
 @FORMS
 def test_slices_and_sequences(form):
     rows = rollouts(range(12), next=lambda n: {"done": torch.tensor([n % 4 == 3])})

@@ -75,8 +75,7 @@ def find_in_columns(
     if (column := layout.column_of(key)) is None or not is_used:
         return None
     if isinstance(tensors[column], Ragged) and store.has_priorities():
-        errors = as_lists(tensors[column].reshape(-1))
-        return per_row(errors, key, priority_key[1])
+        return _checked(layout, tensors[column], count, priority_key)
     if not isinstance(tensors[column], Tensor):
         return None
     try:
@@ -137,14 +136,19 @@ def _errors_beside(
     values, notes = wider.split(data, form)
     if (column := len(values) - 1) in notes.gaps:
         raise _partly_missing(key)
-    errors = as_tensor(values[column], key)
-    return errors.transpose(0, form.time_dim) if form.time_dim else errors
+    if (leaf := wider.leaves[column]).is_ragged:
+        errors = leaf.convert(values[column], form.batched + leaf.ndim)
+    else:
+        errors = as_tensor(values[column], key)
+    return errors.swapaxes(0, form.time_dim) if form.time_dim else errors
 
 
 def _partly_missing(key: Key) -> KeyError:
     return KeyError(f"{describe(key)} is missing from some of the rows; give it to all, or to none")
 
 
-def _checked(layout: TensorLayout, errors: Tensor, count: int, priority_key: PriorityKey) -> Tensor:
+def _checked(layout: TensorLayout, errors: Any, count: int, priority_key: PriorityKey) -> Tensor:
     key, reduction, _ = priority_key
+    if isinstance(errors, Ragged):
+        return per_row(as_lists(errors.reshape(-1)), key, reduction)
     return checked(as_tensor(errors, (key,)), count * layout.lane_count, key, reduction)
