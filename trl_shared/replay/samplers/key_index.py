@@ -72,8 +72,9 @@ class KeyIndex:
         if len(store.rings) == 1:
             return places
         laps, cells = np.divmod(places, -(-store.rings[number].settings.max_size // lanes) * lanes)
-        places = laps * self.cells + cells + getattr(store, "offsets", [0])[number] * lanes
-        return places
+        first: int = getattr(store, "offsets", [0])[number] * lanes
+        shifted: Integers = laps * self.cells + cells + first
+        return shifted
 
     def _add(self, places: Integers) -> None:
         laps, cells = np.divmod(places, self.cells)
