@@ -18,6 +18,7 @@ from benchmarks import (
     rollouts,
     sampling,
     weights,
+    without_torch,
 )
 from benchmarks import scaling as growth
 from benchmarks.contenders import CONTENDERS, fill
@@ -269,12 +270,33 @@ def transfer_queue(_: list[Workload], seconds: float) -> list[str]:
     return too_slow(rollouts.beside_transfer_queue(seconds), targets)
 
 
+def numpy_actors(_: list[Workload], seconds: float) -> list[str]:
+    table = without_torch.start()
+    for row in table.values():
+        row["times cpprb"] = row["trl_shared"] / row["cpprb"]
+    show("Starting an actor", table)
+    missed = too_slow(
+        without_torch.calls(seconds), [("trl_shared", 2, "cpprb MP", ("add", "extend"))]
+    )
+    for (name, row), most in zip(table.items(), (1.5, 1.25), strict=True):
+        missed += too_large({name: row}, "times cpprb", most)
+    return missed
+
+
+def sb3(_: list[Workload], seconds: float) -> list[str]:
+    targets = [
+        ("trl_shared", 4.0, "its own", ("sample",)),
+        ("trl_shared", 1.0, "its own", ("step",)),
+    ]
+    return too_slow(without_torch.stable_baselines(seconds), targets)
+
+
 PARTS = {
     part.__name__: part
     for part in (
         *(uniform, scaling, recovery, priorities, slices, stock_parts, waiting),
         *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
-        *(ragged, grpo_samplers, transfer_queue),
+        *(ragged, grpo_samplers, transfer_queue, numpy_actors, sb3),
     )
 }
 

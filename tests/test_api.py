@@ -16,6 +16,7 @@ from trl_shared.cli.main import _parser
 from trl_shared.net.server.server import Server
 
 PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
+PACKAGES += trl_shared.numpy, trl_shared.gym, trl_shared.sb3
 
 
 def is_ours(thing):

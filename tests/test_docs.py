@@ -13,6 +13,7 @@ from tests.processes import can_unshare, output_of
 from tests.shm.test_reserve import CONTAINER
 
 PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
+PACKAGES += trl_shared.numpy, trl_shared.gym, trl_shared.sb3
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 

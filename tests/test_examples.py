@@ -1,13 +1,16 @@
 """Each example runs, with the real component that it shows."""
 
+import functools
 import os
 import subprocess
 import sys
 
 import pytest
 
+import trl_shared
 from tests.conftest import ROOT
-from tests.processes import warm_python
+from tests.processes import free_port, output_of, wait_for, warm_python
+from tests.test_docs import RUN_AS_SCRIPT
 
 
 @pytest.fixture
@@ -63,6 +66,22 @@ def test_language_model_learns_though_a_generator_is_killed(run):
     first, *lines, last = run("async_grpo.py").splitlines()
     assert "Killed a generator" in (first, *lines)
     assert float(last.split()[1]) >= 0.9
+
+
+@pytest.mark.slow
+def test_numpy_actors_teach_a_learner_though_one_is_killed(processes):
+    script, address = ROOT / "examples/numpy_actors.py", f"127.0.0.1:{free_port()}"
+    learner = processes.program(
+        RUN_AS_SCRIPT, script, "--address", address, "--actors=0", warm=True
+    )
+    start_actor = functools.partial(processes.program, RUN_AS_SCRIPT, script, "--address", address)
+    victim = start_actor("--act")
+    with trl_shared.numpy.connect(address, kind="buffer") as rb:
+        wait_for(lambda: len(rb) > 2000)
+    victim.kill()
+    actor = start_actor("--act")
+    assert float(learner.communicate(timeout=200)[0].split()[1]) > 400
+    assert output_of(actor) == ""
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ _old_names.install()
 
 
 def __getattr__(name: str) -> object:
-    if name in ("hogwild", "rpc"):
+    if name in ("gym", "hogwild", "numpy", "rpc", "sb3"):
         return _import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

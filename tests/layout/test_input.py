@@ -64,9 +64,10 @@ def test_usual_batches_take_the_native_check():
     rb, data = SharedReplayBuffer(8), batch([1, 2])
     rb.extend(data)
     fast_match = rb.storage._rows.layout.fast_match
-    for usual in (data, data.to_dict(), data.numpy()):
-        tensors, addresses, rows = fast_match(usual, True, "index")
-        assert (addresses, rows) == ([tensor.data_ptr() for tensor in tensors], 2)
+    for usual in (data, data.to_dict(), data.numpy(), dict(data.items(True, True))):
+        _, addresses, rows = fast_match(usual, True, "index")
+        stored = data.exclude("index").values(True, True)
+        assert (addresses, rows) == ([tensor.data_ptr() for tensor in stored], 2)
     assert fast_match(data, True, None) is None
 
 

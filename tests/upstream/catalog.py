@@ -31,8 +31,14 @@ MULTIAGENT_TRAINER = (
 )
 # In place of the simulator that `ppo-async` imports, which is made for GPUs.
 BATCHED_PENDULUM = """
+from functools import partial
+
+import torchrl.envs
 from torchrl.envs import GymEnv, SerialEnv
 
+# The script leaves out an argument that the installed TorchRL requires.
+truncation = partial(torchrl.envs.RandomTruncationTransform, min_horizon=10)
+torchrl.envs.RandomTruncationTransform = truncation
 ENVS = {"pendulum": lambda num_envs, **_: SerialEnv(num_envs, lambda: GymEnv("Pendulum-v1"))}
 """
 

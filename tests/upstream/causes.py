@@ -6,15 +6,6 @@ UNKNOWN = "unknown"
 
 # Patterns for "name: error". Where the error alone could hide a fault, they name the test too.
 CAUSES = {
-    "`TensorDictMaxValueWriter` is refused": ["TensorDictMaxValueWriter keeps its cursor"],
-    "ensembles are refused": ["cannot be a member of a ReplayBufferEnsemble"],
-    "`SliceSamplerWithoutReplacement` is refused": ["SliceSamplerWithoutReplacement is not supp"],
-    "`HERReplayBuffer` is refused": ["HERReplayBuffer cannot be right"],
-    "sample units are refused": [r"sample_unit=\w+ is not supported"],
-    "`query()` is refused": [r"query\(\) is not supported"],
-    "`StalenessAwareSampler` and `PromptGroupSampler` are refused": [
-        "(StalenessAware|PromptGroup)Sampler cannot be right"
-    ],
     "the test uses a private attribute of a stock part": [
         "no attribute '_(sum_tree|sample_count|generation|auto_cleanup|cleaned_up)'",
         "property '_(cursor|len)' of 'Shared.* has no setter",
@@ -25,6 +16,10 @@ CAUSES = {
         "test_storage_mutation_revision_for_buffer_write_paths#.*assert 7 == ",
         "test_cleanup_registry#.* in set",
         r"update_at_\(\) should have been called",
+        r"test_cache_rebuilds_after_.*\(-1, None, False\)",
+        "test_state_dict_round_trip#.*'_her' in",
+        "dumps_restores_cursor#.*no attribute 'clone'",
+        r"test_rb_indexing#.*isinstance\(SharedWriter\(\), RoundRobinWriter",
     ],
     'generations are always tracked, so samples have `"index_generation"`': [
         "(test_rb_multidim|test_storage_state_dict|without_rep_state_dict)#.*index_generation",
@@ -40,13 +35,12 @@ CAUSES = {
         r"test_rng_state_dict#.*'_rng'",
         "test_replay_buffer_prefetch_dumps_roundtrip#.*torch.equal",
     ],
-    "a queue gives each row out once, in order, in full batches, with `ndim=1`": [
-        "a shared queue gives each row out once",
+    "a queue gives rows out in order, in full batches, with `ndim=1`": [
         "can never fit a queue",
         "a queue needs ndim=1",
         "consume_state_dict_preserves_free_slots#.*At index 0 diff",
     ],
-    "ragged rows are refused": ["is ragged; pad its items"],
+    "a list of arrays of different shapes needs `ragged=`": ["is ragged; pad its items"],
     "a write with a missing key or another shape is refused": [
         r"TestMultiProc.*column \('next', 'reward'\) is missing",
         "(inplace_writing_ndim|test_multidim_storage_).*nothing is broadcast",

@@ -135,23 +135,26 @@ def join(values: object, extents: list[int], data: int, /) -> None:
 def decode(codec: _Codec, extents: int, count: int, arrays: int, /) -> bool:
     """Writes the arrays that `count` extents stand for. False if a value is damaged."""
 
+def address_of(array: Any, /) -> int:
+    """Of a NumPy array's memory, in a tenth of the time that its `ctypes` takes."""
+
 def match_batch(
-    kinds: tuple[Any, type, type, str, Any],
-    plan: Any,
+    kinds: tuple[type, type, Any, type | None, type | None, str | None],
+    plans: list[Any],
     columns: int,
     data: Any,
     batched: bool,
     ignored: str | None,
     /,
 ) -> tuple[list[Any], list[int], int] | None:
-    """If `data` is just what `plan` describes: its tensors, their addresses, and its rows.
+    """If `data` is what a plan describes: the owners of its memory, the addresses, and its rows.
 
     Args:
-        kinds: DLPack's exchange capsule; the tensor type; a type that wraps a dict, and the
-            attribute that holds it; a function that may turn another value into a tensor of
-            the dtype that it is given.
-        plan: nested dicts whose leaves are (column, dtype, shape of a row, *vetoes). A veto
-            takes the tensor, and must return False. A column that is left out gets None and 0.
+        kinds: NumPy's types of arrays and of scalars. Then DLPack's exchange capsule, the tensor
+            type, a type that wraps a dict, and the attribute that holds it; or None for each.
+        plans: nested dicts whose leaves are (column, dtype, the code of its kind in NumPy or 0,
+            itemsize, shape of a row, *vetoes). A veto takes a tensor, and must return False. A
+            column that is left out gets None and 0.
         ignored: a key that the outermost dict may have besides the plan's.
     """
 

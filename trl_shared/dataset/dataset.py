@@ -18,6 +18,7 @@ from trl_shared.dataset.columns import are_equal, as_columns
 from trl_shared.dataset.files import DatasetColumns
 from trl_shared.dataset.loader import is_collated_by_default
 from trl_shared.layout import tree
+from trl_shared.layout.forms import AS_STACK, RaggedForm
 from trl_shared.layout.keys import as_key
 from trl_shared.layout.layout import SCHEMA_ERRORS
 from trl_shared.layout.leaves import Text
@@ -29,7 +30,6 @@ from trl_shared.rows import indexing
 from trl_shared.rows.backend import TORCH
 from trl_shared.rows.containers import build
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.ragged import AS_STACK, RaggedForm
 from trl_shared.runtime import callables
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.deadline import Deadline

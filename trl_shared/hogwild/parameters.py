@@ -5,22 +5,19 @@ import weakref
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_shared.ring import versions
 from trl_shared.ring.interface import PARAMETERS, Ring
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.local import files
 from trl_shared.ring.local.ring import LocalRing
-from trl_shared.ring.schema import Column, Schema, Settings
+from trl_shared.ring.schema import Column, Schema
 from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.shm.segment import Segment
 from trl_shared.tensors.allocators import has_memory
 from trl_shared.tensors.threads import on_one_thread
-
-# With two, a pull that one publish overtakes need not start again.
-_SETTINGS = Settings(2)
 
 # By a module's id: the ring and the version that it was last given, and what forgets that.
 _pulled: dict[int, tuple[str, int, object]] = {}
@@ -50,7 +47,7 @@ class SharedParameters:
     def __init__(self, module: nn.Module, *, name: str | None = None) -> None:
         tensors = _tensors_of(module)
         columns = tuple(map(_column_of, tensors.values()))
-        self._create(Schema.fitted(_SETTINGS, (), columns, list(tensors)), tensors, name)
+        self._create(Schema.fitted(versions.SETTINGS, (), columns, list(tensors)), tensors, name)
         self._ordered(tensors)
 
     def _create(self, schema: Schema, tensors: dict[str, Tensor], name: str | None) -> None:
@@ -59,7 +56,7 @@ class SharedParameters:
             self._ring.define(schema, 1)
             self._publish(tensors, None)
 
-        create_files = partial(files.create_files, PARAMETERS, _SETTINGS, NO_LIMIT, {})
+        create_files = partial(files.create_files, PARAMETERS, versions.SETTINGS, NO_LIMIT, {})
         if name is None:
             fill(Segment.create(create_files))
         else:
@@ -76,7 +73,7 @@ class SharedParameters:
     @property
     def version(self) -> int:
         """The latest."""
-        return self._ring.state().cursor - 1
+        return versions.latest(self._ring)
 
     @property
     def transport(self) -> str:
@@ -118,15 +115,13 @@ class SharedParameters:
     def _read(self, version: int, tensors: list[Tensor]) -> int:
         """That version, or one that has replaced it."""
         targets = [t if _is_contiguous(t) else _new(_column_of(t)) for t in tensors]
-        places = np.array([version % _SETTINGS.max_size, 0])
-        slot, addresses = places.ctypes.data, list(map(Tensor.data_ptr, targets))
-        self._ring.read(slot, 1, addresses, slot + places.itemsize)
+        version = versions.read(self._ring, version, list(map(Tensor.data_ptr, targets)))
         for tensor, target in zip(tensors, targets, strict=True):
             if target is not tensor:
                 on_one_thread(partial(tensor.detach().copy_, target))
         # So that autograd refuses a backward pass through the old values.
         torch.autograd.graph.increment_version(tensors)
-        return int(places[1] * _SETTINGS.max_size + places[0])
+        return version
 
     def _ordered(self, tensors: dict[str, Tensor]) -> list[Tensor]:
         """As the columns are, having checked that they are the same (G5)."""

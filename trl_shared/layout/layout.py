@@ -13,6 +13,7 @@ from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.leaves import ABSENT, Leaf, RaggedLeaf, Text
+from trl_shared.layout.matching import fast_match
 from trl_shared.layout.ragged_keys import RaggedKeys
 from trl_shared.layout.splitting import BatchForm, Splitter
 from trl_shared.layout.tree import Notes
@@ -85,6 +86,7 @@ class Layout:
         self._specs = list(zip(self.dtypes, self.shapes, keys, strict=True))
         self._declared = {c for c, key in enumerate(keys) if declared_dtype(settings, key)}
         self.splitter = Splitter(self.root, self.leaves)
+        self.fast_match = fast_match(self.root, self.dtypes, self.shapes)
         self.ignored: set[Key] = set()  # the new keys that have been dropped
 
         def is_optional(key: Key) -> bool:

@@ -19,7 +19,6 @@ from trl_shared.replay.engine import (
     transforming,
     writing,
 )
-from trl_shared.replay.engine.stats import stats
 from trl_shared.replay.handle import Handle
 from trl_shared.replay.loading.batches import batches
 from trl_shared.replay.loading.stream import BatchStream
@@ -27,6 +26,7 @@ from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.writer import SharedWriter
 from trl_shared.ring import queues
 from trl_shared.ring.errors import NoRows, ShutDown
+from trl_shared.ring.stats import stats
 from trl_shared.rows import edits, priority_updates, update_if_present
 from trl_shared.rows.backend import as_tensor
 from trl_shared.runtime.deadline import Deadline
@@ -54,7 +54,7 @@ class SharedBuffer(Handle):
 
     def stats(self) -> dict[str, Any]:
         """TorchRL's figures, counted over all processes."""
-        return stats(self)
+        return stats(self._trl_shared_rows.store, len(self._prefetch_queue))
 
     # Appending
 

@@ -28,7 +28,7 @@ _SHARED: dict[type, type] = {
     stock.TensorDictPrioritizedReplayBuffer: stock_buffers.SharedTensorDictPrioritizedBuffer,
     stock.PrioritizedReplayBuffer: stock_buffers.SharedPrioritizedBuffer,
     stock.RateLimitedReplayBuffer: stock_buffers.SharedRateLimitedBuffer,
-    stock.HERReplayBuffer: stock_buffers.SharedHERBuffer,
+    stock.HERReplayBuffer: stock_buffers.SharedHERReplayBuffer,
     stock.ReplayBufferEnsemble: SharedEnsemble,
     stock.TensorDictReplayBuffer: SharedTensorDictBuffer,
     stock.ReplayBuffer: SharedBuffer,

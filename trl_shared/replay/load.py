@@ -9,6 +9,7 @@ from torchrl.data import PromptGroupSampler, ReplayBuffer, TensorDictMaxValueWri
 
 from trl_shared.checkpoint.access import PathLike, read_checkpoint
 from trl_shared.checkpoint.checkpoint import Checkpoint, Progress, no_progress
+from trl_shared.layout.priorities import REDUCTIONS
 from trl_shared.layout.settings import Wanted
 from trl_shared.replay.options import KEYWORDS
 from trl_shared.replay.persistence import handle_state
@@ -18,7 +19,6 @@ from trl_shared.replay.shared_buffer import WITHOUT_EFFECT, SharedReplayBuffer
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Settings
 from trl_shared.rows.backend import TORCH
-from trl_shared.rows.priority_input import REDUCTIONS
 from trl_shared.runtime.deadline import Deadline
 
 _LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trl_shared.layout.forms import AS_STACK, STACK, RaggedForm
 from trl_shared.replay.samplers.epochs import ALONE, World
-from trl_shared.rows.ragged import AS_STACK, STACK, RaggedForm
 from trl_shared.tensors.torch_private import CPU
 
 KEYWORDS = "device", "ragged_as", "padding_side", "padding_value", "rank", "world_size"

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import torch
 
-from trl_shared.layout.keys import Key, as_key
-from trl_shared.layout.layout import LABELS
+from trl_shared.layout.keys import Key
+from trl_shared.layout.priorities import REDUCTIONS
 from trl_shared.layout.settings import Wanted
+from trl_shared.layout.tuples import checked_fields
 from trl_shared.replay.engine import parts
 from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.options import HandleOptions
@@ -19,11 +20,9 @@ from trl_shared.replay.tensordict_buffer import SharedTensorDictBuffer
 from trl_shared.ring.interface import Store
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.local import scratch
+from trl_shared.ring.local.opening import find
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.rows.backend import TORCH
-from trl_shared.rows.priority_input import REDUCTIONS
-from trl_shared.runtime.deadline import Deadline
-from trl_shared.shm.segment import Segment
 
 _Fields = Sequence[str | Key]
 
@@ -85,7 +84,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         engine.reduction = kwargs.pop("_reduction", engine.reduction)  # a checkpoint's
         for keyword in WITHOUT_EFFECT:
             kwargs.pop(keyword, None)
-        defaults = {"fields": _checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
+        defaults = {"fields": checked_fields(fields), "dim_extend": kwargs.get("dim_extend")}
 
         wanted = Wanted.of(
             TORCH,
@@ -145,7 +144,7 @@ def _build(
 def _take_defaults(buffer: Any, fields: _Fields | None, kwargs: dict[str, Any]) -> None:
     """What says how to read a batch is the creator's, unless this process says otherwise."""
     engine, stored = buffer._trl_shared, buffer._storage._rows.store.defaults
-    engine.fields = _checked_fields(stored.get("fields") if fields is None else fields)
+    engine.fields = checked_fields(stored.get("fields") if fields is None else fields)
     if kwargs.get("dim_extend") is None:
         time_dim = stored.get("dim_extend")
         buffer._dim_extend = buffer._storage.ndim - 1 if time_dim is None else time_dim
@@ -184,14 +183,7 @@ def attach(
         1
         >>> trl_shared.unlink("run1")
     """
-    if (name is None) == (path is None):
-        raise TypeError("attach() needs the name that the buffer was made with, or else its path")
-
-    def find() -> Segment:
-        return Segment.find(cast(str, name)) if path is None else Segment.find_on_disk(path)
-
-    segment = Deadline(0 if timeout is None else timeout).retry(find, FileNotFoundError)
-    return buffer_on(LocalRing(segment, readonly, force=force), fields, **kwargs)
+    return buffer_on(find(name, path, timeout, readonly, force), fields, **kwargs)
 
 
 def buffer_on(store: Store, fields: _Fields | None = None, **kwargs: Any) -> SharedReplayBuffer:
@@ -199,18 +191,3 @@ def buffer_on(store: Store, fields: _Fields | None = None, **kwargs: Any) -> Sha
     buffer._trl_shared = Engine({"rate": tuple(kwargs.pop(name, None) for name in _RATE_LIMIT)})
     _build(buffer, store, None, fields, kwargs)
     return buffer
-
-
-def _checked_fields(fields: Any) -> tuple[str | Key, ...] | None:
-    if fields is None:
-        return None
-    items = fields if isinstance(fields, list | tuple) else ()
-    keys = [as_key(tuple(item) if isinstance(item, list) else item) for item in items]
-    paths = [key for key in keys if key]
-    if not paths or len(set(paths)) != len(keys):
-        raise ValueError(
-            f"fields must be distinct keys, such as ('state', ('next', 'state')), not {fields!r}"
-        )
-    if reserved := {path[0] for path in paths} & set(LABELS):
-        raise ValueError(f"the buffer itself sets {sorted(reserved)}; give that field another name")
-    return tuple(path[0] if len(path) == 1 else path for path in paths)

@@ -43,7 +43,7 @@ class SharedRateLimitedBuffer(SharedBuffer, RateLimitedReplayBuffer):
             )
 
 
-class SharedHERBuffer(SharedTensorDictBuffer, HERReplayBuffer):
+class SharedHERReplayBuffer(SharedTensorDictBuffer, HERReplayBuffer):
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
         engine = self._trl_shared
         if engine.goals is None or engine.goals.settings != Goals.settings_of(self):

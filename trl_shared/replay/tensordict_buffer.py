@@ -8,6 +8,7 @@ from torchrl.data import RandomSampler, TensorDictReplayBuffer
 
 from trl_shared.layout.keys import as_key
 from trl_shared.layout.layout import LABELS
+from trl_shared.layout.tuples import name_row, name_rows
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.compat.torchrl_private import collate_nothing, has_steps
 from trl_shared.replay.engine import drawing, labels, priorities, sampling, writing
@@ -21,7 +22,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def add(self, data: Any, *, timeout: float | None = None) -> Any:
         """Writes one row, as a TensorDict, a dict, or with `fields` a tuple."""
         if (fields := self._trl_shared.fields) is not None:
-            data = writing.name_row(fields, data)
+            data = name_row(fields, data)
         write = writing.transform_and_write if has_steps(self._transform) else writing.write
         return write(self, data, False, timeout)
 
@@ -38,7 +39,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
                 given; and for a paused writer of the same slots, 20 if not given.
         """
         fields = self._trl_shared.fields
-        data = tensordicts if fields is None else writing.name_rows(fields, tensordicts)
+        data = tensordicts if fields is None else name_rows(fields, tensordicts)
         is_transformed = has_steps(self._transform) and not (isinstance(data, list) and not data)
         write = writing.transform_and_write if is_transformed else writing.write
         index: Tensor = write(self, data, True, timeout, update_priority is not False)
@@ -54,7 +55,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         fields = self._trl_shared.fields
-        super().__setitem__(index, value if as_key(index) else writing.name_rows(fields, value))
+        super().__setitem__(index, value if as_key(index) else name_rows(fields, value))
 
     def sample(
         self,

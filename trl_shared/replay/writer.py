@@ -9,10 +9,10 @@ from torch import Tensor
 from torchrl.data import TensorDictMaxValueWriter, Writer
 
 from trl_shared.layout.keys import as_key
+from trl_shared.layout.priorities import PriorityKey
 from trl_shared.replay.compat.unsupported import refuse_checkpoints
 from trl_shared.ring.streams import Streams
 from trl_shared.rows import indexing
-from trl_shared.rows.priority_input import PriorityKey
 from trl_shared.rows.rows import Rows
 from trl_shared.tensors.torch_private import CPU
 

@@ -8,10 +8,11 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from trl_shared._native import core
 from trl_shared.ring import admission
-from trl_shared.ring.errors import ShutDown
+from trl_shared.ring.errors import NoRows, ShutDown
 from trl_shared.ring.interface import Counts, Ring, Store
 from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.runtime import deadline as clock
@@ -23,6 +24,7 @@ DELAY = 0.1  # seconds, before which a wait costs nothing more
 # Waits for rows and room can last hours, and only a waker's death needs a second poll.
 SLOW_POLLS = 2
 
+_T = TypeVar("_T")
 _PREFIX = "waiting"
 _CANCEL_INTERVAL = 0.1  # as in TorchRL
 
@@ -50,6 +52,31 @@ def wait_for_rows(
                 deadline.run(store.count, core.SAMPLE_WAITS, 1)
             marker.post(ROWS)
     return False
+
+
+def draw_when_ready(
+    store: Store, count: int, draw: Callable[[], _T], waits: bool, timeout: float | None
+) -> _T:
+    """For a draw that any row will do for. It tries again if another reader was quicker."""
+    deadline, retries = Deadline(timeout), None
+    while True:
+        try:
+            return deadline.run(draw)
+        except NoRows:
+            if not (waits or (admission.allows(store, count) and store.size())):
+                raise
+        retries = retries or (deadline if waits else Deadline(clock.DEFAULT_TIMEOUT))
+        is_ready = not waits or wait_for_rows(store, count, lambda: store.size() > 0, deadline)
+        if not (is_ready and retries.interval()):
+            raise no_batch(store, count, retries)
+
+
+def no_batch(store: Store, count: int, deadline: Deadline) -> TimeoutError:
+    limit = store.limit or NO_LIMIT
+    advice = "; check that a writer is running, or pass a longer timeout"
+    if limit != NO_LIMIT:
+        advice = f" ({limit}). If writers wait too, use {limit.remedy}"
+    return TimeoutError(f"no batch of {count} could be drawn within {deadline.timeout} s{advice}")
 
 
 def poll_rows(store: Store, count: int, seconds: float) -> tuple[bool, Counts]:

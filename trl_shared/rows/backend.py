@@ -28,6 +28,7 @@ from trl_shared.layout.values.backend import Backend, Stack
 from trl_shared.layout.values.fields import entries_of
 from trl_shared.rows.dense import as_bits, dense
 from trl_shared.rows.tensordict_private import (
+    ENTRIES,
     PYTREE_NODES,
     entries,
     new_non_tensor,
@@ -38,7 +39,7 @@ from trl_shared.rows.tensordict_private import (
 from trl_shared.rows.value_codecs import ContainerCodec, TensorCodec
 from trl_shared.tensors.allocators import Shape, new_tensor
 from trl_shared.tensors.threads import on_one_thread
-from trl_shared.tensors.torch_private import CPU, jagged_parts
+from trl_shared.tensors.torch_private import CPU, DLPACK_EXCHANGE, empty_strided, jagged_parts
 
 __all__ = ["TORCH", "as_bits", "as_tensor"]
 
@@ -46,7 +47,24 @@ __all__ = ["TORCH", "as_bits", "as_tensor"]
 class TorchBackend(Backend):
     values, containers = TensorCodec(), ContainerCodec()
 
+    match_kinds = np.ndarray, np.generic, DLPACK_EXCHANGE, Tensor, TensorDict, ENTRIES
+
     # Arrays
+
+    def vetoes(self, dtype: Any) -> tuple[Any, ...]:
+        return (Tensor.is_neg, Tensor.is_conj) if dtype.is_complex else (Tensor.is_neg,)
+
+    def new_slots(self, count: int | None) -> tuple[Tensor, int]:
+        if count is None:
+            slots = empty_strided((), (), torch.int64)
+        else:
+            slots = empty_strided((count,), (1,), torch.int64)
+        return slots, slots.data_ptr()
+
+    def as_float32(self, array: Any) -> Any:
+        if array.dtype is torch.float32 and array.is_contiguous():
+            return array
+        return on_one_thread(lambda: array.to(torch.float32).contiguous())
 
     def dtype_named(self, name: str) -> Any:
         return dtype if isinstance(dtype := vars(torch).get(name), torch.dtype) else None
@@ -66,8 +84,7 @@ class TorchBackend(Backend):
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
         return new_tensor(shape, dtype)
 
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+    address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
     def as_array(self, value: Any, key: Key) -> Tensor:
         """A dense CPU tensor."""

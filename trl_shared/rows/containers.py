@@ -11,10 +11,20 @@ from torch import Tensor
 
 from trl_shared.layout import tree
 from trl_shared.layout.classes import is_named_tuple
+from trl_shared.layout.forms import (
+    AS_PADDED,
+    AS_STACK,
+    JAGGED,
+    LENGTHS,
+    PADDED,
+    STACK,
+    RaggedForm,
+    as_padded,
+    check_room_for_lengths,
+)
 from trl_shared.layout.leaves import Leaf, RaggedLeaf, Text, Whole
 from trl_shared.rows import ragged
 from trl_shared.rows.backend import TORCH
-from trl_shared.rows.ragged import AS_PADDED, AS_STACK, JAGGED, LENGTHS, PADDED, STACK, RaggedForm
 from trl_shared.rows.tensordict_private import (
     PYTREE_NODES,
     entries,
@@ -48,21 +58,13 @@ def build(node: tree.Node, tensors: Tensors, lead: torch.Size, form: RaggedForm 
             value = ragged.as_jagged(value, leaf.key, offsets)
         elif isinstance(leaf, RaggedLeaf):
             chosen = form if form.kind == PADDED else AS_PADDED  # a stack of no rows has no keys
-            value, lengths[leaf.key[len(node.key) :]] = ragged.as_padded(value, leaf.key, chosen)
+            value, lengths[leaf.key[len(node.key) :]] = as_padded(TORCH, value, leaf.key, chosen)
         columns[leaf.column] = value
     data = _dense(node, columns, lead)
     if form.kind == PADDED and lengths and isinstance(node, tree.Keyed) and not node.class_name:
         check_room_for_lengths(node)
         _add_lengths(data, lengths)
     return data
-
-
-def check_room_for_lengths(root: tree.Node) -> None:
-    if root.is_ragged and LENGTHS in getattr(root, "children", ()):
-        raise ValueError(
-            f'with ragged_as="padded" the buffer itself sets "{LENGTHS}", so the rows cannot have '
-            "that key; rename it. To write a padded sample back, cut its padding off"
-        )
 
 
 def _add_lengths(data: Any, lengths: dict[Any, Tensor]) -> None:

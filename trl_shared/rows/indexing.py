@@ -10,11 +10,11 @@ from tensordict import is_tensor_collection
 from torch import Tensor
 
 from trl_shared.layout import tree
+from trl_shared.layout.forms import LENGTHS, PADDED
 from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
 from trl_shared.layout.leaves import Text
 from trl_shared.rows.containers import build
-from trl_shared.rows.ragged import LENGTHS, PADDED
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import tree_map
 from trl_shared.tensors.allocators import FRESH, Allocator

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from trl_shared.layout import tree
+from trl_shared.layout.forms import RaggedForm
 from trl_shared.layout.keys import Key
 from trl_shared.layout.layout import LABELS, BatchForm, Layout
 from trl_shared.layout.leaves import Leaf
 from trl_shared.ring.schema import Schema, Settings, name_of_key
 from trl_shared.rows.backend import TORCH
 from trl_shared.rows.containers import build
-from trl_shared.rows.fast_paths import fast_match
-from trl_shared.rows.ragged import RaggedForm
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.tensors.allocators import FRESH, Allocator, Recipes, Shape, recipe, remember
 from trl_shared.tensors.pool import Pool
@@ -31,7 +30,6 @@ class TensorLayout(Layout):
         self.is_tensordict = getattr(root, "kind", None) == "tensordict" and not getattr(
             root, "class_name", None
         )
-        self.fast_match = fast_match(root, self.dtypes, self.shapes)
         self._recipes: dict[tuple[Shape, bool], Recipes] = {}
 
     def recipes(self, lead: Shape, by_lane: bool = False) -> Recipes:

@@ -10,9 +10,9 @@ import torch
 from tensordict import LazyStackedTensorDict
 from torch import Tensor
 
+from trl_shared.layout.priorities import PriorityKey, checked, per_row
 from trl_shared.rows import indexing
-from trl_shared.rows.backend import as_tensor
-from trl_shared.rows.priority_input import PriorityKey, checked, per_row
+from trl_shared.rows.backend import TORCH, as_tensor
 from trl_shared.rows.rows import Rows, are_slots
 from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
@@ -60,7 +60,7 @@ def update(rows: Rows, index: Any, priority: Any, generations: Tensor | None = N
         errors = errors.reshape(1).expand(cells.numel())
     if index is _held.index:
         generations = _held.generations
-    rows.update_priorities(cells, generations, checked(errors, cells.numel(), "priority"))
+    rows.update_priorities(cells, generations, checked(TORCH, errors, cells.numel(), "priority"))
 
 
 def from_batch(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: bool) -> _Update:
@@ -94,8 +94,8 @@ def from_batch(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: boo
     if (errors := data.get(key, None)) is None:  # as in TorchRL
         return index, torch.tensor(rows.store.running_maximum(), device=CPU), generations
     if getattr(errors, "is_nested", False):
-        return index, per_row(errors.unbind(), key, reduction), generations
-    errors = checked(as_tensor(errors, (key,)), count, key, reduction)
+        return index, per_row(TORCH, errors.unbind(), key, reduction), generations
+    errors = checked(TORCH, as_tensor(errors, (key,)), count, key, reduction)
     return index, errors.view(-1), generations
 
 
@@ -116,7 +116,11 @@ def _from_members(rows: Rows, data: Any, priority_key: PriorityKey, has_slices: 
         index, generations = flatten(rows, index, generations)
     if key not in data.keys(True):
         return index, torch.tensor(rows.store.running_maximum(), device=CPU), generations
-    return index, per_row([member.get(key) for member in members], key, reduction), generations
+    return (
+        index,
+        per_row(TORCH, [member.get(key) for member in members], key, reduction),
+        generations,
+    )
 
 
 def to_anchors(

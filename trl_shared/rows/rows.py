@@ -1,8 +1,6 @@
 """A store's rows as tensors."""
 
 import threading
-import warnings
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -12,33 +10,24 @@ import torch
 from torch import Tensor
 
 from trl_shared._native import core
-from trl_shared.layout import late
-from trl_shared.layout.layout import LABELS, BatchForm, NewKeys
-from trl_shared.ring.blobs import NO_BLOBS, Blobs, BorrowedBlobs
+from trl_shared.layout.appending import Appender
+from trl_shared.layout.forms import AS_STACK, STACK, RaggedForm
+from trl_shared.layout.layout import LABELS
+from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
-from trl_shared.ring.schema import Schema
-from trl_shared.ring.streams import Streams
-from trl_shared.ring.waiting import poll_room
-from trl_shared.rows import priority_input
 from trl_shared.rows.containers import build, set_per_row, spread
-from trl_shared.rows.current_layout import CurrentLayout, warn_of_growth
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn, TensorOutput
-from trl_shared.rows.priority_input import PriorityKey
-from trl_shared.rows.ragged import AS_STACK, STACK, RaggedForm
 from trl_shared.rows.tensordict_private import entries
-from trl_shared.runtime.deadline import Deadline, check_timeout
 from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.tensors.allocators import FRESH, Allocator, Shape, new_integers, remember
 from trl_shared.tensors.pool import Pool
 from trl_shared.tensors.threads import on_one_thread
-from trl_shared.tensors.torch_private import empty_strided
 
 _T = TypeVar("_T")
-_Batch = tuple[list[Tensor], int, Tensor | None]  # columns, their number of rows, and priorities
 
 _MOST_EVICTIONS = 64
 
@@ -47,22 +36,21 @@ _MOST_EVICTIONS = 64
 DrawContext = tuple[torch.Generator | None, Allocator, bool]
 
 
-class Rows(CurrentLayout):
+class Rows(Appender[TensorLayout]):
     """One handle's view of a store.
 
     Methods that take addresses are hidden from torch.compile, which frees a tensor as soon as it
     sees no further use of it.
-
-    Args:
-        labelled: whether TensorDicts get an "index", as in a TensorDict buffer.
     """
 
+    layout_class = TensorLayout
+    append = torch.compiler.disable(Appender.append)
+
     def __init__(self, store: Store, labelled: bool = False, form: RaggedForm = AS_STACK) -> None:
-        super().__init__(store, form)
-        self.labelled, self.pool = labelled, Pool()
+        super().__init__(store, labelled, form)
+        self.pool = Pool()
         self._after_fork()
         renew_after_fork(self)
-        self._may_evict = any(ring.settings.heap_size for ring in store.rings)  # until it warns
 
     def _after_fork(self) -> None:
         self.sampler_lock = threading.RLock()  # for a sampler that remembers what it has drawn
@@ -77,98 +65,6 @@ class Rows(CurrentLayout):
     def free_memory(self) -> None:
         self._templates.clear()
         self.pool = Pool()
-
-    @torch.compiler.disable
-    def append(
-        self,
-        data: Any,
-        batched: bool,
-        time_dim: int,
-        timeout: float | None = None,
-        streams: Streams | None = None,
-        priority_key: PriorityKey | None = None,
-        at: int = -1,
-    ) -> Tensor:
-        """Returns the slots of the new rows, or the one row's with no dimension."""
-        if timeout is not None:
-            check_timeout(timeout)
-        layout = None if time_dim else self._layout
-        # A TensorDict that is written again still has the label from its last write.
-        if layout and (
-            found := layout.fast_match(data, batched, "index" if self.labelled else None)
-        ):
-            tensors, addresses, count = found
-            sent = None
-            if priority_key and layout.column_of(priority_key[0]) is not None:
-                sent = priority_input.find_in_columns(
-                    self.store, layout, tensors, count, priority_key
-                )
-        else:
-            form = BatchForm(batched, time_dim, self.labelled)
-            arguments = data, form, priority_key, timeout
-            if timeout is None:
-                tensors, count, sent = self._columns_of(*arguments)
-            else:
-                tensors, count, sent = Deadline(timeout).run(self._columns_of, *arguments)
-            addresses = [t.data_ptr() if isinstance(t, Tensor) else 0 for t in tensors]
-            layout = self.layout_of(tensors) if count else None
-        slots = empty_strided((count,) * batched, (1,) * batched, torch.int64)
-        given, blobs = 0 if sent is None else sent.data_ptr(), NO_BLOBS
-        if layout and layout.schema.varying:
-            tensors = layout.encode(tensors, blobs := Blobs())
-            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self.store.append(addresses, count, slots.data_ptr(), timeout, at, streams, given, blobs)
-        if self._may_evict:
-            self.warn_of_eviction()
-        return slots
-
-    def warn_of_eviction(self) -> None:
-        if self._may_evict and self.store.has_evicted():
-            self._may_evict = False
-            warnings.warn(
-                "the buffer's text, frames and compressed values have filled its heap_size, so "
-                "its oldest rows are evicted and it holds fewer than max_size; to keep them all, "
-                "leave heap_size out",
-                stacklevel=2,
-            )
-
-    def _columns_of(
-        self, data: Any, form: BatchForm, priority_key: PriorityKey | None, timeout: float | None
-    ) -> _Batch:
-        """Defines or grows the schema, if `data` needs that and is good (G5)."""
-        if form.batched and _has_no_rows(data, form.time_dim):
-            return [], 0, None
-        convert = partial(
-            priority_input.columns_and_priorities, self.store, data, form, priority_key
-        )
-        if self.known_layout is None:
-            layout = TensorLayout.infer(data, self.store.settings, form, self.integer_keys)
-            if not (batch := self._first_batch(layout, convert))[1]:
-                return batch
-            self.check_form(layout)
-            warn_of_growth(layout, layout.schema.first_count)
-            self.store.define(layout.schema, batch[1])
-            if (own := self.layout).schema == layout.schema:  # unless another process was quicker
-                own.ignored |= layout.ignored
-                own.splitter = layout.splitter
-                return batch
-
-        def before_growth(schema: Schema, batch: _Batch) -> int:
-            poll_room(self.store, batch[1], Deadline(timeout))
-            return schema.journal_bytes(batch[1])
-
-        source = partial(late.Rows, data, form, self.store.settings.ndim)
-        return self.fitting(convert, source, before_growth)
-
-    def _first_batch(
-        self, layout: TensorLayout, convert: Callable[[TensorLayout], _Batch]
-    ) -> _Batch:
-        try:
-            return convert(layout)
-        except NewKeys as error:  # in a later row of a list
-            if not self.drops(layout, error):
-                raise
-        return convert(layout)
 
     @torch.compiler.disable
     def read(
@@ -393,11 +289,3 @@ def are_slots(tensor: Tensor) -> bool:
 def _check_integers(tensor: Tensor) -> None:
     if not are_slots(tensor):
         raise IndexError(f"slots must be contiguous int64 on the CPU, not {tensor.dtype}")
-
-
-def _has_no_rows(data: Any, time_dim: int) -> bool:
-    """Such a batch may have no keys either."""
-    if isinstance(data, list | deque):
-        return not data
-    shape = getattr(data, "batch_size", ())
-    return len(shape) > time_dim and not shape[time_dim]

@@ -1,31 +1,21 @@
 """`connect`."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torchrl.data import ReplayBuffer
 
 from trl_shared.hogwild.parameters import SharedParameters
-from trl_shared.net.client import same_host
-from trl_shared.net.client.ring import RemoteRing
-from trl_shared.net.client.session import TIMEOUT, Session
+from trl_shared.net.connecting import connected, kinds_for, links_to
 from trl_shared.net.frames import Link
-from trl_shared.net.zeromq import addresses, auth
-from trl_shared.net.zeromq.link import AddressLink
 from trl_shared.replay.options import HandleOptions
 from trl_shared.replay.shared_buffer import buffer_on
 from trl_shared.replay.storage import SharedStorage
-from trl_shared.ring.interface import BUFFER, PARAMETERS, Ring, Store
-from trl_shared.ring.sharded.shard_set import join
+from trl_shared.ring.interface import PARAMETERS, Store
 from trl_shared.rpc.group import GroupLink, check_no_secrets, name_of
-from trl_shared.runtime.arguments import real_number
-from trl_shared.runtime.deadline import Deadline
 
 if TYPE_CHECKING:
     from torch._C._distributed_rpc import WorkerInfo
-
-_LONGEST = 1e6  # seconds; the agent counts milliseconds in 32 bits
 
 
 def connect(
@@ -71,32 +61,9 @@ def connect(
         tensor([1., 1.])
     """
     links = _links(address, worker, token, encrypt)
-    if transport not in ("auto", "network"):
-        raise ValueError(f'transport must be "auto" or "network", not {transport!r}')
-    seconds = TIMEOUT if timeout is None else real_number("timeout", timeout, 0, float("inf"))
-    kinds = _kinds(kind, bool(kwargs or pipeline) or len(links) > 1)
-    deadline, shards = Deadline(seconds := min(seconds, _LONGEST)), []
-    with contextlib.ExitStack() as on_error:
-        for link in links:
-            remote = RemoteRing(
-                Session.open(link, name, kinds, seconds, deadline), readonly, pipeline
-            )
-            shards.append(same_host.nearest(remote) if transport == "auto" else remote)
-            on_error.callback(shards[-1].close)
-            _check_distinct(remote, shards)
-        buffer = _buffer_on(join(shards), kwargs)
-        on_error.pop_all()
-    return buffer
-
-
-def _kinds(kind: str | None, needs_buffer: bool) -> list[str]:
-    if kind not in (None, "buffer", "parameters"):
-        raise ValueError(f'kind must be "buffer", "parameters" or None, not {kind!r}')
-    if kind != "parameters":
-        return [BUFFER] if kind or needs_buffer else [BUFFER, PARAMETERS]
-    if needs_buffer:
-        raise TypeError("parameters take no shards, pipeline= or buffer's keywords; leave them out")
-    return [PARAMETERS]
+    kinds = kinds_for(kind, bool(kwargs or pipeline) or len(links) > 1)
+    with connected(links, name, kinds, transport, timeout, pipeline, readonly) as store:
+        return _buffer_on(store, kwargs)
 
 
 def _links(address: Any, worker: Any, token: str | None, encrypt: bool) -> Sequence[Link]:
@@ -105,9 +72,7 @@ def _links(address: Any, worker: Any, token: str | None, encrypt: bool) -> Seque
     if address is None:
         check_no_secrets(token, encrypt)
         return [GroupLink(name) for name in _names(worker)]
-    places = address if isinstance(address, list | tuple) and address else [address]
-    secret = auth.given_token(token)
-    return [AddressLink([addresses.parse(place)], secret, bool(encrypt)) for place in places]
+    return links_to(address, token, encrypt)
 
 
 def _names(worker: Any) -> list[str]:
@@ -118,13 +83,6 @@ def _names(worker: Any) -> list[str]:
             f"worker must be a name that was given to init_rpc, or a list of such, not {worker!r}"
         )
     return names
-
-
-def _check_distinct(last: RemoteRing, shards: list[Ring]) -> None:
-    if any(shard.id == last.id for shard in shards[:-1]):
-        raise ValueError(
-            f"{last.session.link} serves a buffer that is a shard already; list it once"
-        )
 
 
 def _buffer_on(store: Store, kwargs: dict[str, Any]) -> Any:

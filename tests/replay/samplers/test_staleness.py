@@ -60,7 +60,7 @@ def test_small_batch_has_no_row_twice_and_torchrls_distribution():
     assert (counts[0] - counts[1]).abs().max() < 120
 
 
-def test_learner_sleeps_until_a_row_is_fresh(processes):
+def test_learner_sleeps_until_enough_rows_are_fresh(processes):
     rb = SharedReplayBuffer(9, sampler=at_version(5, max_staleness=1), batch_size=2)
     rb.extend(versioned([10, 30]))
     with pytest.raises(RuntimeError, match=r"All 2 entries .* exceed max_staleness=1"):
@@ -69,7 +69,10 @@ def test_learner_sleeps_until_a_row_is_fresh(processes):
     if rb.storage._rows.store.is_local:
         wait_for(lambda: is_asleep_on_a_futex(learner.pid))
     rb.extend(versioned([31, 40]))
-    assert learner.result() == [40, 40]
+    with pytest.raises(TimeoutError):
+        rb.sample(wait=True, timeout=0.05)
+    rb.extend(versioned([50]))
+    assert sorted(learner.result()) == [40, 50]
 
 
 def test_writer_may_be_ahead_of_the_learner():

@@ -6,5 +6,6 @@
 #include <Python.h>
 
 PyObject *match_batch(PyObject *module, PyObject *args);
+PyObject *address_of(PyObject *module, PyObject *array);
 
 #endif

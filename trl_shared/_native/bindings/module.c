@@ -573,6 +573,7 @@ static PyMethodDef functions[] = {
     {"is_first_byte_locked", is_first_byte_locked, METH_VARARGS, NULL},
     {"memory_file", memory_file, METH_VARARGS, NULL},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
+    {"address_of", address_of, METH_O, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
     {"count_threads_with", count_threads_with, METH_O, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_shared._native import core
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values import casts, sequences
 from trl_shared.layout.values.casts import Shape
@@ -32,7 +33,22 @@ class Backend:
 
     values = containers = ValueCodec()  # for non-tensor values, and for those of a `Whole` leaf
 
+    match_kinds: Any = np.ndarray, np.generic, None, None, None, None  # for `core.match_batch`
+
     # Arrays
+
+    def vetoes(self, dtype: Any) -> tuple[Any, ...]:
+        """What tells that a tensor's memory does not hold its values."""
+        return ()
+
+    def new_slots(self, count: int | None) -> tuple[Any, int]:
+        """An array of integers, or with None of one with no dimension; and its address."""
+        slots = np.empty(() if count is None else count, np.int64)
+        return slots, core.address_of(slots)
+
+    def as_float32(self, array: Any) -> Any:
+        """Contiguous too."""
+        return self._contiguous(self._as_dtype(array, np.float32))
 
     def dtype_named(self, name: str) -> Any:
         """None if there is no such dtype."""
@@ -60,7 +76,7 @@ class Backend:
         return array
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return core.address_of(array)
 
     def as_array(self, value: Any, key: Key) -> Any:
         return casts.as_array(value, key)

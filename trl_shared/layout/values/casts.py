@@ -3,7 +3,7 @@ same for every backend."""
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,11 @@ def kind_of(dtype: object) -> int | None:
     return INTEGER if re.fullmatch("u?int(8|16|32|64)", name) else {"bool": BOOL}.get(name)
 
 
-def as_array(value: Any, key: Key) -> NDArray[Any]:
-    """A writable, aligned array that has lost nothing of `value`: Python floats become float64."""
+def as_array(value: Any, key: Key, others: Container[str] = ()) -> NDArray[Any]:
+    """A writable, aligned array that has lost nothing of `value`: Python floats become float64.
+
+    `others` names the dtypes that are numbers, though NumPy does not know it.
+    """
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{describe(key)} is a masked array; store its data and mask as two keys")
     if (
@@ -50,7 +53,8 @@ def as_array(value: Any, key: Key) -> NDArray[Any]:
         if isinstance(first := first_item(array.flat[0]), int):
             raise ValueError(f"{describe(key)} holds a value that is no 64-bit number")
         raise not_numbers(type(first).__name__, key)
-    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+    is_number = array.dtype.kind in "biufc" and array.dtype.char not in "gG"
+    if not (is_number or array.dtype.name in others):
         raise not_numbers(f"NumPy dtype {array.dtype}", key)
     if not (array.flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
+from trl_shared.layout.forms import STACK
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import has_steps, pin_memory_output
 from trl_shared.replay.engine import budgets, transforming
@@ -25,7 +26,6 @@ from trl_shared.ring.sampler_index import Integers, SamplerParams
 from trl_shared.rows import indexing
 from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
-from trl_shared.rows.ragged import STACK
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Allocator, new_integers

@@ -7,6 +7,7 @@ import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement
 
 from trl_shared._native import core
+from trl_shared.layout.priorities import PriorityKey
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.engine import generators
 from trl_shared.replay.persistence import handle_state
@@ -18,7 +19,6 @@ from trl_shared.replay.samplers.stock import SHARED
 from trl_shared.ring.interface import Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
 from trl_shared.ring.schema import Settings
-from trl_shared.rows.priority_input import PriorityKey
 
 _OWN_SAMPLERS = (
     RandomSampler,

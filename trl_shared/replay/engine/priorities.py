@@ -7,10 +7,10 @@ from typing import Any, cast
 from torch import Tensor
 from torchrl.data import SliceSampler
 
+from trl_shared.layout.priorities import PriorityKey
 from trl_shared.replay.engine import parts
 from trl_shared.replay.units.stock import has_anchors
 from trl_shared.rows import priority_updates
-from trl_shared.rows.priority_input import PriorityKey
 
 
 def update(buffer: Any, index: Any, priority: Any, generations: Tensor | None) -> None:

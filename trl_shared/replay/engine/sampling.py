@@ -9,9 +9,8 @@ from trl_shared.replay.engine import budgets, drawing
 from trl_shared.replay.engine.engine import Budget
 from trl_shared.ring import admission
 from trl_shared.ring.errors import NoRows, closed_handle
-from trl_shared.ring.limits import NO_LIMIT
 from trl_shared.ring.schema import MAX_SIZE
-from trl_shared.ring.waiting import wait_for_rows
+from trl_shared.ring.waiting import no_batch, wait_for_rows
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 
@@ -116,8 +115,4 @@ def _sample_as_torchrl(buffer: Any, size: int) -> Any:
 def _gave_up(buffer: Any, size: int, deadline: Deadline, cancel_event: Any) -> Exception:
     if cancel_event is not None and cancel_event.is_set():
         return RuntimeError("Replay-buffer sampling was cancelled.")
-    limit = buffer._storage._rows.store.limit or NO_LIMIT
-    advice = "; check that a writer is running, or pass a longer timeout"
-    if limit != NO_LIMIT:
-        advice = f" ({limit}). If writers wait too, use {limit.remedy}"
-    return TimeoutError(f"no batch of {size} could be drawn within {deadline.timeout} s{advice}")
+    return no_batch(buffer._storage._rows.store, size, deadline)

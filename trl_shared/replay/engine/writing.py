@@ -95,26 +95,3 @@ def transform_and_write(
         )
     state.held = held
     return index
-
-
-def name_rows(fields: Any, data: Any) -> Any:
-    """`name_row`, for a tuple of arrays or for a list of rows."""
-    if not isinstance(data, list):
-        return name_row(fields, data)
-    if fields and set(map(type, data)) == {tuple} and set(map(len, data)) == {len(fields)}:
-        return [dict(zip(fields, row)) for row in data]  # noqa: B905
-    return [name_row(fields, row) for row in data]
-
-
-def name_row(fields: Any, data: Any) -> Any:
-    """Makes a dict of a tuple."""
-    if fields is None or not isinstance(data, tuple | list):
-        return data
-    if set(getattr(data, "_fields", ())) == set(fields):  # a named tuple, in any order
-        return {name: getattr(data, str(name)) for name in fields}
-    if len(data) != len(fields):
-        raise ValueError(
-            f"a tuple has {len(data)} items, but fields names {len(fields)}: {fields}; give one "
-            "item for each field"
-        )
-    return dict(zip(fields, data, strict=True))

@@ -46,7 +46,7 @@ class SharedStalenessAwareSampler(KeyedSampler, StalenessAwareSampler):
         return np.fmax(reduced(values, len(values), np.minimum)[0], -np.inf)  # NaN equals nothing
 
     def _chooser(self, rows: Rows, size: int, generator: Any, waits: bool) -> KeyedChooser:
-        return _Fresh(self, rows, generator)
+        return _Fresh(self, rows, generator, waits)
 
     _empty = StalenessAwareSampler._empty
     state_dict = StalenessAwareSampler.state_dict
@@ -54,8 +54,9 @@ class SharedStalenessAwareSampler(KeyedSampler, StalenessAwareSampler):
 
 
 class _Fresh(KeyedChooser):
-    def __init__(self, sampler: Any, rows: Rows, generator: torch.Generator | None) -> None:
+    def __init__(self, sampler: Any, rows: Rows, generator: Any, waits: bool) -> None:
         super().__init__(sampler, rows, generator)
+        self._waits = waits
         self._version, self._most = float(sampler.consumer_version), float(sampler.max_staleness)
 
     def _are_fresh(self, versions: Any) -> Any:
@@ -65,7 +66,9 @@ class _Fresh(KeyedChooser):
         return np.flatnonzero((index.buckets.sizes > 0) & self._are_fresh(index.keys))
 
     def _has(self, index: KeyIndex, count: int) -> bool:
-        return bool(self._fresh(index).size)
+        """A few fresh rows among stale ones would each be drawn many times."""
+        sizes = index.buckets.sizes
+        return bool(sizes[self._fresh(index)].sum() >= max(1, min(count, sizes.sum())))
 
     def _weights(self, versions: Any) -> Any:
         staleness = torch.from_numpy((self._version - versions).astype(np.float32))
@@ -81,6 +84,8 @@ class _Fresh(KeyedChooser):
     def _choose(self, index: KeyIndex, count: int, fills: bool) -> tuple[Integers, Integers]:
         if not (fresh := self._fresh(index)).size:
             raise self._too_stale(int(index.buckets.sizes.sum()))
+        if self._waits and fills and not self._has(index, count):
+            raise NoRows(f"Fewer than {count} rows are fresh.")
         buckets, random = index.buckets, self._random()
         weights, sizes = self._weights(index.keys[fresh]), buckets.sizes[fresh]
         masses, available = (weights * sizes).cumsum(), int(sizes @ (weights > 0))

@@ -69,6 +69,8 @@ def _next(key: Any) -> tuple[str, ...]:
 
 
 class Returns(Expansion):
+    needs_successors = True  # or else the newest steps have shorter returns
+
     def __init__(self, unit: NStep) -> None:
         self._unit, self._steps = unit, np.arange(unit.n_steps)
         self._discounts = unit.gamma**self._steps
@@ -111,7 +113,7 @@ class Returns(Expansion):
         labels = {"steps_to_next_obs": taken, "gamma": unit.gamma**taken}
         for name, value in (labels | {"nonterminal": nonterminal}).items():
             set_per_row(data, name, value)
-        is_complete = found.has_ended | (found.after >= unit.n_steps - 1)
+        is_complete = found.has_ended | (found.after >= (unit.n_steps - 1) * self.needs_successors)
         return Expanded(data, unchanged(anchors), is_complete & rewards.is_intact & last.is_intact)
 
     def _leaves(self, layout: TensorLayout) -> tuple[list[Leaf], list[Leaf]]:

@@ -4,16 +4,17 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import queues
+from trl_shared.ring.interface import Store
 from trl_shared.ring.limits import NO_LIMIT
 
 
-def stats(buffer: Any) -> dict[str, Any]:
-    store = buffer._storage._rows.store
+def stats(store: Store, prefetched: int = 0) -> dict[str, Any]:
     if store.schema:
         store.refresh()  # a late column may have brought an arena
     memory = store.memory()
     counts, limit = store.counts(), store.limit or NO_LIMIT
-    size, capacity = store.transitions(counts.size), buffer._storage.max_size
+    size, schema = store.transitions(counts.size), store.schema
+    capacity = store.transitions(schema.capacity) if schema else store.settings.max_size
     calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
     sampleable = queues.length(store) if limit.queue_size else size
     is_out_of_order = limit.uses > 1 or store.has_groups()
@@ -24,13 +25,13 @@ def stats(buffer: Any) -> dict[str, Any]:
         "write_count": counts.written,
         "sample_calls": calls,
         "samples_returned": returned if limit == NO_LIMIT or is_out_of_order else counts.taken,
-        "prefetch_queue_size": len(buffer._prefetch_queue),
+        "prefetch_queue_size": prefetched,
         "initialized": True,
         "capacity": capacity,
         "utilization": size / capacity,
         "memory_bytes": memory.files,
     }
-    if (schema := store.schema) and schema.coded:
+    if schema and schema.coded:
         found["heap_bytes"], found["heap_size"] = memory.values, memory.room
         found["evicted_rows"] = store.count(core.EVICTED)
     if store.has_priorities():

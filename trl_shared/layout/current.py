@@ -2,36 +2,37 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from trl_shared.layout import late
+from trl_shared.layout.forms import PADDED, RaggedForm, check_room_for_lengths
 from trl_shared.layout.keys import Key, describe
-from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm, NewKeys
+from trl_shared.layout.layout import SCHEMA_ERRORS, BatchForm, Layout, NewKeys
 from trl_shared.ring.errors import NoRows, Outgrown
 from trl_shared.ring.interface import Store
 from trl_shared.ring.schema import ERROR, IGNORE, Schema
-from trl_shared.rows.containers import check_room_for_lengths
-from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.ragged import PADDED, RaggedForm
 
 _T = TypeVar("_T")
+LayoutT = TypeVar("LayoutT", bound=Layout)
 
 
-class CurrentLayout:
-    """The part of `Rows` that moves no rows.
+class CurrentLayout(Generic[LayoutT]):
+    """The part of a handle that moves no rows.
 
     Another thread may replace the layout at any time. Columns keep their numbers, and `layout_of`
     gives the layout that some tensors belong to.
     """
 
+    layout_class: type[LayoutT]
+
     def __init__(self, store: Store, form: RaggedForm) -> None:
         self.store, self.form = store, form
         self.integer_keys: set[Key] = set()  # as `Inference` takes them
-        self._layout: TensorLayout | None = None
+        self._layout: LayoutT | None = None
         self._templates: dict[int, Any] = {}  # by batch size
 
     @property
-    def known_layout(self) -> TensorLayout | None:
+    def known_layout(self) -> LayoutT | None:
         """None until some process has written."""
         if self._layout is None and (schema := self.store.schema):
             layout = self._layout_from(schema)
@@ -39,18 +40,18 @@ class CurrentLayout:
         return self._layout
 
     @property
-    def layout(self) -> TensorLayout:
+    def layout(self) -> LayoutT:
         if layout := self._layout or self.known_layout:
             return layout
         raise NoRows("Cannot get elements out of a non-initialized storage: write a row first.")
 
-    def _layout_from(self, schema: Schema) -> TensorLayout:
+    def _layout_from(self, schema: Schema) -> LayoutT:
         try:
-            return TensorLayout(schema, self.store.settings)
+            return self.layout_class(schema, self.store.settings)
         except SCHEMA_ERRORS as error:
             raise self.store.damaged(f"its schema: {error!r}") from None
 
-    def refresh(self) -> TensorLayout:
+    def refresh(self) -> LayoutT:
         """The layout with every late column so far."""
         _ = self.layout  # refuses a buffer with no first write
         self.store.refresh()
@@ -68,20 +69,20 @@ class CurrentLayout:
             except Outgrown:
                 self.refresh()
 
-    def layout_of(self, tensors: list[Any]) -> TensorLayout:
+    def layout_of(self, tensors: list[Any]) -> LayoutT:
         layout = self._layout or self.layout
         if len(tensors) == len(layout.leaves):
             return layout
         return self._layout_from(self.store.schema_for(len(tensors)))
 
-    def layout_for(self, data: Any, form: BatchForm) -> TensorLayout:
+    def layout_for(self, data: Any, form: BatchForm) -> LayoutT:
         """The buffer's layout, or the one that `data` would give it."""
         settings = self.store.settings
-        return self.known_layout or TensorLayout.infer(data, settings, form, self.integer_keys)
+        return self.known_layout or self.layout_class.infer(data, settings, form, self.integer_keys)
 
     def fitting(
         self,
-        convert: Callable[[TensorLayout], _T],
+        convert: Callable[[LayoutT], _T],
         source: Callable[[], late.Source],
         before_growth: Callable[[Schema, _T], int],
     ) -> _T:
@@ -111,12 +112,12 @@ class CurrentLayout:
             if self.refresh() is layout:
                 raise ValueError("the shards have different keys; write the same rows to all")
 
-    def check_form(self, layout: TensorLayout) -> None:
+    def check_form(self, layout: LayoutT) -> None:
         """G5: a write must not make the rows unreadable to its own handle."""
         if self.form.kind == PADDED:
             check_room_for_lengths(layout.root)
 
-    def drops(self, layout: TensorLayout, error: Exception) -> bool:
+    def drops(self, layout: LayoutT, error: Exception) -> bool:
         """Whether the layout will now ignore the keys that it refused."""
         if not isinstance(error, NewKeys):
             return False
@@ -130,7 +131,7 @@ class CurrentLayout:
         return is_dropped
 
 
-def warn_of_growth(layout: TensorLayout, known: int) -> None:
+def warn_of_growth(layout: Layout, known: int) -> None:
     """Before the change, as a warning may be an error (G5)."""
     floats = [column for column in layout.schema.widened.values() if column >= known]
     old = {leaf.key for leaf in layout.leaves[:known]}

@@ -1,0 +1,59 @@
+"""The native check of a write stores what the slow path would, or leaves the value to it."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from trl_shared._native import core
+from trl_shared.layout.layout import BatchForm
+from trl_shared.numpy.rows import ArrayLayout
+from trl_shared.ring.schema import Settings
+from trl_shared.rows.layout import TensorLayout
+
+DTYPES = st.sampled_from("?bBhHiIlLefdF")
+SHAPES = st.lists(st.integers(1, 2), max_size=3).map(tuple)
+LAYOUTS = pytest.mark.parametrize("cls", [ArrayLayout, TensorLayout])
+
+
+def layout_of(cls, dtype, shape):
+    return cls.infer({"x": np.zeros(shape, dtype)}, Settings(1), BatchForm(False, labelled=True))
+
+
+@LAYOUTS
+@settings(max_examples=600)
+@given(DTYPES, SHAPES, DTYPES, st.booleans(), st.data())
+def test_it_agrees_with_the_slow_path(cls, stored, shape, dtype, batched, data):
+    given_shape = (2,) * batched + data.draw(st.just(shape) | SHAPES)
+    value = data.draw(arrays.arrays(dtype, given_shape))
+    forms = [value, value.T.copy().T, value.astype(value.dtype.newbyteorder())]
+    forms += [value[()], value.item()] if not value.ndim else []
+    forms += [torch.from_numpy(value.copy())] if cls is TensorLayout else []
+    layout, row = layout_of(cls, stored, shape), {"x": data.draw(st.sampled_from(forms))}
+    if found := layout.fast_match(row, batched, None):
+        _owners, (address,), count = found
+        (expected,), rows = layout.columns_of(row, BatchForm(batched))
+        expected = layout.backend.to_numpy(expected)
+        written = np.frombuffer(core.view(address, expected.nbytes), stored)
+        assert count == rows
+        assert np.array_equal(written, expected.ravel(), equal_nan=True)
+
+
+@LAYOUTS
+@pytest.mark.parametrize(
+    ("value", "dtype", "shape"),
+    [
+        (np.ones(3), "f", (3,)),
+        (0.5, "f", (1,)),
+        (np.float64("-inf"), "f", ()),
+        (True, "?", (1,)),
+        (np.True_, "f", ()),
+        (7, "B", ()),
+        (np.ones((1, 2), "i"), "l", (2,)),
+        (np.frombuffer(bytes(8)), "d", (1,)),
+    ],
+)
+def test_it_takes_what_environments_give(cls, value, dtype, shape):
+    assert layout_of(cls, dtype, shape).fast_match({"x": value}, False, None)
