@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import SAC
+from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
 
 import trl_shared
@@ -93,9 +93,9 @@ def _step() -> tuple[Any, ...]:
 
 
 def _training_step(cls: Any) -> Call:
-    model = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=cls, device="cpu", seed=0).learn(
-        300
-    )
+    """Of DQN, whose networks are the smallest, and which adds four rows for each sample."""
+    model = DQN("MlpPolicy", "CartPole-v1", batch_size=256, replay_buffer_class=cls, device="cpu")
+    model.learn(1000)
     callback = model._setup_learn(1 << 40, reset_num_timesteps=False)[1]
 
     def step() -> None:
@@ -121,6 +121,6 @@ def stable_baselines(seconds: float) -> Table:
         "sample": measure.medians({w: partial(rb.sample, 256) for w, rb in pair.items()}, seconds),
         "add": measure.medians({who: partial(rb.add, *one) for who, rb in pair.items()}, seconds),
         "training step": measure.medians(
-            {who: _training_step(cls) for who, cls in classes.items()}, 4 * seconds, 5
+            {who: _training_step(cls) for who, cls in classes.items()}, 4 * seconds, 1
         ),
     }

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 import trl_shared
 from tests.conftest import ROOT
-from tests.processes import free_port, output_of, wait_for, warm_python
+from tests.processes import output_of, wait_for, warm_python
 from tests.test_docs import RUN_AS_SCRIPT
 
 
@@ -70,7 +71,9 @@ def test_language_model_learns_though_a_generator_is_killed(run):
 
 @pytest.mark.slow
 def test_numpy_actors_teach_a_learner_though_one_is_killed(processes):
-    script, address = ROOT / "examples/numpy_actors.py", f"127.0.0.1:{free_port()}"
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    script = ROOT / "examples/numpy_actors.py"
     learner = processes.program(
         RUN_AS_SCRIPT, script, "--address", address, "--actors=0", warm=True
     )

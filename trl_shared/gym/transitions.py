@@ -54,10 +54,10 @@ def check_space(space: Any) -> None:
 
 def copy_of(space: Any, value: Any, count: int) -> Any:
     """So many values as arrays of the space's dtypes. A Tuple's parts go under "0", "1"..."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if not isinstance(space, _ARRAYS):
+        if isinstance(space, spaces.Text):
+            return np.array(value, object).reshape(count)
         return {str(key): copy_of(part, value[key], count) for key, part in _parts(space)}
-    if isinstance(space, spaces.Text):
-        return np.array(value, object).reshape(count)
     given = np.asarray(value)
     array = given.astype(space.dtype, "C")
     if array.dtype != given.dtype and array.dtype.kind != "f" and (array != given).any():

@@ -29,7 +29,7 @@ class CurrentLayout(Generic[LayoutT]):
         self.store, self.form = store, form
         self.integer_keys: set[Key] = set()  # as `Inference` takes them
         self._layout: LayoutT | None = None
-        self._templates: dict[int, Any] = {}  # by batch size
+        self._templates: dict[Any, Any] = {}  # by batch size, and any chosen keys
 
     @property
     def known_layout(self) -> LayoutT | None:

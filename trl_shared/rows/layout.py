@@ -50,7 +50,7 @@ class TensorLayout(Layout):
         recipes = self.recipes(lead, by_lane)
         return allocator.allocate(recipes if columns is None else (*[recipes[c] for c in columns],))
 
-    def batch_template(self, count: int, pool: Pool) -> Any:
+    def batch_template(self, count: int, pool: Pool, keys: Sequence[Key] = ()) -> Any:
         """The usual sample, with a column's number and allocator in place of each tensor, for
         `Core.draw` to fill. None if the rows need more work than copying."""
         if self.lanes or self.batch_shape or self.schema.varying or not self.is_tensordict:
@@ -58,12 +58,12 @@ class TensorLayout(Layout):
         if not all(map(_needs_only_copying, tree.nodes(self.root))):
             return None
         leaves = list(enumerate(pool.makers(self.recipes((count,)))))
-        template = build(self.root, leaves, torch.Size([count]))
-        for column, label in enumerate(LABELS, len(leaves)):
-            entries(template)[label] = (
-                column,
-                partial(empty_strided, *recipe((count,), torch.int64)),
-            )
+        new_label = partial(empty_strided, *recipe((count,), torch.int64))
+        labels = {label: (column, new_label) for column, label in enumerate(LABELS, len(leaves))}
+        if keys:
+            chosen = {key: leaves[tree.find(self.root, key).columns[0]] for key in keys}
+            return chosen | {LABELS[0]: labels[LABELS[0]]}, len(leaves)
+        entries(template := build(self.root, leaves, torch.Size([count]))).update(labels)
         return template, len(leaves)
 
 

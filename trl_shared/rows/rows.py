@@ -178,18 +178,26 @@ class Rows(Appender[TensorLayout]):
             self._thread.form = before
 
     @torch.compiler.disable
-    def try_draw(self, count: int, generator: torch.Generator | None) -> Any:
-        """The fast path of `draw`. It also labels and counts the batch. None if it cannot."""
+    def try_draw(self, count: int, generator: torch.Generator | None, keys: Any = ()) -> Any:
+        """The fast path of `draw`. It also labels and counts the batch. None if it cannot.
+
+        With a tuple of `keys`, it gives a flat dict of only those.
+        """
         templates = self._templates  # before the layout, which `refresh` replaces first
         try:
-            template = templates[count]
+            template = templates[(count, keys) if keys else count]
         except KeyError:
             if not (self.store.is_local and (layout := self.known_layout)):
                 return None
-            remember(templates, count, template := layout.batch_template(count, self.pool))
+            template = layout.batch_template(count, self.pool, keys)
+            remember(templates, (count, keys) if keys else count, template)
         ring: Any = self.store  # a local one, if there is a template
         if template is None or not ring.is_unlimited:
-            return self._try_ragged_draw(count, generator) if self.form.kind != STACK else None
+            return (
+                self._try_ragged_draw(count, generator)
+                if self.form.kind != STACK and not keys
+                else None
+            )
         return ring.native.draw(DRAW_TOOLS, template, count, generator)
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:

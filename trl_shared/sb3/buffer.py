@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,14 +12,19 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from torch import Tensor
 
-from trl_shared.gym.transitions import copy_of, mapped, new_ids, transitions
+from trl_shared.gym.transitions import mapped
+from trl_shared.layout.keys import Key
 from trl_shared.replay.engine import drawing
 from trl_shared.replay.shared_buffer import SharedReplayBuffer
 from trl_shared.replay.units.n_step import NStep, Returns
-from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.arguments import whole_number
+from trl_shared.sb3.steps import StepWriter, scale_of
+from trl_shared.tensors.torch_private import CPU
 
 _PLACES = "name", "path"
+_WITH_MORE_WORK = {"sampler", "sample_unit", "transform", "collate_fn", "writer", "heap_size"}
+_NOW, _NEXT = ("observation",), ("next", "observation")
+_ACTION, _REWARD = ("action",), ("next", "reward")
 _BYTES_WORTH_SHARING = 128  # a row needs 16 to say where a frame is, and a hint more
 
 
@@ -66,7 +71,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
         if optimize_memory_usage:
-            settings.setdefault("dedup", _worth_sharing(observation_space, ("observation",)))
+            settings.setdefault("dedup", _worth_sharing(observation_space, _NOW))
         self._settings = settings
         self._open(settings)
 
@@ -74,9 +79,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # With no flags of its own kept, a step gets those of the last one in its return.
         self._returns = _Returns(NStep(self.n_steps, self.gamma, done_keys=()))
         self._rb = SharedReplayBuffer(self.buffer_size * self.n_envs, **settings)
-        self._scale = _scale_of(self.action_space)
-        self._ids: Any = None
-        self._reached: Any = None  # the observations that the last step ended in
+        self._is_plain = not settings.keys() & _WITH_MORE_WORK
+        self._scale = scale_of(self.action_space)
+        parts = [(name,) for name in getattr(self.observation_space, "spaces", ())] or [()]
+        self._end_key = "next", "terminated" if self.handle_timeout_termination else "done"
+        observations = ((*key, *part) for key in (_NOW, _NEXT) for part in parts)
+        self._keys = _ACTION, _REWARD, self._end_key, *observations
+        self._writer = StepWriter(
+            self._rb, self.observation_space, self.action_space, self.n_envs, self._is_plain
+        )
 
     # Writing
 
@@ -84,33 +95,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """One step of each environment."""
-        count, space = self.n_envs, self.observation_space
-        obs, next_obs = copy_of(space, obs, count), copy_of(space, next_obs, count)
-        action = copy_of(self.action_space, action, count)
-        if self._scale:
-            action = (action * self._scale[1] + self._scale[0]).astype(action.dtype)
-        ended = np.asarray(done, bool).reshape(count)
-        truncated = ended & [info.get("TimeLimit.truncated", False) for info in infos]
-        ids, self._ids = self._ids_for(obs), None
-        self._rb.extend(
-            transitions(obs, action, next_obs, reward, (ended ^ truncated, truncated), ids)
-        )
-        self._ids = np.where(ended, new_ids(count), ids) if ended.any() else ids
-        self._reached = next_obs
-
-    def _ids_for(self, observations: Any) -> Any:
-        """A call of `learn` may reset the environments, which only their observations show."""
-        if self._ids is None:
-            return new_ids(self.n_envs)
-        ids = self._ids.copy()
-
-        def renew(now: Any, reached: Any) -> None:
-            if now.tobytes() != reached.tobytes():
-                moved = [a.tobytes() != b.tobytes() for a, b in zip(now, reached, strict=True)]
-                ids[moved] = new_ids(sum(moved))
-
-        mapped(renew, observations, self._reached)
-        return ids
+        self._writer.write(obs, next_obs, action, reward, done, infos)
 
     def reset(self) -> None:
         """Drops every row, for all processes."""
@@ -120,42 +105,45 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """`env` is a `VecNormalize` to apply."""
-        discounts = None
-        if self.n_steps == 1:
-            rows = entries(self._rb.sample(batch_size))
-            following = entries(rows["next"])
-            rewards = _normalized_rewards(following["reward"], env)
-        else:
-            self._returns.env = env
-            rows = entries(drawing.draw_rows(self._rb, batch_size, [self._returns])[0])
-            following = entries(rows["next"])
-            rewards, discounts = following["reward"], rows["gamma"].view(-1, 1)
-
-        actions = rows["action"].numpy().reshape(batch_size, self.action_dim)
-        if self._scale:
-            actions = (actions - self._scale[0].ravel()) / self._scale[1].ravel()
-        if actions.dtype == np.float64:
-            actions = actions.astype(np.float32)
-        ends = following["terminated" if self.handle_timeout_termination else "done"]
+        rows = self._draw(batch_size, env)
+        actions = rows[_ACTION]
+        if actions.ndim != 2:
+            actions = actions.view(batch_size, self.action_dim)
+        if self._scale or actions.dtype is torch.float64:
+            middle, half = (part.ravel() for part in self._scale) if self._scale else (0, 1)
+            actions = torch.from_numpy(((actions.numpy() - middle) / half).astype(np.float32))
         parts: list[Any] = [
-            self._observations(rows["observation"], env),
-            torch.from_numpy(actions),
-            self._observations(following["observation"], env),
-            torch.from_numpy(ends.numpy().astype(np.float32)),
-            rewards,
-            discounts,
+            self._observations(rows, _NOW, env),
+            actions,
+            self._observations(rows, _NEXT, env),
+            rows[self._end_key].float(),
+            rows[_REWARD],
+            rows.get("gamma"),
         ]
-        if self.device.type != "cpu":
+        if self.device != CPU:
             move = partial(mapped, lambda part: part if part is None else part.to(self.device))
             parts = list(map(move, parts))
         return (DictReplayBufferSamples if type(parts[0]) is dict else ReplayBufferSamples)(*parts)
 
-    def _observations(self, stored: Any, env: Any) -> Any:
-        shapes: Any = self.obs_shape
-        if type(stored) is Tensor:
-            found: Any = _shaped(stored, shapes)
+    def _draw(self, count: int, env: Any) -> dict[Any, Any]:
+        """A flat dict, whose rewards are normalized."""
+        rb, keys = self._rb, self._keys
+        if self.n_steps > 1:
+            self._returns.env = env
+            data = drawing.draw_rows(rb, count, [self._returns])[0]
+            return {key: data.get(key) for key in keys} | {"gamma": data["gamma"].view(-1, 1)}
+        is_usual = self._is_plain and type(count) is int and count > 0
+        rows = is_usual and rb._storage._rows.try_draw(count, rb._sampler._rng, keys)
+        rows = rows or dict(zip(keys, map(rb.sample(count).get, keys), strict=True))
+        if env is not None:
+            rows[_REWARD] = _normalized_rewards(rows[_REWARD], env)
+        return rows
+
+    def _observations(self, rows: dict[Any, Any], key: Key, env: Any) -> Any:
+        if type(shapes := cast(Any, self.obs_shape)) is tuple:
+            found: Any = _shaped(rows[key], shapes)
         else:
-            found = {key: _shaped(entries(stored)[key], shape) for key, shape in shapes.items()}
+            found = {name: _shaped(rows[(*key, name)], shape) for name, shape in shapes.items()}
         if env is None:
             return found
         return mapped(torch.as_tensor, env.normalize_obs(mapped(Tensor.numpy, found)))
@@ -184,9 +172,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # Pickling
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_rb", "_returns", "_scale", "_ids", "_reached"
-        kept = {name: value for name, value in vars(self).items() if name not in own}
-        return kept | {"rows": self._rb.state_dict()}
+        kept = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return kept | {"_settings": self._settings, "rows": self._rb.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -223,15 +210,6 @@ def _normalized_rewards(rewards: Tensor, env: Any) -> Tensor:
 def _shaped(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The stock class gives a Discrete observation one dimension."""
     return values.view(-1, *shape) if values.ndim == 1 else values
-
-
-def _scale_of(space: Any) -> tuple[Any, Any] | None:
-    """The middle and the half width. An algorithm scales actions to [-1, 1], and actors do not."""
-    if not isinstance(space, spaces.Box) or space.dtype.kind != "f" or not space.is_bounded():
-        return None
-    middle, half = space.high / 2 + space.low / 2, space.high / 2 - space.low / 2
-    is_scaled = not middle.any() and (half == 1).all()
-    return None if is_scaled else (middle, np.where(half, half, 1).astype(half.dtype))
 
 
 def _worth_sharing(space: Any, key: tuple[str, ...]) -> dict[tuple[str, ...], int | None]:
