@@ -106,3 +106,5 @@ void os_unmap(void *address, size_t) { free(address); }
 Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done) {
     return ring_read(ring, gather, done);
 }
+
+void os_expect_writes(void *address, size_t length) { (void)address, (void)length; }

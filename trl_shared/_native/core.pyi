@@ -292,9 +292,15 @@ class Core:
         """Reads from index number `done` on, and returns (outcome, the new `done`)."""
 
     def draw(
-        self, tools: tuple[Any, ...], template: tuple[Any, int], count: int, generator: Any, /
+        self,
+        tools: tuple[Any, ...],
+        template: tuple[Any, int],
+        count: int,
+        generator: Any,
+        is_counted: bool,
+        /,
     ) -> Any:
-        """`count` uniform rows in a new batch like a model, counted as a sample; or None if there
+        """`count` uniform rows in a new batch like a model, perhaps counted; or None if there
         are no rows, the live slots do not start at 0, or anything else gets in the way.
 
         Args:

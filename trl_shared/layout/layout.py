@@ -171,7 +171,9 @@ class Layout:
 
     def column_of(self, key: Any) -> int | None:
         """The column under a key, nested or not, if there is one."""
-        return self._columns.get(key if type(key) is str else as_key(key))
+        if type(key) is str or (type(key) is tuple and key in self._columns):
+            return self._columns.get(key)
+        return self._columns.get(as_key(key))
 
     def columns_of(self, data: Any, form: BatchForm) -> tuple[list[Any], int]:
         """A batch as one checked array per column, and its number of rows."""

@@ -158,7 +158,7 @@ class SamplerIndex(ABC):
         """Catches up. Returns so many `Listed` at most, and counts all and those that ended."""
 
     def locate(
-        self, params: SamplerParams, cells: Integers, generations: Integers, offsets: Any = None
+        self, params: SamplerParams, cells: Integers, generations: Any, offsets: Any = None
     ) -> Located:
         """`offsets` count from each step. They are the same for all, or have a row for each."""
         width = 0 if offsets is None else offsets.shape[-1]
@@ -167,9 +167,8 @@ class SamplerIndex(ABC):
         if width:
             questions[:, QUESTION_WORDS:] = offsets
         answers = self.answer(params, questions)
-        before, after, ordinal, has_ended = answers[:, :ANSWER_WORDS].T
-        steps = answers[:, ANSWER_WORDS:]
-        return Located(before, after, ordinal, has_ended > 0, steps[:, ::2], steps[:, 1::2])
+        counts = answers[:, 0], answers[:, 1], answers[:, 2], answers[:, 3] > 0
+        return Located(*counts, answers[:, ANSWER_WORDS::2], answers[:, ANSWER_WORDS + 1 :: 2])
 
     def episodes(self, params: SamplerParams) -> Integers:
         """For each: its first step's cell and generation, those of its last, and its length."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorStack, is_tensorclass
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, is_tensorclass
 from torch import Tensor
 
 from trl_shared.layout import tree
@@ -190,7 +190,9 @@ def spread(values: Tensor, shape: torch.Size) -> Tensor:
 
 def set_per_row(data: Any, key: Any, values: Any) -> None:
     """For what `build` has made, and a tensor or lists with a value for each row."""
-    if type(data) is LazyStackedTensorDict and getattr(values, "ndim", 1) > data.stack_dim:
+    if type(data) is TensorDict and type(values) is Tensor and values.ndim >= len(data.batch_size):
+        set_in_new(data, key, values)
+    elif type(data) is LazyStackedTensorDict and getattr(values, "ndim", 1) > data.stack_dim:
         parts = values if type(values) is list else values.unbind(data.stack_dim)
         for member, part in zip(data.tensordicts, parts, strict=True):
             set_per_row(member, key, part)

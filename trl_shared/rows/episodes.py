@@ -26,4 +26,6 @@ def read_steps(
     indices = torch.from_numpy(cells.flatten())
     tensors, found = rows.read(indices, columns, True, rows.pool)
     is_intact = found.numpy().reshape(cells.shape) == generations
-    return Steps(tensors, indices, found, is_intact.all(1) if cells.ndim > 1 else is_intact)
+    if cells.ndim > 1:  # NumPy is slow to reduce many short rows
+        is_intact = is_intact.all(1) if b"\0" in is_intact.tobytes() else is_intact[:, 0].copy()
+    return Steps(tensors, indices, found, is_intact)

@@ -48,7 +48,9 @@ class TensorLayout(Layout):
         allocator: Allocator = FRESH,
     ) -> list[Tensor]:
         recipes = self.recipes(lead, by_lane)
-        return allocator.allocate(recipes if columns is None else (*[recipes[c] for c in columns],))
+        if columns is None:
+            return allocator.allocate(recipes)
+        return allocator.allocate((*map(recipes.__getitem__, columns),))
 
     def batch_template(self, count: int, pool: Pool, keys: Sequence[Key] = ()) -> Any:
         """The usual sample, with a column's number and allocator in place of each tensor, for

@@ -23,7 +23,14 @@ from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.output import Drawn, TensorOutput
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.hooks import renew_after_fork
-from trl_shared.tensors.allocators import FRESH, Allocator, Shape, new_integers, remember
+from trl_shared.tensors.allocators import (
+    FRESH,
+    Allocator,
+    Shape,
+    new_integers,
+    new_tensor,
+    remember,
+)
 from trl_shared.tensors.pool import Pool
 from trl_shared.tensors.threads import on_one_thread
 
@@ -81,10 +88,11 @@ class Rows(Appender[TensorLayout]):
         `indices` may have any shape. Raises `Outgrown` if one of `columns` has been widened.
         """
         _check_integers(indices)
-        generations, blobs = torch.empty_like(indices), Blobs() if blobs is None else blobs
+        shape = (*indices.shape,)
+        generations, blobs = new_tensor(shape), Blobs() if blobs is None else blobs
         while True:
             layout = self._layout or self.layout
-            tensors = layout.allocate((*indices.shape,), columns, by_lane, allocator)
+            tensors = layout.allocate(shape, columns, by_lane, allocator)
             targets = _addresses(layout, tensors, columns)
             parts = layout.lane_count if by_lane else 1
             try:
@@ -178,7 +186,9 @@ class Rows(Appender[TensorLayout]):
             self._thread.form = before
 
     @torch.compiler.disable
-    def try_draw(self, count: int, generator: torch.Generator | None, keys: Any = ()) -> Any:
+    def try_draw(
+        self, count: int, generator: torch.Generator | None, keys: Any = (), is_counted: bool = True
+    ) -> Any:
         """The fast path of `draw`. It also labels and counts the batch. None if it cannot.
 
         With a tuple of `keys`, it gives a flat dict of only those.
@@ -195,10 +205,10 @@ class Rows(Appender[TensorLayout]):
         if template is None or not ring.is_unlimited:
             return (
                 self._try_ragged_draw(count, generator)
-                if self.form.kind != STACK and not keys
+                if self.form.kind != STACK and is_counted and not keys
                 else None
             )
-        return ring.native.draw(DRAW_TOOLS, template, count, generator)
+        return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
         layout, ring = self.layout, self.store

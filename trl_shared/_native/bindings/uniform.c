@@ -94,9 +94,10 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     Maker maker = {.table = table};
     PyObject *model, *generator;
     uint64_t count;
-    if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kO", &maker.address_of, &maker.randomize,
+    int is_counted;
+    if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kOp", &maker.address_of, &maker.randomize,
                                     &maker.new_object, &maker.wrapped, &model, &maker.columns,
-                                    &count, &generator))
+                                    &count, &generator, &is_counted))
         return NULL;
     if (maker.columns + 1 - table->count > atomic_load(&table->late))
         return PyErr_Format(PyExc_ValueError, "the template has other columns");
@@ -114,7 +115,7 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     if (batch && !randomize(&maker, size, generator)) Py_CLEAR(batch);
     bool is_read = batch && read_all(ring, table, &maker, count);
     PyMem_Free(maker.addresses);
-    if (is_read) count_sample(ring->control, count, 1);
+    if (is_read && is_counted) count_sample(ring->control, count, 1);
     if (!is_read) Py_CLEAR(batch);
     return is_read || PyErr_Occurred() ? batch : Py_BuildValue("");
 }

@@ -3,16 +3,22 @@
 #include <stdlib.h>
 
 #include "sampling/random.h"
+#include "system/os.h"
 
 #define FIRST_BUCKETS 64
 #define FIRST_ROOM 4
 
 bool episodes_init(Episodes *episodes, uint64_t cells) {
     episodes->bucket_count = FIRST_BUCKETS;
-    return (episodes->buckets = calloc(FIRST_BUCKETS, sizeof(Episode *))) &&
-           (episodes->owners = calloc(cells, sizeof(Episode *))) &&
-           (episodes->all = calloc(cells, sizeof(Episode *))) &&
-           (episodes->ordinals = calloc(cells, sizeof(uint32_t)));
+    bool has_memory = (episodes->buckets = calloc(FIRST_BUCKETS, sizeof(Episode *))) &&
+                      (episodes->owners = calloc(cells, sizeof(Episode *))) &&
+                      (episodes->all = calloc(cells, sizeof(Episode *))) &&
+                      (episodes->ordinals = calloc(cells, sizeof(uint32_t)));
+    if (has_memory) { /* these two are read at random */
+        os_expect_writes(episodes->owners, cells * sizeof(Episode *));
+        os_expect_writes(episodes->ordinals, cells * sizeof(uint32_t));
+    }
+    return has_memory;
 }
 
 static void free_episode(Episode *episode) {

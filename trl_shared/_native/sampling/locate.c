@@ -36,9 +36,10 @@ static void locate_one(const Table *table, const Index *index, const Question *q
     }
 }
 
-/* Each depth needs the memory of the one before, so all of a batch's misses overlap. */
-static void prefetch(const Table *table, const Index *index, const Question *question,
-                     unsigned depth) {
+/* Each depth needs the memory of the one before, so all of a batch's misses overlap. Unless this is
+ * inlined first, GCC decides that it has no effect and removes the call. */
+__attribute__((always_inline)) static inline void
+prefetch(const Table *table, const Index *index, const Question *question, unsigned depth) {
     const Episodes *episodes = &index->episodes;
     uint64_t cell = (uint64_t)question->step.cell;
     if (cell >= cells_of(table)) return;

@@ -27,6 +27,7 @@ from trl_shared.rows import indexing
 from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Allocator, new_integers
 from trl_shared.tensors.threads import on_one_thread
@@ -158,6 +159,10 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
 
     # No index takes part in these two, so their batches are claimed and counted here.
     def draw() -> tuple[Sample, int]:
+        is_usual = is_uniform and rows.labelled and allocator is rows.pool
+        if is_usual and (data := rows.try_draw(count, generator, (), False)) is not None:
+            slots, generations = entries(data)["index"], entries(data).pop("index_generation")
+            return (data, {"index": slots, "index_generation": generations}, None), count
         if is_uniform and not rows.layout.lanes:
             data, slots, generations = rows.draw(count, generator, allocator)
             return (data, {"index": slots, "index_generation": generations}, None), count

@@ -1,5 +1,6 @@
 """TorchRL's slice samplers that choose their own episodes or windows, for many writers."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,7 +36,7 @@ class _ChosenSlices(SharedSliceSampler):
     def _draw(
         self, rows: Rows, params: SamplerParams, shape: Shape, context: DrawContext
     ) -> Drawn | None:
-        count = int(np.prod(shape)) // params.length
+        count = math.prod(shape) // params.length
 
         def draw() -> tuple[Drawn | None, int]:
             if (drawn := rows.retry_if_emptied(attempt)) is None:
@@ -193,24 +194,32 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
             start = max(self._seen.get(number, 0), state.floor * lanes)
             spans.append((start - state.cursor * lanes, number, start, state.cursor * lanes))
 
-        ends = [np.empty((2, 0), np.int64)]
+        windows, offsets = [], np.arange(1 - length, 1)
         # The shard that is furthest behind comes first, so that none is starved.
         for _, number, start, stop in sorted(spans):
             size = -(-rings[number].settings.max_size // lanes) * lanes
-            first_cell = getattr(rows.store, "offsets", [0])[number] * lanes
+            first_cell = rows.store.offsets[number] * lanes if number else 0  # type: ignore[attr-defined]
             step = (count + 2) * length
             while count and start < stop:
-                generations, cells = np.divmod(np.arange(start, min(stop, start + step)), size)
-                found = index.locate(params, cells := cells + first_cell, generations)
-                is_end = (found.ordinal % length == length - 1) & (found.before >= length - 1)
-                taken = is_end.nonzero()[0][:count]
-                ends.append(np.array([cells[taken], generations[taken]]))
-                count, step = count - taken.size, 2 * step
-                start = self._seen[number] = start + (len(cells) if count else int(taken[-1]) + 1)
-        cells, generations = np.concatenate(ends, 1)
-        found = index.locate(params, cells, generations, np.arange(1 - length, 1))
-        is_whole = found.before >= length - 1
-        return found.cells[is_whole], found.generations[is_whole]
+                lap, cell = divmod(start, size)
+                seen = min(step, stop - start, size - cell)
+                cells = np.arange(first_cell + cell, first_cell + cell + seen)
+                ends = np.flatnonzero(
+                    index.locate(params, cells, lap).ordinal % length == length - 1
+                )
+                if ends.size:
+                    found = index.locate(params, cells[ends], lap, offsets)
+                    whole = np.flatnonzero(found.before >= length - 1)[:count]
+                    windows.append((found.cells[whole], found.generations[whole]))
+                    if not (count := count - whole.size):
+                        seen = int(ends[whole[-1]]) + 1
+                start = self._seen[number] = start + seen
+                step *= 2
+        if len(windows) == 1:
+            return windows[0]
+        nothing = np.empty((2, 0, length), np.int64)
+        cells, generations = np.concatenate([nothing, *windows], 1)
+        return cells, generations
 
     def _bind(self, rows: Rows) -> None:
         if rows is not self._rows:

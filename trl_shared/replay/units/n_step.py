@@ -73,7 +73,7 @@ class Returns(Expansion):
 
     def __init__(self, unit: NStep) -> None:
         self._unit, self._steps = unit, np.arange(unit.n_steps)
-        self._discounts = unit.gamma**self._steps
+        self._discounts = unit.gamma ** np.arange(unit.n_steps + 1)
         self._known: tuple[object, tuple[list[Leaf], list[Leaf]]] = None, ([], [])
         self._has_mask = False
 
@@ -101,19 +101,19 @@ class Returns(Expansion):
 
         shape, later = data.batch_size, np.minimum(found.after, unit.n_steps - 1)
         for leaf, tensor in zip(moved, last.tensors, strict=True):
-            set_per_row(data, leaf.key, build(leaf, {leaf.column: tensor}, shape))
+            value = tensor if type(leaf) is Leaf else build(leaf, {leaf.column: tensor}, shape)
+            set_per_row(data, leaf.key, value)
         for leaf, reward in zip(rewarded, rewards.tensors, strict=True):
-            set_per_row(data, ("next", "original_reward"), reward[:: unit.n_steps].contiguous())
+            set_per_row(data, ("next", "original_reward"), _firsts(reward, unit.n_steps))
             set_per_row(data, leaf.key, self._discounted(reward, later))
 
         nonterminal = torch.from_numpy(later != 0)
         if self._has_mask:
             nonterminal &= data.get(unit.mask_key).view(-1)
-        taken = torch.from_numpy(later + 1)
-        labels = {"steps_to_next_obs": taken, "gamma": unit.gamma**taken}
-        for name, value in (labels | {"nonterminal": nonterminal}).items():
-            set_per_row(data, name, value)
-        is_complete = found.has_ended | (found.after >= (unit.n_steps - 1) * self.needs_successors)
+        set_per_row(data, "steps_to_next_obs", torch.from_numpy(later + 1))
+        set_per_row(data, "gamma", _in_default_dtype(self._discounts[later + 1]))
+        set_per_row(data, "nonterminal", nonterminal)
+        is_complete = found.has_ended | (later >= (unit.n_steps - 1) * self.needs_successors)
         return Expanded(data, unchanged(anchors), is_complete & rewards.is_intact & last.is_intact)
 
     def _leaves(self, layout: TensorLayout) -> tuple[list[Leaf], list[Leaf]]:
@@ -127,11 +127,30 @@ class Returns(Expansion):
 
     def _discounted(self, rewards: Tensor, later: Integers) -> Tensor:
         """Of each anchor's own reward, and so many `later` ones."""
-        dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
-        values = rewards.double().numpy().reshape(len(later), -1, *rewards.shape[1:]).T
+        is_usual = rewards.dtype is torch.float32
+        values = (rewards if is_usual else rewards.double()).numpy()
+        steps = values.reshape(len(later), len(self._steps), -1).swapaxes(1, 2)
         # Past the end, the last reward is repeated, and may be infinite.
-        values = self._discounts @ np.where(self._steps[:, None] <= later, values, 0)
-        return torch.from_numpy(np.ascontiguousarray(values.T)).to(dtype)
+        steps = np.where(self._steps <= later[:, None, None], steps, 0)
+        sums = (steps.reshape(-1, len(self._steps)) @ self._discounts[:-1]).reshape(
+            -1, *values.shape[1:]
+        )
+        if is_usual:
+            return torch.from_numpy(sums.astype(np.float32))
+        is_float = rewards.is_floating_point()
+        return torch.from_numpy(sums).to(rewards.dtype) if is_float else _in_default_dtype(sums)
+
+
+def _firsts(rewards: Tensor, step: int) -> Tensor:
+    if rewards.dtype is torch.float32:  # NumPy takes a third of the time
+        return torch.from_numpy(rewards.numpy()[::step].copy())
+    return rewards[::step].contiguous()
+
+
+def _in_default_dtype(values: Any) -> Tensor:
+    if (dtype := torch.get_default_dtype()) is torch.float32:
+        return torch.from_numpy(values.astype(np.float32))
+    return torch.from_numpy(values).to(dtype)
 
 
 def _reward_column(layout: TensorLayout, key: Any) -> int:

@@ -102,7 +102,7 @@ class LocalIndex(SamplerIndex):
         shape = len(questions), questions.shape[1] - QUESTION_WORDS
         if answers.size:
             locate = self.store.native.locate
-            self._call(locate, params, questions.ctypes.data, *shape, answers.ctypes.data)
+            self._call(locate, params, core.address_of(questions), *shape, core.address_of(answers))
         return answers
 
     def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
