@@ -134,7 +134,7 @@ class Record:
     def __enter__(self) -> Any:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *_: Any) -> Any:
         self.close()
 
 
@@ -142,7 +142,7 @@ class _OfOne(Record, gymnasium.Wrapper[Any, Any, Any, Any]):
     pass
 
 
-class _OfVector(Record, VectorWrapper):  # type: ignore[misc]
+class _OfVector(Record, VectorWrapper):
     pass
 
 

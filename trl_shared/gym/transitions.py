@@ -62,7 +62,7 @@ def copy_of(space: Any, value: Any, count: int) -> Any:
     array = given.astype(space.dtype, "C")
     if array.dtype != given.dtype and array.dtype.kind != "f" and (array != given).any():
         raise ValueError(f"a value of {given.dtype} does not fit its space, {space}; widen that")
-    return array.reshape(count, *space.shape)
+    return array.reshape(count, *space.shape or ())
 
 
 def mapped(function: Callable[..., Any], *trees: Any) -> Any:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from trl_shared._native import core
 from trl_shared.ring.sampler_index import Integers
 from trl_shared.rows.rows import Rows
 
@@ -25,7 +27,7 @@ def read_steps(
     """`cells` may have a row for each group. Raises `DeadSlot` if the buffer was emptied since."""
     indices = torch.from_numpy(cells.flatten())
     tensors, found = rows.read(indices, columns, True, rows.pool)
+    if core.view(found.data_ptr(), found.nbytes).tobytes() == generations.tobytes():
+        return Steps(tensors, indices, found, np.full(len(cells), True))
     is_intact = found.numpy().reshape(cells.shape) == generations
-    if cells.ndim > 1:  # NumPy is slow to reduce many short rows
-        is_intact = is_intact.all(1) if b"\0" in is_intact.tobytes() else is_intact[:, 0].copy()
-    return Steps(tensors, indices, found, is_intact)
+    return Steps(tensors, indices, found, is_intact.all(1) if cells.ndim > 1 else is_intact)

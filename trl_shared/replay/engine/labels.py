@@ -58,7 +58,8 @@ def add_info(data: Any, info: dict[Any, Any], is_as_built: bool) -> None:
 
 def _stacked(coordinates: tuple[Tensor, ...]) -> Tensor:
     if len(coordinates) == 1:
-        return coordinates[0].unsqueeze(-1)
+        only = coordinates[0]
+        return torch.from_numpy(only.numpy()[..., None]) if only.is_cpu else only[..., None]
     return on_one_thread(lambda: torch.stack(coordinates, -1))
 
 

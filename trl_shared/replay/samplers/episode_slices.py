@@ -64,7 +64,7 @@ def _by_slice(drawn: Drawn, length: int) -> Drawn:
 
 def _intact(steps: Steps, length: int, lengths: Integers | None) -> Drawn:
     parts = [*steps.tensors, steps.cells, steps.generations]
-    if not steps.is_intact.all():
+    if np.count_nonzero(steps.is_intact) < len(steps.is_intact):
         kept = torch.from_numpy(np.flatnonzero(steps.is_intact.repeat(length)))
         parts = [as_bits(part)[kept].view(part.dtype) for part in parts]
     *tensors, cells, generations = parts
@@ -158,7 +158,7 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
         index = self._index_of(rows)
         cells, generations = self._new_windows(rows, index, params, count)
         fresh = _intact(read_steps(rows, cells, generations), params.length, None)
-        if (new := len(fresh.cells)) == count * params.length:
+        if (new := fresh.cells.numel()) == count * params.length:
             return fresh
         shape = (count * params.length,)
         drawn: Drawn | None = rows.draw_from(
@@ -194,7 +194,8 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
             start = max(self._seen.get(number, 0), state.floor * lanes)
             spans.append((start - state.cursor * lanes, number, start, state.cursor * lanes))
 
-        windows, offsets = [], np.arange(1 - length, 1)
+        windows: list[Any] = []
+        offsets = np.arange(1 - length, 1)
         # The shard that is furthest behind comes first, so that none is starved.
         for _, number, start, stop in sorted(spans):
             size = -(-rings[number].settings.max_size // lanes) * lanes
@@ -204,19 +205,19 @@ class SharedStreamingSliceSampler(_ChosenSlices, StreamingSliceSampler):
                 lap, cell = divmod(start, size)
                 seen = min(step, stop - start, size - cell)
                 cells = np.arange(first_cell + cell, first_cell + cell + seen)
-                ends = np.flatnonzero(
-                    index.locate(params, cells, lap).ordinal % length == length - 1
-                )
-                if ends.size:
+                found = index.locate(params, cells, lap)
+                is_end = (found.ordinal % length == length - 1) & (found.before >= length - 1)
+                if (ends := is_end.nonzero()[0][:count]).size:
                     found = index.locate(params, cells[ends], lap, offsets)
-                    whole = np.flatnonzero(found.before >= length - 1)[:count]
-                    windows.append((found.cells[whole], found.generations[whole]))
-                    if not (count := count - whole.size):
-                        seen = int(ends[whole[-1]]) + 1
+                    windows.append((found.cells, found.generations))
+                    if min(found.before.tolist()) < length - 1:  # some have lost steps meanwhile
+                        windows[-1] = tuple(a[found.before >= length - 1] for a in windows[-1])
+                    if not (count := count - ends.size):
+                        seen = int(ends[-1]) + 1
                 start = self._seen[number] = start + seen
                 step *= 2
         if len(windows) == 1:
-            return windows[0]
+            return windows[0][0], windows[0][1]
         nothing = np.empty((2, 0, length), np.int64)
         cells, generations = np.concatenate([nothing, *windows], 1)
         return cells, generations

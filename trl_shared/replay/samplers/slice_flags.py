@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,13 +53,13 @@ def markers(
 
     found = {}
     if sampler.output_layout == "batch_time":
-        found[sampler.slice_end_key] = edges.ends.clone()
+        found[sampler.slice_end_key] = _copy(edges.ends)
     elif sampler.truncated_key is not None:
         truncated_key, done_key, terminated_key = _end_keys(sampler.truncated_key)
         done, terminated = stored(done_key), stored(terminated_key)
-        found[truncated_key] = edges.ends.clone()
-        found[done_key] = edges.ends.clone() if done is None else _raised(done, edges.ends)
-        found[terminated_key] = torch.zeros_like(edges.ends) if terminated is None else terminated
+        found[truncated_key] = _copy(edges.ends)
+        found[done_key] = _copy(edges.ends) if done is None else _raised(done, edges.ends)
+        found[terminated_key] = _lowered(edges.ends) if terminated is None else terminated
     if (is_init := stored(sampler.init_key)) is not None:
         found[sampler.init_key] = _raised(is_init, edges.starts)
     return found
@@ -70,7 +71,16 @@ def _end_keys(truncated_key: Any) -> tuple[Any, ...]:
     return truncated_key, *((*parent, name) if parent else name for name in ("done", "terminated"))
 
 
+def _copy(flags: Tensor) -> Tensor:
+    """Between two draws each of torch's operators leaves the cache, and NumPy's are smaller."""
+    return torch.from_numpy(flags.numpy().copy())
+
+
+def _lowered(flags: Tensor) -> Tensor:
+    return torch.from_numpy(np.zeros(flags.shape, bool))
+
+
 def _raised(flags: Tensor, where: Tensor) -> Tensor:
     if flags.dtype is torch.bool and flags.shape == where.shape:
-        return flags | where
+        return torch.from_numpy(flags.numpy() | where.numpy())
     return flags.masked_fill(spread(where[..., 0], flags.shape), True)

@@ -129,7 +129,7 @@ def draw_expanded(
             _check_time(deadline)
             parts, left = [], count
             continue
-        if found.is_usable.all():
+        if np.count_nonzero(found.is_usable) == found.is_usable.size:
             parts.append(found)
             break
         if is_divisible and found.is_usable.any():

@@ -129,11 +129,11 @@ class Returns(Expansion):
         """Of each anchor's own reward, and so many `later` ones."""
         is_usual = rewards.dtype is torch.float32
         values = (rewards if is_usual else rewards.double()).numpy()
-        steps = values.reshape(len(later), len(self._steps), -1).swapaxes(1, 2)
+        steps = values.reshape(len(later), len(self._steps), -1).swapaxes(0, 1).copy()
         # Past the end, the last reward is repeated, and may be infinite.
-        steps = np.where(self._steps <= later[:, None, None], steps, 0)
-        sums = (steps.reshape(-1, len(self._steps)) @ self._discounts[:-1]).reshape(
-            -1, *values.shape[1:]
+        steps[self._steps[:, None] > later] = 0
+        sums = (
+            self._discounts[:-1].dot(steps.reshape(len(steps), -1)).reshape(-1, *values.shape[1:])
         )
         if is_usual:
             return torch.from_numpy(sums.astype(np.float32))
