@@ -1,5 +1,8 @@
 """Every row that `Record` writes is a step that its environment took, and no step is missing."""
 
+import copy
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -186,3 +189,24 @@ def test_it_imports_no_torch(processes):
         print(len(rb), "torch" in sys.modules)
     """
     assert output_of(processes.program(source)).split() == ["1", "False"]
+
+
+@pytest.mark.parametrize("way", ["pickle", "deepcopy", "fork"])
+def test_copy_writes_its_own_steps_to_the_same_buffer(way, processes):
+    def go_on(env):
+        with env:
+            env.step({"stride": 0})
+
+    play(env := Record(Walk(), rb := SharedReplayBuffer(9)), 1)
+    if way == "fork":
+        processes.start(lambda: go_on(env)).result()
+    else:
+        go_on(copy.deepcopy(env) if way == "deepcopy" else pickle.loads(pickle.dumps(env)))
+    go_on(env)
+    assert (len(rb), len(rb["collector", "traj_ids"].unique())) == (3, 2)
+
+
+def test_spec_makes_the_environment_again():
+    """As Gymnasium's `check_env` does."""
+    env = Record(gymnasium.make("CartPole-v1"), SharedReplayBuffer(9))
+    assert env.spec.make().observation_space == env.observation_space

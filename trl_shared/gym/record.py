@@ -1,5 +1,6 @@
 """`Record`, for one environment and for a vector of them."""
 
+import copy
 import operator
 import time
 from typing import Any
@@ -10,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from trl_shared.gym.transitions import check_space, copy_of, mapped, new_ids, transitions
 from trl_shared.runtime.arguments import whole_number
+from trl_shared.runtime.hooks import renew_after_fork
 
 _LONGEST_HOLD = 1.0  # seconds, so that a slow environment's learner need not wait for a batch
 
@@ -58,9 +60,24 @@ class Record:
         self._resets_at_once = is_vector and _mode_of(env) == AutoresetMode.SAME_STEP
         self._last: Any = None  # the observations that the next actions are for
         self._is_running = np.zeros(self._count, bool)  # or else a step is no transition
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        """A copy or a fork leaves the rows that are held to the original, and its episodes too."""
         self._ids = new_ids(self._count)
         self._held: list[Any] = []
         self._held_rows, self._due = 0, 0.0
+        renew_after_fork(self, Record._start_anew)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_anew()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """It writes to the same buffer, as nobody would read a copy of that."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self) | {"_rb": None}, memo) | {"_rb": self._rb})
+        return twin
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # A vector environment takes the mask out of the options.
@@ -139,7 +156,10 @@ class Record:
 
 
 class _OfOne(Record, gymnasium.Wrapper[Any, Any, Any, Any]):
-    pass
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """A spec cannot hold a buffer, so it makes the environment that is inside."""
+        return self.env.spec
 
 
 class _OfVector(Record, VectorWrapper):
