@@ -210,3 +210,40 @@ def test_spec_makes_the_environment_again():
     """As Gymnasium's `check_env` does."""
     env = Record(gymnasium.make("CartPole-v1"), SharedReplayBuffer(9))
     assert env.spec.make().observation_space == env.observation_space
+
+
+def test_vector_that_ignores_the_mask_starts_new_episodes():
+    envs = gymnasium.make_vec("CartPole-v1", 2, "vector_entry_point")
+    with Record(envs, rb := SharedReplayBuffer(9)) as envs:
+        for options in (None, {"reset_mask": np.array([True, False])}):
+            envs.reset(options=options)
+            envs.step(np.zeros(2, int))
+    assert len(rb["collector", "traj_ids"].unique()) == 4
+
+
+def test_no_step_starts_from_before_a_reset_that_failed():
+    class Interrupted(gymnasium.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            found = super().reset(seed=seed)
+            if options:
+                raise TimeoutError
+            return found
+
+    with Record(Interrupted(Walk()), rb := SharedReplayBuffer(9)) as env:
+        play(env, 1)
+        with pytest.raises(TimeoutError):
+            env.reset(options={"fails": True})
+        env.step({"stride": 1})
+    assert len(rb) == 1
+
+
+@pytest.mark.filterwarnings("ignore:__array")
+def test_flags_may_be_tensors():
+    class OfTensors(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            observations, *outcome, info = super().step(actions)
+            return observations, *map(torch.as_tensor, outcome), info
+
+    with Record(OfTensors(SyncVectorEnv([Walk] * 2)), rb := SharedReplayBuffer(99)) as envs:
+        play(envs, 20, AutoresetMode.NEXT_STEP)
+    assert_replays(rb)

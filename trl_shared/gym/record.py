@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from trl_shared.gym.transitions import check_space, copy_of, mapped, new_ids, transitions
+from trl_shared.gym.transitions import changed, check_space, copy_of, mapped, new_ids, transitions
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.hooks import renew_after_fork
 
@@ -81,10 +81,14 @@ class Record:
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # A vector environment takes the mask out of the options.
-        mask = (options or {}).get("reset_mask", True) if self._count > 1 else True
+        mask = (options or {}).get("reset_mask", True) if isinstance(self, VectorEnv) else True
+        # If the reset fails, nobody knows what state it has left.
+        was_running, self._is_running = self._is_running, np.zeros(self._count, bool)
         observation, info = self.env.reset(seed=seed, options=options)
-        self._last = copy_of(self._states, observation, self._count)
-        self._is_running = self._is_running | mask
+        before, self._last = self._last, copy_of(self._states, observation, self._count)
+        self._is_running = was_running | mask
+        if mask is not True and before is not None:  # some vectors ignore it, and reset all
+            mask = mask | changed(before, self._last)
         self._ids = np.where(mask, new_ids(self._count), self._ids)
         return observation, info
 
@@ -96,7 +100,7 @@ class Record:
         observation, reward, *flags, info = result = self.env.step(action)
 
         self._last = following = copy_of(self._states, observation, count)
-        ended = np.logical_or(*flags).reshape(count)
+        ended = np.asarray(np.logical_or(*flags), bool).reshape(count)  # they may be tensors
         if self._resets_at_once and ended.any():
             following = self._with_final(following, ended, info)
         self._is_running = ~ended | self._resets_at_once

@@ -70,3 +70,11 @@ def mapped(function: Callable[..., Any], *trees: Any) -> Any:
     if type(trees[0]) is not dict:
         return function(*trees)
     return {key: mapped(function, *(tree[key] for tree in trees)) for key in trees[0]}
+
+
+def changed(before: Any, after: Any) -> Any:
+    """Which rows differ, in any of the arrays."""
+    if type(before) is dict:
+        return np.any([changed(before[key], after[key]) for key in before], 0)
+    differs = (before != after) & (before == before)  # NaN differs from itself
+    return differs.any(tuple(range(1, differs.ndim)))
