@@ -247,3 +247,10 @@ def test_flags_may_be_tensors():
     with Record(OfTensors(SyncVectorEnv([Walk] * 2)), rb := SharedReplayBuffer(99)) as envs:
         play(envs, 20, AutoresetMode.NEXT_STEP)
     assert_replays(rb)
+
+
+def test_observation_is_not_scrambled_to_fit_its_space():
+    space = spaces.Box(0, 255, (20, 80), np.uint8)
+    env = gymnasium.wrappers.TransformObservation(Noise(), lambda frame: frame, space)
+    with pytest.raises(ValueError, match=r"\(40, 40\).*\(1, 20, 80\)"):
+        Record(env, SharedReplayBuffer(9)).reset()

@@ -184,3 +184,30 @@ def test_sac_learns_pendulum():
     options = {"learning_rate": 3e-3, "gamma": 0.98, "policy_kwargs": {"net_arch": [64, 64]}}
     model = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer, seed=0, **options)
     assert evaluate_policy(model.learn(5000), model.get_env(), 10)[0] > -400
+
+
+def write_as_an_actor(state):
+    flags = {"terminated": False, "truncated": False, "done": True}
+    outcome = {"observation": state, "reward": np.float64(2), **flags}
+    row = {"observation": state, "action": 1, "next": outcome, "collector": {"traj_ids": 0}}
+    trl_shared.numpy.attach("run").add(row)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_samples_have_the_stock_form_whoever_wrote_first(n_steps):
+    rb = ReplayBuffer(9, VECTOR, spaces.Discrete(2), name="run", n_steps=n_steps)
+    write_as_an_actor(np.ones((1, 3)))
+    rb.add([[1, 2, 3]], [[4, 5, 6]], np.ones(1), [1], [False], [{}])
+    sample = rb.sample(4)
+    assert [part.shape for part in sample[:5]] == [(4, 3), (4, 1), (4, 3), (4, 1), (4, 1)]
+    assert sample.rewards.dtype is torch.float32
+
+
+def test_images_with_their_channels_last_are_refused():
+    rb = ReplayBuffer(9, IMAGE, spaces.Discrete(2), name="run")
+    images = np.zeros((1, 16, 16, 4), np.uint8)
+    with pytest.raises(ValueError, match="channels"):
+        rb.add(images, images, np.ones(1), [1], [False], [{}])
+    write_as_an_actor(images[0])
+    with pytest.raises(ValueError, match=r"'observation'.*channels"):
+        rb.sample(1)

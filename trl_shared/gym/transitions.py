@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from trl_shared.layout.values.casts import Shape, squeezed
+
 _ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
@@ -62,7 +64,24 @@ def copy_of(space: Any, value: Any, count: int) -> Any:
     array = given.astype(space.dtype, "C")
     if array.dtype != given.dtype and array.dtype.kind != "f" and (array != given).any():
         raise ValueError(f"a value of {given.dtype} does not fit its space, {space}; widen that")
-    return array.reshape(count, *space.shape or ())
+    return in_shape(array, (count, *(space.shape or ())))
+
+
+def in_shape(value: Any, shape: Shape) -> Any:
+    """As an array. Only sizes of 1 may differ, since any other reshaping would scramble it."""
+    if (found := (array := np.asarray(value)).shape) == shape:
+        return array
+    if (1, *found) != shape:
+        check_shape(found, shape, "a step's value")
+    return array.reshape(shape)
+
+
+def check_shape(found: Shape, shape: Shape, what: str) -> None:
+    if squeezed(found) != squeezed(shape):
+        raise ValueError(
+            f"{what} has the shape {tuple(found)}, but the environments' spaces need {shape}; "
+            "correct the space or the value, and put an image's channels where the space has them"
+        )
 
 
 def mapped(function: Callable[..., Any], *trees: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from torch import Tensor
 
-from trl_shared.gym.transitions import mapped
-from trl_shared.layout.keys import Key
+from trl_shared.gym.transitions import check_shape, mapped
+from trl_shared.layout.keys import Key, describe
+from trl_shared.layout.values.casts import Shape
 from trl_shared.replay.engine import drawing
 from trl_shared.replay.shared_buffer import SharedReplayBuffer
 from trl_shared.replay.units.n_step import NStep, Returns
@@ -81,10 +82,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._rb = SharedReplayBuffer(self.buffer_size * self.n_envs, **settings)
         self._is_plain = not settings.keys() & _WITH_MORE_WORK
         self._scale = scale_of(self.action_space)
-        parts = [(name,) for name in getattr(self.observation_space, "spaces", ())] or [()]
+        self._names = list(getattr(self.observation_space, "spaces", ()))
+        parts = [(name,) for name in self._names] or [()]
         self._end_key = "next", "terminated" if self.handle_timeout_termination else "done"
         observations = ((*key, *part) for key in (_NOW, _NEXT) for part in parts)
         self._keys = _ACTION, _REWARD, self._end_key, *observations
+        self._views: list[tuple[Key, Shape]] | None = None
         self._writer = StepWriter(
             self._rb, self.observation_space, self.action_space, self.n_envs, self._is_plain
         )
@@ -106,9 +109,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """`env` is a `VecNormalize` to apply."""
         rows = self._draw(batch_size, env)
+        if self._views is None:
+            self._views = self._views_for(rows)
+        for key, shape in self._views:
+            rows[key] = rows[key].view(batch_size, *shape)
         actions = rows[_ACTION]
-        if actions.ndim != 2:
-            actions = actions.view(batch_size, self.action_dim)
         if self._scale or actions.dtype is torch.float64:
             middle, half = (part.ravel() for part in self._scale) if self._scale else (0, 1)
             actions = torch.from_numpy(((actions.numpy() - middle) / half).astype(np.float32))
@@ -117,7 +122,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             actions,
             self._observations(rows, _NEXT, env),
             rows[self._end_key].float(),
-            rows[_REWARD],
+            rows[_REWARD].float(),
             rows.get("gamma"),
         ]
         if self.device != CPU:
@@ -139,11 +144,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rows[_REWARD] = _normalized_rewards(rows[_REWARD], env)
         return rows
 
+    def _views_for(self, rows: dict[Any, Any]) -> list[tuple[Key, Shape]]:
+        """The stock class's shapes, where the columns have others. Their first writer chose those,
+        and a reward with no dimension would be broadcast in the loss."""
+        states: Any = self.obs_shape
+        parts = [states[name] for name in self._names] or [states]
+        shapes = (self.action_dim,), (1,), (1,), *parts, *parts
+        views = []
+        for key, shape in zip(self._keys, shapes, strict=True):
+            if (found := rows[key].shape[1:]) != shape:
+                needed: Any = self.action_space.shape if key == _ACTION else shape
+                check_shape(found, needed, f"the buffer's {describe(key)}")
+                views.append((key, shape))
+        return views
+
     def _observations(self, rows: dict[Any, Any], key: Key, env: Any) -> Any:
-        if type(shapes := cast(Any, self.obs_shape)) is tuple:
-            found: Any = _shaped(rows[key], shapes)
-        else:
-            found = {name: _shaped(rows[(*key, name)], shape) for name, shape in shapes.items()}
+        found = {name: rows[(*key, name)] for name in self._names} if self._names else rows[key]
         if env is None:
             return found
         return mapped(torch.as_tensor, env.normalize_obs(mapped(Tensor.numpy, found)))
@@ -205,11 +221,6 @@ def _normalized_rewards(rewards: Tensor, env: Any) -> Tensor:
     if env is None:
         return rewards
     return torch.from_numpy(env.normalize_reward(rewards.numpy()).astype(np.float32))
-
-
-def _shaped(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The stock class gives a Discrete observation one dimension."""
-    return values.view(-1, *shape) if values.ndim == 1 else values
 
 
 def _worth_sharing(space: Any, key: tuple[str, ...]) -> dict[tuple[str, ...], int | None]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trl_shared.gym.transitions import new_ids, transitions
+from trl_shared.gym.transitions import in_shape, new_ids, transitions
 
 _OUTCOME = "reward", "terminated", "truncated", "done"
 
@@ -51,12 +51,12 @@ class StepWriter:
         # If this step is lost, no episode must go on across the gap.
         ended, self._ended = self._ended, [True] * self._count
         for name, now, following in self._states:
-            now[...] = (obs if name is None else obs[name]).reshape(now.shape)
+            now[...] = in_shape(obs if name is None else obs[name], now.shape)
             # A call of `learn` may reset the environments, which only their observations show.
             if now.tobytes() != following.tobytes():
                 moved = (a.tobytes() != b.tobytes() for a, b in zip(now, following, strict=True))
                 ended = list(map(max, ended, moved))
-            following[...] = (next_obs if name is None else next_obs[name]).reshape(now.shape)
+            following[...] = in_shape(next_obs if name is None else next_obs[name], now.shape)
         self._action[...] = action.reshape(self._action.shape)
         if self._scale:
             self._action *= self._scale[1]
