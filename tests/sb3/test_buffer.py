@@ -211,3 +211,20 @@ def test_images_with_their_channels_last_are_refused():
     write_as_an_actor(images[0])
     with pytest.raises(ValueError, match=r"'observation'.*channels"):
         rb.sample(1)
+
+
+class Counting(ReplayBuffer):
+    def reset(self):
+        self._resets = 1
+
+
+def test_subclass_keeps_its_state_and_none_of_it_is_ignored():
+    (rb := Counting(9, VECTOR, STICK)).reset()
+    assert pickle.loads(pickle.dumps(rb))._resets == 1
+    with pytest.raises(TypeError, match="override sample"):
+        type("Augmented", (ReplayBuffer,), {"_get_samples": lambda *_: None})(9, VECTOR, STICK)
+
+
+def test_limit_under_which_the_learner_would_hang_is_refused():
+    with pytest.raises(ValueError, match="wait for itself"):
+        ReplayBuffer(99, VECTOR, STICK, samples_per_insert=1, tolerance=8)

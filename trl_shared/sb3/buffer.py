@@ -24,6 +24,7 @@ from trl_shared.tensors.torch_private import CPU
 
 _PLACES = "name", "path"
 _WITH_MORE_WORK = {"sampler", "sample_unit", "transform", "collate_fn", "writer", "heap_size"}
+_LIMITS = "samples_per_insert", "min_size", "tolerance", "consume_after_n_samples"
 _NOW, _NEXT = ("observation",), ("next", "observation")
 _ACTION, _REWARD = ("action",), ("next", "reward")
 _BYTES_WORTH_SHARING = 128  # a row needs 16 to say where a frame is, and a hint more
@@ -35,8 +36,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     Args:
         optimize_memory_usage: stores each observation, or each frame of a stack, once.
         n_steps, gamma: for n-step returns. An algorithm does not pass its own on.
-        settings: those of `SharedReplayBuffer`. With a `name`, other processes can feed the buffer
-            through `trl_shared.gym.Record`.
+        settings: those of `SharedReplayBuffer`, but for limits. With a `name`, other processes can
+            feed the buffer through `trl_shared.gym.Record`.
 
     Example:
         >>> import trl_shared
@@ -60,6 +61,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float = 0.99,
         **settings: Any,
     ) -> None:
+        if limits := [name for name in _LIMITS if settings.get(name) is not None]:
+            raise ValueError(
+                f"an algorithm writes and samples in turn, so under {limits[0]} it would wait for "
+                "itself; leave that out, and set its learning_starts and gradient_steps"
+            )
+        if type(self)._get_samples is not buffers.ReplayBuffer._get_samples:
+            raise TypeError("this buffer never calls _get_samples(); override sample() instead")
         # The constructors of the bases would allocate arrays.
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape, self.action_dim = (
@@ -188,8 +196,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     # Pickling
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return kept | {"_settings": self._settings, "rows": self._rb.state_dict()}
+        reopened = dict.fromkeys(("_rb", "_writer", "_returns"))
+        return vars(self) | reopened | {"rows": self._rb.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
