@@ -175,7 +175,11 @@ def test_refusals():
     (env := Walk()).observation_space = spaces.Sequence(spaces.Discrete(2))
     with pytest.raises(TypeError, match=r"Sequence.*ragged="):
         Record(env, None)
-    (env := Record(Walk(), None)).reset()
+    with pytest.raises(TypeError, match=r"not to a str.*attach"):
+        Record(Walk(), "run")
+    with pytest.raises(TypeError, match=r"gymnasium\.Wrapper"):
+        type("Mine", (Record,), {})(Walk(), None)
+    (env := Record(Walk(), SharedReplayBuffer(9))).reset()
     with pytest.raises(ValueError, match="does not fit its space"):
         env.step({"stride": 0.5})
 

@@ -223,13 +223,18 @@ def test_actor_in_an_environment_without_torch(tmp_path):
         for rb in shared.attach("run"), shared.connect(sys.argv[1], token="t", transport="network"):
             rb.add({"bias": weights["bias"], "note": "hello"})
             print(rb.sample(4)["bias"].shape, rb.stats()["size"])
+        from trl_shared.cli.main import main
+        try:
+            main(["save", "run", "saved"])
+        except SystemExit as error:
+            print("dependencies" in error.code)
     """
     rb = SharedReplayBuffer(4, name="run", compress=["bias"])
     SharedParameters(module := torch.nn.Linear(3, 2), name="policy")
     with trl_shared.rpc.serve(rb, 0, TOKEN) as server:
         command = [tmp_path / "env/bin/python", "-I", "-c", textwrap.dedent(source), server.address]
         output = subprocess.check_output(command, text=True, timeout=DEADLINE)
-    assert output.splitlines() == ["(4, 2) 1", "(4, 2) 2"]
+    assert output.splitlines() == ["(4, 2) 1", "(4, 2) 2", "True"]
     assert torch.equal(rb["bias"], module.bias.expand(2, 2))
 
 

@@ -59,5 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         getattr(import_module(f"trl_shared.cli.{home}"), name)(**options)
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
         sys.exit(f"trl-shared {name}: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"trl-shared {name}: {error}; install trl-shared with its dependencies for this")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -39,8 +39,13 @@ class Record:
     env: Any
 
     def __new__(cls, env: Any = None, *_: Any, **__: Any) -> Any:
-        if cls is not Record:
+        if issubclass(cls, VectorEnv | gymnasium.Env):
             return super().__new__(cls)
+        if cls is not Record:
+            raise TypeError(
+                f"{cls.__name__} is no wrapper yet; after Record, give it the base "
+                "gymnasium.Wrapper or gymnasium.vector.VectorWrapper"
+            )
         if not isinstance(env, VectorEnv | gymnasium.Env):
             raise TypeError(
                 f"Record takes a Gymnasium environment or vector environment, not a "
@@ -57,6 +62,11 @@ class Record:
         self._actions = env.single_action_space if is_vector else env.action_space
         check_space(self._states)
         check_space(self._actions)
+        if not hasattr(rb, "flush"):
+            raise TypeError(
+                f"Record writes to a shared buffer, not to a {type(rb).__name__}; pass a "
+                "SharedReplayBuffer, or what attach() or connect() returns"
+            )
         self._resets_at_once = is_vector and _mode_of(env) == AutoresetMode.SAME_STEP
         self._last: Any = None  # the observations that the next actions are for
         self._is_running = np.zeros(self._count, bool)  # or else a step is no transition

@@ -53,5 +53,6 @@ def _ring_of(served: Any) -> LocalRing:
             return ring
     raise TypeError(
         f"only a buffer on a SharedStorage of this machine can be served, not this "
-        f"{type(served).__name__}; pass a SharedReplayBuffer or a SharedParameters"
+        f"{type(served).__name__}; pass a SharedReplayBuffer or a SharedParameters. For one of "
+        "trl_shared.numpy, pass trl_shared.attach(name), or run trl-shared serve"
     )
