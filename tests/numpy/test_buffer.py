@@ -15,6 +15,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import ReplayBuffer as PlainBuffer
+from torchrl.data import TensorDictMaxValueWriter
 
 import trl_shared
 import trl_shared.numpy as shared
@@ -254,3 +255,26 @@ def test_jax(processes):
     assert output_of(processes.program(source)).split() == ["bfloat16", "6", "False"]
     found = trl_shared.attach("run")[:]
     assert (found["half"].dtype, found["x"][2].tolist()) == (torch.bfloat16, [0, 1, 2])
+
+
+class Tagged(shared.ReplayBuffer):
+    pass
+
+
+def test_copies_of_a_subclass_keep_its_state():
+    (rb := Tagged(4)).tag = "mine"
+    assert pickle.loads(pickle.dumps(rb)).tag == copy.deepcopy(rb).tag == "mine"
+
+
+def test_row_that_ranks_too_low_has_no_index():
+    SharedReplayBuffer(1, name="run", writer=TensorDictMaxValueWriter(rank_key="score"))
+    assert [shared.attach("run").add({"score": score}) for score in (2.0, 1.0)] == [0, None]
+
+
+def test_plain_buffers_server_gives_no_labels():
+    (rb := PlainBuffer(storage=SharedStorage(4))).add(TensorDict({"index": torch.tensor(7)}))
+    with (
+        trl_shared.rpc.serve(rb, 0, TOKEN) as server,
+        shared.connect(server.address, token=TOKEN) as remote,
+    ):
+        assert remote.sample(1) == {"index": 7}

@@ -146,16 +146,22 @@ class ReplayBuffer:
             _ = self._rows.known_layout  # so that damage shows on opening
             on_error.pop_all()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._on, (self._store, self._handle)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._use(self._store, self._handle)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ReplayBuffer":
         """An independent buffer with the same rows."""
         from trl_shared.ring.local.clone import clone
         from trl_shared.ring.sharded.shard_set import join
 
-        store = join(list(map(clone, self._store.rings)))
-        return self._on(store, copy.deepcopy(self._handle, memo))
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = copy.deepcopy(self.__getstate__() | {"_store": None}, memo)
+        twin.__setstate__(state | {"_store": join(list(map(clone, self._store.rings)))})
+        return twin
 
     # Writing
 
@@ -163,7 +169,10 @@ class ReplayBuffer:
         """Writes one row, as a dict or with `fields` a tuple. Returns its index."""
         row = data if self._fields is None else name_row(self._fields, data)
         slot = self._rows.append(row, False, 0, timeout, self._streams, self._priority_key)
-        return self._per_transition(slot[None]) if self._has_lanes else int(slot)
+        if self._has_lanes:
+            return self._per_transition(slot[None])
+        # As in TorchRL, a row that ranks too low has no index.
+        return None if (index := int(slot)) < 0 and self._store.is_ranked else index
 
     def extend(
         self, data: Any, *, update_priority: bool | None = None, timeout: float | None = None

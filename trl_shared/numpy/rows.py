@@ -79,7 +79,7 @@ class ArrayRows(Appender[ArrayLayout]):
             if lengths:
                 check_room_for_lengths(layout.root)
                 data[LENGTHS] = lengths
-            if getattr(layout.root, "kind", None) == "tensordict":
+            if self.labelled and getattr(layout.root, "kind", None) == "tensordict":
                 data.update(zip(LABELS, (self.coordinates(cells), generations), strict=True))
         return data
 
