@@ -278,3 +278,15 @@ def test_plain_buffers_server_gives_no_labels():
         shared.connect(server.address, token=TOKEN) as remote,
     ):
         assert remote.sample(1) == {"index": 7}
+
+
+def test_dtypes_that_only_one_library_has():
+    with pytest.raises(TypeError, match="no dtype of numbers"):
+        shared.ReplayBuffer(1, dtypes={"x": np.longdouble})
+    (rb := SharedReplayBuffer(1)).add({"hash": 2**63})
+    assert rb["hash"].tolist() == [2**63]
+    module = torch.nn.Module()
+    module.register_buffer("packed", torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    SharedParameters(module, name="policy")
+    with pytest.raises(TypeError, match="NumPy has no float4"):
+        shared.Parameters("policy").pull()

@@ -10,7 +10,10 @@ from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.values.non_tensor import ValueCodec
 
 # torch and ml_dtypes, which JAX uses, have these under the same names.
-SMALL_FLOATS = "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"
+SMALL_FLOATS = (
+    "bfloat16",
+    *(f"float8_{bits}" for bits in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+)
 
 
 def _ml_dtypes(name: object) -> Any:
@@ -43,7 +46,9 @@ class NumpyBackend(Backend):
         if name in SMALL_FLOATS:
             return np.dtype(getattr(_ml_dtypes(name), name))
         dtype = super().dtype_named(name)
-        return dtype if dtype is not None and dtype.kind in "biufc" else None
+        # No process with torch could open a column of long doubles.
+        is_shared = dtype is not None and dtype.kind in "biufc" and dtype.char not in "gG"
+        return dtype if is_shared else None
 
     def as_array(self, value: Any, key: Key) -> Any:
         return casts.as_array(value, key, SMALL_FLOATS)

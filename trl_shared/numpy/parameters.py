@@ -67,10 +67,7 @@ class Parameters:
         if pulled and pulled[0] == version:
             return pulled
         schema = self._ring.require_schema()
-        arrays = [
-            np.empty(c.shape, np.uint16 if c.dtype == "bfloat16" else NUMPY.dtype_named(c.dtype))
-            for c in schema.columns
-        ]
+        arrays = [np.empty(column.shape, _dtype(column.dtype)) for column in schema.columns]
         version = versions.read(self._ring, version, list(map(NUMPY.address, arrays)))
         found = {}
         for name, column, array in zip(schema.structure, schema.columns, arrays, strict=True):
@@ -93,3 +90,9 @@ class Parameters:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self._ring.name!r})"
+
+
+def _dtype(name: str) -> Any:
+    if (dtype := np.uint16 if name == "bfloat16" else NUMPY.dtype_named(name)) is None:
+        raise TypeError(f"NumPy has no {name}; publish these weights in another dtype")
+    return dtype

@@ -58,7 +58,7 @@ def as_array(value: Any, key: Key, others: Container[str] = ()) -> NDArray[Any]:
         raise not_numbers(f"NumPy dtype {array.dtype}", key)
     if not (array.flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return array
+    return array.view(np.uint64) if array.dtype.char == "Q" else array  # torch knows only that
 
 
 def _read(value: Any, key: Key) -> NDArray[Any]:
