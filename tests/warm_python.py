@@ -136,6 +136,7 @@ def run(first, *rest):
 def server(listening_fd, executable):
     import multiprocessing
 
+    sys.path[0] = os.devnull  # this folder's numpy is no library; `run` fills the place again
     connection = serve(socket.socket(fileno=int(listening_fd)))
     request, received, *_ = socket.recv_fds(connection, MAX_REQUEST, MAX_DESCRIPTORS)
     numbers, arguments, folder, environment = marshal.loads(request)
