@@ -19,7 +19,7 @@ _RESERVING = 5.0  # seconds for a server that is back to serve all of its rings 
 
 _CHANGES = {"append", "edit", "restart", "shutdown", "update"}
 # Made twice, these would undo or take what came between. An append has a receipt.
-_ONCE = {"claim", "edit", "restart"}
+_ONCE = {"claim", "edit", "restart", "use"}
 
 
 class Answer(NamedTuple):

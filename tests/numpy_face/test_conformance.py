@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.numpy.through_numpy import ThroughNumpy
+from tests.numpy_face.through_numpy import ThroughNumpy
 from tests.replay import test_conformance, test_dedup, test_late_columns, test_limits, test_ragged
 from tests.replay.samplers import test_priorities
 from tests.replay.test_limits import stuck  # noqa: F401

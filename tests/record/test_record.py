@@ -12,8 +12,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torchrl.data import SliceSampler
 
 import trl_shared
-from tests.gym.environments import Walk
 from tests.processes import output_of
+from tests.record.environments import Walk
 from trl_shared import NStep, SharedReplayBuffer
 from trl_shared.gym import Record, record
 
