@@ -372,7 +372,7 @@ REMOVALS = {
         "test_checkpoint_that_is_replaced_under_an_unlocked_load_mixes_no_rows",
     ),
     "resuming: waiting for the one load": (
-        "replay/persistence/opening.py",
+        "ring/local/opening.py",
         "if lock := self._lock():",
         "if lock := None:",
         "checkpoint/test_resume.py::test_others_wait_for_the_one_load",
