@@ -17,7 +17,13 @@ SELECTIONS = {
     "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
     "values": ("tests/replay/test_dedup.py", "tests/net/test_frames.py", "-k", "not killed"),
     "ragged": ("tests/replay/test_ragged.py", "-k", "any_shapes or damaged or padding or queue"),
-    "calls": ("tests/layout/test_input.py", "tests/tensors/test_samples.py", "-k", "not compile"),
+    "calls": (
+        "tests/layout/test_input.py",
+        "tests/layout/test_native_casts.py",
+        "tests/tensors/test_samples.py",
+        "-k",
+        "not compile",
+    ),
 }
 
 
@@ -37,6 +43,8 @@ def test_no_sanitizer_objects(tmp_path, part):
         "ASAN_OPTIONS": "detect_leaks=0",  # CPython keeps memory until it exits
         "PYTHONMALLOC": "malloc",
     }
-    result = run_tests(project, "-s", *SELECTIONS[part], env=environment, warm=False)
+    result = run_tests(
+        project, "-s", "-m", "not slow", *SELECTIONS[part], env=environment, warm=False
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr

@@ -1,5 +1,6 @@
 """Stable-Baselines3 gets from this buffer what it gets from its own."""
 
+import functools
 import pickle
 
 import gymnasium
@@ -179,8 +180,10 @@ def test_actors_feed_it_with_their_own_actions(processes, actor_is_first):
 
 
 @pytest.mark.slow
-def test_sac_learns_pendulum():
+def test_sac_learns_pendulum(request):
     """A random policy gets -1,200, and a good one -150."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # its threads would spin, and starve the other tests
     options = {"learning_rate": 3e-3, "gamma": 0.98, "policy_kwargs": {"net_arch": [64, 64]}}
     model = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer, seed=0, **options)
     assert evaluate_policy(model.learn(5000), model.get_env(), 10)[0] > -400

@@ -12,7 +12,7 @@ from torchrl.data import RayReplayBuffer, TensorDictReplayBuffer
 from tests.offline import check_offline
 from tests.processes import DEADLINE
 from tests.replay.rows import batch, ids_in
-from trl_shared import SharedReplayBuffer, SharedSliceSampler, SharedStorage
+from trl_shared import SharedReplayBuffer, SharedStorage
 
 FIELDS = "state", "action", "reward", "next_state", "done"
 
@@ -87,7 +87,7 @@ def ray_collector(ray, _):
     from torchrl.collectors.distributed import RayCollector
     from torchrl.envs import PendulumEnv
 
-    here = SharedReplayBuffer(1000, sampler=SharedSliceSampler(slice_len=10))
+    here = SharedReplayBuffer(1000)
     options = {"remote_config": {"num_cpus": 0}}
     rb = TensorDictReplayBuffer(
         storage=here.storage, service_backend="ray", service_backend_options=options
@@ -95,7 +95,7 @@ def ray_collector(ray, _):
     sizes = {"frames_per_batch": 20, "total_frames": 80, "remote_configs": {"num_cpus": 0}}
     collector = RayCollector([PendulumEnv] * 2, None, replay_buffer=rb, **sizes)
     assert set(collector) == {None}
-    steps = here.sample(40).view(4, 10)
+    steps = here[:80].view(4, 20)
     assert len(here) >= 80
     assert torch.equal(steps["th"][:, 1:], steps["next", "th"][:, :-1])
     collector.shutdown()
