@@ -8,6 +8,7 @@ from torchrl.data import LazyTensorStorage
 
 from benchmarks import (
     frames,
+    indexing,
     loading,
     long_runs,
     measure,
@@ -95,6 +96,12 @@ def uniform(workloads: list[Workload], seconds: float) -> list[str]:
     show(f"A learner beside {measure.WRITERS} busy writers", contended)
     show("Memory", memory)
     return missed + too_large(memory, "more bytes per row", MAX_MORE_BYTES_PER_ROW)
+
+
+def by_index(workloads: list[Workload], seconds: float) -> list[str]:
+    """These have no target."""
+    times = {k: v for each in workloads for k, v in indexing.run(each, seconds / 5).items()}
+    return too_slow(times, [("drop-in", 0, "TorchRL private", ())])
 
 
 def scaling(_: list[Workload], seconds: float) -> list[str]:
@@ -294,7 +301,7 @@ def sb3(_: list[Workload], seconds: float) -> list[str]:
 PARTS = {
     part.__name__: part
     for part in (
-        *(uniform, scaling, recovery, priorities, slices, stock_parts, waiting),
+        *(uniform, by_index, scaling, recovery, priorities, slices, stock_parts, waiting),
         *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
         *(ragged, grpo_samplers, transfer_queue, numpy_actors, sb3),
     )

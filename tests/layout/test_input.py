@@ -65,7 +65,7 @@ def test_usual_batches_take_the_native_check():
     rb.extend(data)
     fast_match = rb.storage._rows.layout.fast_match
     for usual in (data, data.to_dict(), data.numpy(), dict(data.items(True, True))):
-        _, addresses, rows = fast_match(usual, True, "index")
+        _, addresses, rows = fast_match(usual, True, ("index",))
         stored = data.exclude("index").values(True, True)
         assert (addresses, rows) == ([tensor.data_ptr() for tensor in stored], 2)
     assert fast_match(data, True, None) is None

@@ -16,7 +16,12 @@ STEPS = "tests/native/test_steps.py", "tests/native/test_arena_steps.py"
 SELECTIONS = {
     "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
     "values": ("tests/replay/test_dedup.py", "tests/net/test_frames.py", "-k", "not killed"),
-    "ragged": ("tests/replay/test_ragged.py", "-k", "any_shapes or damaged or padding or queue"),
+    "ragged and edits": (
+        "tests/replay/test_ragged.py",
+        "tests/replay/test_native_edits.py",
+        "-k",
+        "any_shapes or damaged or padding or queue or native_edits",
+    ),
     "calls": (
         "tests/layout/test_input.py",
         "tests/layout/test_native_casts.py",

@@ -144,7 +144,7 @@ def match_batch(
     columns: int,
     data: Any,
     batched: bool,
-    ignored: str | None,
+    ignored: tuple[str, ...] | None,
     /,
 ) -> tuple[list[Any], list[int], int] | None:
     """If `data` is what a plan describes: the owners of its memory, the addresses, and its rows.
@@ -155,7 +155,7 @@ def match_batch(
         plans: nested dicts whose leaves are (column, dtype, the code of its kind in NumPy or 0,
             itemsize, shape of a row, *vetoes). A veto takes a tensor, and must return False. A
             column that is left out gets None and 0.
-        ignored: a key that the outermost dict may have besides the plan's.
+        ignored: keys that the outermost dict may have besides the plan's.
     """
 
 class Core:
@@ -260,6 +260,9 @@ class Core:
     def use(self, tickets: int, count: int, uses: int, restarts: int, /) -> tuple[int, int, int]:
         """Claims a queue's rows, none of which may have been given out `uses` times."""
 
+    def assign(self, sources: list[int], slots: int, count: int, /) -> tuple[int, int, int]:
+        """`edit`, of plain columns, for the rows that are now in these slots."""
+
     def is_intact(self, pile: object, /) -> bool:
         """Whether no value that a read has lent to the pile has been overwritten yet."""
 
@@ -309,6 +312,7 @@ class Core:
             template: the model, and its schema's number of columns. The model is nested dicts
                 and such objects, whose leaves are (column, what makes its tensor). Two more
                 columns are the slots and the generations.
+            generator: torch's, or None; or in its place the bytes of the slots to read.
         """
 
     def state(self) -> tuple[int, int, int, int, int, int, int, int]:

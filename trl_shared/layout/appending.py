@@ -9,7 +9,7 @@ from typing import Any
 from trl_shared.layout import late, priorities
 from trl_shared.layout.current import CurrentLayout, LayoutT, warn_of_growth
 from trl_shared.layout.forms import AS_STACK, RaggedForm
-from trl_shared.layout.layout import BatchForm, NewKeys
+from trl_shared.layout.layout import LABELS, BatchForm, NewKeys
 from trl_shared.layout.priorities import PriorityKey
 from trl_shared.ring.blobs import NO_BLOBS, Blobs
 from trl_shared.ring.interface import Store
@@ -46,9 +46,9 @@ class Appender(CurrentLayout[LayoutT]):
             check_timeout(timeout)
         layout, backend = None if time_dim else self._layout, self.layout_class.backend
         given: int | None = None
-        # A TensorDict that is written again still has the label from its last write.
+        # A TensorDict that is written again still has the labels from its last write or read.
         if layout and (
-            found := layout.fast_match(data, batched, "index" if self.labelled else None)
+            found := layout.fast_match(data, batched, LABELS if self.labelled else None)
         ):
             _owners, addresses, count = found
             given, blobs = 0, NO_BLOBS

@@ -13,7 +13,7 @@ from trl_shared.layout.codecs import with_codecs
 from trl_shared.layout.infer import Inference, declared_dtype
 from trl_shared.layout.keys import Key, as_key, describe
 from trl_shared.layout.leaves import ABSENT, Leaf, RaggedLeaf, Text
-from trl_shared.layout.matching import fast_match
+from trl_shared.layout.matching import FastMatch, fast_match
 from trl_shared.layout.ragged_keys import RaggedKeys
 from trl_shared.layout.splitting import BatchForm, Splitter
 from trl_shared.layout.tree import Notes
@@ -87,6 +87,7 @@ class Layout:
         self._declared = {c for c, key in enumerate(keys) if declared_dtype(settings, key)}
         self.splitter = Splitter(self.root, self.leaves)
         self.fast_match = fast_match(self.root, self.dtypes, self.shapes)
+        self._matches: dict[int, FastMatch] = {}
         self.ignored: set[Key] = set()  # the new keys that have been dropped
 
         def is_optional(key: Key) -> bool:
@@ -174,6 +175,14 @@ class Layout:
         if type(key) is str or (type(key) is tuple and key in self._columns):
             return self._columns.get(key)
         return self._columns.get(as_key(key))
+
+    def match_of(self, key: Any) -> FastMatch | None:
+        """The `fast_match` for the value of one plain column."""
+        if (column := self.column_of(key)) is None or column in self.schema.coded:
+            return None
+        if column not in self._matches:
+            self._matches[column] = fast_match(self.leaves[column], self.dtypes, self.shapes)
+        return self._matches[column]
 
     def columns_of(self, data: Any, form: BatchForm) -> tuple[list[Any], int]:
         """A batch as one checked array per column, and its number of rows."""

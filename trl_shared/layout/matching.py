@@ -15,8 +15,8 @@ from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.values.casts import Shape
 
 Match = tuple[list[Any], list[int], int]  # the owners of the memory, its addresses, and the rows
-# Takes the data, whether it is batched, and a key that it may have besides the columns'.
-FastMatch = Callable[[Any, bool, str | None], Match | None]
+# Takes the data, whether it is batched, and keys that it may have besides the columns'.
+FastMatch = Callable[[Any, bool, tuple[str, ...] | None], Match | None]
 
 _KINDS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 
@@ -36,6 +36,8 @@ def fast_match(root: tree.Node, dtypes: list[Any], shapes: list[Shape]) -> FastM
         return leaf_plan(root.backend, node.column, dtypes[node.column], shapes[node.column])
 
     plans = [plan(root)]
-    if any(len(leaf.key) > 1 for leaf in root.leaves):  # a dict may have paths for its keys
+    if isinstance(root, tree.Keyed) and any(
+        len(leaf.key) > 1 for leaf in root.leaves
+    ):  # a dict may have paths for its keys
         plans.append({n.key if len(n.key) > 1 else n.key[0]: plan(n) for n in root.leaves})
     return partial(core.match_batch, root.backend.match_kinds, plans, len(dtypes))

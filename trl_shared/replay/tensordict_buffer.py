@@ -53,6 +53,12 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         is_overridden = type(self).update_priority is not SharedBuffer.update_priority
         priorities.update_from_batch(self, data, is_overridden)
 
+    def __getitem__(self, index: Any) -> Any:
+        is_usual = not self._dim_extend and _leaves_reads_alone(self)
+        if is_usual and (data := self._storage._rows.try_get(index)) is not None:
+            return data
+        return super().__getitem__(index)
+
     def __setitem__(self, index: Any, value: Any) -> None:
         fields = self._trl_shared.fields
         super().__setitem__(index, value if as_key(index) else name_rows(fields, value))
@@ -110,9 +116,13 @@ def _usual_size(buffer: Any, batch_size: int | None) -> int:
 
 
 def _leaves_samples_alone(buffer: Any) -> bool:
+    is_own = type(buffer)._sample is drawing.sample and not buffer._prefetch
+    return is_own and _leaves_reads_alone(buffer)
+
+
+def _leaves_reads_alone(buffer: Any) -> bool:
     return (
         buffer._collate_fn is collate_nothing
-        and type(buffer)._sample is drawing.sample
         and buffer._storage._read_device is None
-        and not (buffer._pin_memory or buffer._prefetch or has_steps(buffer._transform))
+        and not (buffer._pin_memory or has_steps(buffer._transform))
     )

@@ -31,12 +31,16 @@ _Change = Callable[[dict[int, Tensor], Tensor], Tensor]
 
 def assign(rows: Rows, index: Any, data: Any, time_dim: int = 0) -> None:
     """`rows[index] = data`, for the columns that `data` has."""
+    if not time_dim and rows.try_assign(index, data):
+        return None
     if key := as_key(index):
         return assign_key(rows, key, slice(None), data, time_dim)
     _assign(rows, index, data, time_dim, ())
 
 
 def assign_key(rows: Rows, key: Key, index: Any, value: Any, time_dim: int = 0) -> None:
+    if not time_dim and rows.try_assign(index, value, key):
+        return
     if rows.labelled and key[0] in LABELS and rows.layout.column_of(key) is None:
         raise KeyError(f"the buffer itself sets {key[0]!r}; give these values another name")
     _assign(rows, index, {key: value}, time_dim, key)

@@ -52,20 +52,27 @@ class TensorLayout(Layout):
             return allocator.allocate(recipes)
         return allocator.allocate((*map(recipes.__getitem__, columns),))
 
-    def batch_template(self, count: int, pool: Pool, keys: Sequence[Key] = ()) -> Any:
-        """The usual sample, with a column's number and allocator in place of each tensor, for
-        `Core.draw` to fill. None if the rows need more work than copying."""
+    def batch_template(self, lead: Shape, pool: Pool, labels: int, keys: Sequence[Key] = ()) -> Any:
+        """The usual batch, with a column's number and allocator in place of each tensor, for
+        `Core.draw` to fill. None if the rows need more work than copying.
+
+        Args:
+            labels: how many of `LABELS` it has.
+            keys: makes it a flat dict of only these, and "index".
+        """
         if self.lanes or self.batch_shape or self.schema.varying or not self.is_tensordict:
             return None
         if not all(map(_needs_only_copying, tree.nodes(self.root))):
             return None
-        leaves = list(enumerate(pool.makers(self.recipes((count,)))))
-        new_label = partial(empty_strided, *recipe((count,), torch.int64))
-        labels = {label: (column, new_label) for column, label in enumerate(LABELS, len(leaves))}
+        if labels < len(LABELS) and self.column_of(LABELS[0]) is not None:  # it is data here
+            return None
+        leaves = list(enumerate(pool.makers(self.recipes(lead))))
+        new_label = partial(empty_strided, *recipe(lead, torch.int64))
+        found = {name: (n, new_label) for n, name in enumerate(LABELS[:labels], len(leaves))}
         if keys:
             chosen = {key: leaves[tree.find(self.root, key).columns[0]] for key in keys}
-            return chosen | {LABELS[0]: labels[LABELS[0]]}, len(leaves)
-        entries(template := build(self.root, leaves, torch.Size([count]))).update(labels)
+            return chosen | {LABELS[0]: found[LABELS[0]]}, len(leaves)
+        entries(template := build(self.root, leaves, torch.Size(lead))).update(found)
         return template, len(leaves)
 
 

@@ -1,9 +1,10 @@
 """A store's rows as tensors."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ from trl_shared.tensors.threads import on_one_thread
 _T = TypeVar("_T")
 
 _MOST_EVICTIONS = 64
+_MOST_SLOTS = 1 << 63
 
 # What a draw takes its random numbers and its memory from, and whether it claims and counts its
 # batch. A plain tuple, as every sample makes one.
@@ -199,7 +201,7 @@ class Rows(Appender[TensorLayout]):
         except KeyError:
             if not (self.store.is_local and (layout := self.known_layout)):
                 return None
-            template = layout.batch_template(count, self.pool, keys)
+            template = layout.batch_template((count,), self.pool, 2, keys)
             remember(templates, (count, keys) if keys else count, template)
         ring: Any = self.store  # a local one, if there is a template
         if template is None or not ring.is_unlimited:
@@ -209,6 +211,43 @@ class Rows(Appender[TensorLayout]):
                 else None
             )
         return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
+
+    @torch.compiler.disable
+    def try_get(self, index: Any) -> Any:
+        """The fast path of reading one row, or those in a tensor of slots. None if it cannot."""
+        if type(index) is int and 0 <= index < _MOST_SLOTS:
+            shape, count, slots = (), 1, index.to_bytes(8, sys.byteorder)
+        elif _are_usual_slots(index):
+            shape, count = (index.numel(),), index.numel()
+            slots = core.view(index.data_ptr(), index.nbytes).tobytes()
+        else:
+            return None
+        templates, ring = self._templates, cast(Any, self.store)
+        if (template := templates.get(shape, False)) is False:
+            if not (ring.is_local and self.labelled and (layout := self.known_layout)):
+                return None
+            remember(templates, shape, template := layout.batch_template(shape, self.pool, 1))
+        return template and ring.native.draw(DRAW_TOOLS, template, count, slots, False)
+
+    @torch.compiler.disable
+    def try_assign(self, index: Any, data: Any, key: Any = None) -> bool:
+        """The fast path of editing all columns, or that of `key`, in whole rows."""
+        ring, layout = cast(Any, self.store), self._layout
+        if not (ring.is_local and layout):
+            return False
+        if is_one := type(index) is int and 0 <= index < _MOST_SLOTS:
+            slots = np.array(index)
+        elif _are_usual_slots(index):
+            slots = index
+        else:
+            return False
+        match = layout.fast_match if key is None else layout.match_of(key)
+        if not (found := match and match(data, not is_one, LABELS if self.labelled else None)):
+            return False
+        _owners, sources, count = found
+        if is_one:
+            return bool(ring.try_assign(sources, core.address_of(slots), 1))
+        return count == index.numel() and ring.try_assign(sources, index.data_ptr(), count)
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
         layout, ring = self.layout, self.store
@@ -302,6 +341,12 @@ def _addresses(
 
 def are_slots(tensor: Tensor) -> bool:
     return tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()
+
+
+def _are_usual_slots(index: Any) -> bool:
+    if type(index) is not Tensor or index.ndim != 1 or index.layout is not torch.strided:
+        return False
+    return are_slots(index) and not index.is_neg() and index.data_ptr() != 0
 
 
 def _check_integers(tensor: Tensor) -> None:

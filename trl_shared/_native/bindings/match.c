@@ -215,8 +215,11 @@ static bool match_node(Match *match, PyObject *node, PyObject *data, PyObject *i
     bool matches = entries && PyDict_CheckExact(entries);
     if (matches) {
         Py_ssize_t extra = PyDict_Size(entries) - PyDict_Size(node);
-        matches = !extra || (extra == 1 && ignored != Py_None && PyDict_GetItem(entries, ignored) &&
-                             !PyDict_GetItem(node, ignored));
+        for (Py_ssize_t i = 0; extra > 0 && ignored != Py_None && i < PyTuple_Size(ignored); i++) {
+            PyObject *name = PyTuple_GetItem(ignored, i);
+            extra -= PyDict_GetItem(entries, name) && !PyDict_GetItem(node, name);
+        }
+        matches = !extra;
     }
     PyObject *key, *child;
     for (Py_ssize_t position = 0; matches && PyDict_Next(node, &position, &key, &child);) {

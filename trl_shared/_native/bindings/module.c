@@ -100,8 +100,8 @@ static PyObject *reply_to_python(Ring *ring, Outcome outcome, const Reply *reply
     return Py_BuildValue("ikI", outcome, reply->value, reply->detail);
 }
 
-static PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t streams,
-                            uint64_t start) {
+PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t streams,
+                     uint64_t start) {
     size_t late;
     const Table *table = mapped_table(ring);
     char **addresses = table ? addresses_from(table, sources, &late) : NULL;
@@ -541,6 +541,7 @@ static PyMethodDef core_methods[] = {
     {"seal", core_seal, METH_VARARGS, NULL},
     {"recover_from_reboot", core_recover_from_reboot, METH_NOARGS, NULL},
     {"read", core_read, METH_VARARGS, NULL},
+    {"assign", core_assign, METH_VARARGS, NULL},
     {"is_intact", core_is_intact, METH_O, NULL},
     {"draw", core_draw, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},

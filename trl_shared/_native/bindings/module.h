@@ -39,6 +39,9 @@ PyObject *core_draw(PyObject *self, PyObject *args);
 int pile_or_none(PyObject *object, Pile **pile);
 int values_or_none(PyObject *object, Values **values);
 int codec_from(PyObject *tuple, Codec *codec);
+PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t streams,
+                     uint64_t start);
+PyObject *core_assign(PyObject *self, PyObject *args);
 PyObject *new_pile(PyObject *module, PyObject *args);
 PyObject *pile_size(PyObject *module, PyObject *capsule);
 PyObject *rebase(PyObject *module, PyObject *args);

@@ -3,6 +3,8 @@
  * arguments. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
+#include <string.h>
+
 typedef struct {
     PyObject *address_of, *randomize, *new_object, *wrapped;
     const Table *table;
@@ -107,12 +109,19 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     read_state(ring->control, &state);
     uint64_t size = state.cursor - state.floor;
     bool starts_at_0 = size == table->capacity || state.floor % table->capacity == 0;
-    if (!size || size > table->capacity || !starts_at_0) return Py_BuildValue("");
+    bool is_chosen = PyBytes_CheckExact(generator);
+    if (is_chosen ? (size_t)PyBytes_Size(generator) != count * sizeof(int64_t)
+                  : !size || size > table->capacity || !starts_at_0)
+        return Py_BuildValue("");
 
     if (!(maker.addresses = PyMem_Calloc(maker.columns + 3, sizeof(char *))))
         return PyErr_NoMemory();
     PyObject *batch = make_like(&maker, model);
-    if (batch && !randomize(&maker, size, generator)) Py_CLEAR(batch);
+    if (batch && is_chosen)
+        memcpy(maker.addresses[maker.columns + 1], PyBytes_AsString(generator),
+               count * sizeof(int64_t));
+    else if (batch && !randomize(&maker, size, generator))
+        Py_CLEAR(batch);
     bool is_read = batch && read_all(ring, table, &maker, count);
     PyMem_Free(maker.addresses);
     if (is_read && is_counted) count_sample(ring->control, count, 1);

@@ -50,6 +50,12 @@ size_t journal_bytes(const Table *table, const Request *request) {
 }
 
 /* G3: once an operation is staged, any process can finish it without its writer. */
+static void copy_in_order(char *to, const char *from, size_t width, const uint64_t *order,
+                          uint64_t rows) {
+    for (uint64_t row = 0; row < rows; row++)
+        memcpy(to + row * width, from + order[row] * width, width);
+}
+
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     uint64_t *header = (uint64_t *)journal;
@@ -67,6 +73,9 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
         size_t bytes = request->rows * table->columns[c].width;
         if (request->sources[c] == ZEROS || table->columns[c].codec.extents)
             memset(journal + offset, 0, bytes);
+        else if (request->sources[c] && request->order)
+            copy_in_order(journal + offset, request->sources[c], table->columns[c].width,
+                          request->order, request->rows);
         else if (request->sources[c])
             memcpy(journal + offset, request->sources[c], bytes);
         else if (c + 1 == table->count)

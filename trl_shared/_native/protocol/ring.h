@@ -136,6 +136,7 @@ typedef struct {
     uint64_t bound;          /* APPEND, CLAIM: the upper bound on `inserted` or `taken`... */
     uint64_t restarts;       /* ...valid while the restart count has this value */
     const uint64_t *tickets; /* EDIT, CLAIM: ascending */
+    const uint64_t *order;   /* EDIT: for each ticket its row of the plain sources, or NULL */
     uint64_t claimed;        /* CLAIM: how many of a queue's rows it lists, if any... */
     uint32_t uses;           /* ...and how often each may be given out */
     uint64_t since;          /* EDIT: CONFLICT if a later operation edited one of the rows */

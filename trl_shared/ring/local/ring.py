@@ -12,6 +12,7 @@ from trl_shared.ring.blobs import NO_BLOBS, Blobs, Values, text_bytes
 from trl_shared.ring.errors import (
     ArenaFull,
     Conflict,
+    DeadSlot,
     Limited,
     NoRoom,
     Outgrown,
@@ -318,6 +319,16 @@ class LocalRing(MappedRing):
                 trimming.trim(self, arena.budget)
                 trimming.sweep(self, values.size)
         return gone
+
+    def try_assign(self, sources: list[int], slots: int, count: int) -> bool:
+        """The fast path of an edit of the rows in these slots. False if it has changed nothing."""
+        if self._ranking or self.arena or self.readonly or not 0 < count <= self._piece_rows:
+            return False
+        try:
+            self.commit(self.native.assign, (sources, slots, count), None)
+        except (DeadSlot, Outgrown):
+            return False
+        return True
 
     def restart(
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0
