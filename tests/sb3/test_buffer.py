@@ -134,7 +134,9 @@ def test_saving_memory_keeps_timeouts_and_final_observations(states):
 )
 @pytest.mark.filterwarnings("ignore:The last trajectory")
 def test_algorithms_run_save_and_go_on(algorithm, policy, task, options, tmp_path):
-    envs = VecNormalize(make_vec_env(task, 2), norm_obs=isinstance(task, str))
+    envs = make_vec_env(task, 2)
+    if isinstance(task, str):  # Stable-Baselines3 cannot normalize a dict that has images
+        envs = VecNormalize(envs)
     options = SMALL | options | {"replay_buffer_class": ReplayBuffer, "buffer_size": 500}
     (model := algorithm(policy, envs, **options)).learn(40)
     model.save(tmp_path / "model")

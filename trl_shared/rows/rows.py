@@ -215,6 +215,7 @@ class Rows(Appender[TensorLayout]):
     @torch.compiler.disable
     def try_get(self, index: Any) -> Any:
         """The fast path of reading one row, or those in a tensor of slots. None if it cannot."""
+        shape: tuple[int, ...]
         if type(index) is int and 0 <= index < _MOST_SLOTS:
             shape, count, slots = (), 1, index.to_bytes(8, sys.byteorder)
         elif _are_usual_slots(index):
@@ -247,7 +248,7 @@ class Rows(Appender[TensorLayout]):
         _owners, sources, count = found
         if is_one:
             return bool(ring.try_assign(sources, core.address_of(slots), 1))
-        return count == index.numel() and ring.try_assign(sources, index.data_ptr(), count)
+        return bool(count == index.numel() and ring.try_assign(sources, index.data_ptr(), count))
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
         layout, ring = self.layout, self.store

@@ -13,6 +13,7 @@ from torch.distributed.rpc.functions import async_execution
 
 from trl_shared.net.frames import Frame, Unsent
 from trl_shared.net.server.router import Router
+from trl_shared.runtime.deadline import Deadline
 from trl_shared.runtime.hooks import at_exit
 
 _HAS_RPC = rpc.is_available()
@@ -25,7 +26,8 @@ _SLACK = 1.0  # seconds that we give the agent to report a timeout of its own
 _INLINE_BYTES = 256 << 10
 _Carried = tuple[bytes, Tensor | bytes | None]
 
-_has_parents_agent = False
+_has_parents_agent = _is_leaving = False
+_callers: set[int] = set()  # the threads that may be inside torch RPC
 
 
 def _is_in_group() -> bool:
@@ -45,9 +47,12 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @at_exit
 def _leave() -> None:
-    """Python aborts if one of the agent's threads calls it while it ends."""
+    """Python aborts if a thread comes back from the agent's code while it ends."""
+    global _is_leaving
     if _is_in_group() and not _has_parents_agent:
+        _is_leaving = True
         rpc.shutdown(graceful=False)
+        Deadline(_SLACK).poll(lambda: _callers <= {threading.get_ident()})
 
 
 def check_no_secrets(token: str | None, encrypt: bool) -> None:
@@ -92,6 +97,15 @@ class GroupLink:
         return f"worker {self.worker!r}"
 
     def call(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
+        try:
+            _callers.add(threading.get_ident())
+            if _is_leaving:
+                raise Unsent("this process is ending, and has left its torch RPC group")
+            return self._exchange(frame, timeout, may_wait)
+        finally:
+            _callers.discard(threading.get_ident())
+
+    def _exchange(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
         check_member()
         answered = threading.Lock()
         answered.acquire()
