@@ -397,8 +397,8 @@ REMOVALS = {
     ),
     "G9 the token": (
         "net/server/listener.py",
-        'b"200" if is_right else b"400"',
-        'b"200"',
+        "wire.ADMITTED if is_right else wire.REFUSED",
+        "wire.ADMITTED",
         "net/zeromq/test_access.py::test_wrong_token_is_refused[False]",
     ),
     "hogwild: counting in one instruction": (

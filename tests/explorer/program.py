@@ -9,7 +9,7 @@ from tests.builds import NATIVE
 
 HERE = Path(__file__).parent
 # The fakes stand in for the files that call the system, and nothing here calls Python.
-FAKED = {"mapping.c", "os.c", "read_parallel.c", "token.c"}
+FAKED = {"background.c", "mapping.c", "os.c", "read_parallel.c", "token.c"}
 PILE = NATIVE / "values/pile.c"  # it has no hooks, as piles are freed between schedules too
 
 # A fortified longjmp refuses to go to another stack.
@@ -35,7 +35,8 @@ class Explorer:
         real = [
             source
             for source in NATIVE.glob("*/*.c")
-            if source.name not in FAKED and source.parent.name != "bindings" and source != PILE
+            if source.name not in FAKED and source != PILE
+            if source.parent.name not in ("bindings", "net")
         ]
         _compile(folder, *HOOKS, "-c", *real)
         _compile(folder, *WARNINGS, "-c", PILE, *HERE.glob("*.c"))

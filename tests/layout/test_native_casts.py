@@ -57,3 +57,34 @@ def test_it_agrees_with_the_slow_path(cls, stored, shape, dtype, batched, data):
 )
 def test_it_takes_what_environments_give(cls, value, dtype, shape):
     assert layout_of(cls, dtype, shape).fast_match({"x": value}, False, None)
+
+
+@LAYOUTS
+@settings(max_examples=400)
+@given(DTYPES, SHAPES, st.data())
+def test_list_of_rows_is_stored_as_each_row_alone_would_be(cls, stored, shape, data):
+    values = arrays.arrays(st.just(stored) | DTYPES, st.just(shape) | st.just(shape) | SHAPES)
+    values |= values.map(lambda array: array.item() if array.size == 1 else array)
+    layout, rows = (
+        layout_of(cls, stored, shape),
+        data.draw(st.lists(values, min_size=1, max_size=3)),
+    )
+    rows, size = [{"x": value} for value in rows], layout.schema.widths[0]
+    alone, together = (
+        [layout.fast_match(row, False, None) for row in rows],
+        layout.fast_match(rows, True, None),
+    )
+    assert bool(together) == all(alone)
+    if together:
+        expected = b"".join(core.view(address, size) for _, (address,), _ in alone)
+        assert (core.view(*together[1], len(expected)).tobytes(), together[2]) == (
+            expected,
+            len(rows),
+        )
+
+
+@pytest.mark.parametrize("odd", [{}, {"x": 1.0, "y": 1.0}, {"y": 1.0}, {"x": None}, (1.0,), None])
+def test_list_with_one_odd_row_is_left_to_the_slow_path(odd):
+    layout = layout_of(ArrayLayout, "f", ())
+    assert layout.fast_match([{"x": 1.0}] * 3, True, None)
+    assert layout.fast_match([{"x": 1.0}, {"x": 1.0}, odd], True, None) is None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -23,6 +24,8 @@ REQUESTS = [  # with the size of its payload
     (["append", [[3, 2, 5, -1, True, 0]], []], 256),
     (["enrol"], 0),
     (["append", [[3, 2, 5, -1, True, 0]], [], 1, 1], 256),
+    (["append_one", 3, 2, 5, -1, True, 1, 2], 256),
+    (["uniform", 3, 2, 7], 0),
     (["edit", 3, [0], 1, None], 128),
     (["read", 3, [0, 3], 2, 1], 64),
     (["survey", "me", KIND, RULE, 2], 0),
@@ -48,20 +51,34 @@ def altered(value, draw):
     return draw(ODD)
 
 
+def header_of(name, key, arguments):
+    if name == "draw" and len(arguments) == 3:
+        arguments = [arguments[0], json.dumps(arguments[1]), arguments[2]]
+    return frames.request_header(name, key, 0, arguments)
+
+
+@pytest.fixture
+def undo():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.parametrize(
     ("limit", "requests"), [(None, REQUESTS), (Limit(queue_size=8, uses=999), QUEUE_REQUESTS)]
 )
-def test_altered_requests_get_an_answer(limit, requests):
+def test_altered_requests_get_an_answer(limit, requests, undo):
     ring, router = make_ring(8, limit=limit), Router()
     write(ring, range(1, 7))
-    router.add(service := Service(LocalRing(ring.segment), {}))
+    key = frames.key_of(ring.id)
 
     def status(name, arguments, size):
-        if name == "draw" and type(arguments) is list and len(arguments) == 3:
-            arguments = [arguments[0], json.dumps(arguments[1]), arguments[2]]
-        header = frames.encode([name, ring.id, 0, *arguments] if type(arguments) is list else [])
-        return frames.decode(router.answer((header, np.zeros(size, np.uint8)))[0])[0]
+        try:
+            header = header_of(name, key, arguments if type(arguments) is list else [])
+        except struct.error:  # its arguments are binary
+            return frames.ERROR
+        return frames.parse_reply(router.answer((header, np.zeros(size, np.uint8)))[0])[0]
 
+    undo.enter_context(router.serving(LocalRing(ring.segment), {}))
     assert [status(name, rest, size) for (name, *rest), size in requests] == [0] * len(requests)
 
     @settings(max_examples=100 * len(requests))
@@ -71,9 +88,9 @@ def test_altered_requests_get_an_answer(limit, requests):
         assert status(name, altered(arguments, data.draw), max(0, size + extra)) in range(3)
 
     answer()
-    for header in (b"", b"TRLS\x02\x00[", b"TRLS\x02\x00" + b"[" * 100_000, b"\x80\x04."):
-        assert frames.decode(router.answer((header, None))[0])[0] == frames.ERROR
-    service.pending.close()
+    start = frames.request_header("", key, 0, [])[:32]
+    for header in (b"", start[:9], start + b"[", start + b"[" * 100_000, b"\x80\x04."):
+        assert frames.parse_reply(router.answer((header, None))[0])[0] == frames.ERROR
 
 
 def test_altered_extents_and_values_are_refused_or_stored():

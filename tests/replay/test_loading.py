@@ -25,12 +25,19 @@ from trl_shared import (
     attach,
 )
 from trl_shared._native import core
+from trl_shared.replay.loading import to_device
 from trl_shared.replay.loading.to_device import Upload
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture(params=["cpu", "cpu, in blocks", pytest.param("cuda", marks=needs_gpu)])
+def device(request, monkeypatch):
+    if "blocks" in request.param:
+        monkeypatch.setattr(to_device, "BLOCK_DEVICES", {"cpu"})
+    return request.param.partition(",")[0]
 
 
 def loader_of(rb, num_batches=None, method="fork", **options):
@@ -141,7 +148,6 @@ def test_waiting_worker_ends_with_its_parent(processes):
     wait_for(has_ended)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize(
     "options",
@@ -162,7 +168,6 @@ def test_batches_are_the_samples_and_are_never_reused(device, prefetch, options)
         assert_same(sample.cpu(), twin.sample())
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_tensors_of_a_batch_behave_as_separate_ones(device):
     *_, sample = filled().batches(device=device, num_batches=2)
     weights = torch.ones(3, device=device, requires_grad=True)
@@ -186,6 +191,7 @@ def test_all_of_a_batch_is_in_the_one_block_that_is_uploaded(monkeypatch):
         return copy_block(upload, block, tensors, offsets)
 
     monkeypatch.setattr(Upload, "_copy", note)
+    monkeypatch.setattr(to_device, "BLOCK_DEVICES", {"cpu"})
     extra = Extra(reward=torch.ones(9), batch_size=[9])
     rb = SharedReplayBuffer(9, batch_size=4)
     rb.extend(TensorDict(none=torch.ones(9, 0), id=torch.arange(9), extra=extra, batch_size=[9]))
@@ -304,3 +310,48 @@ def test_loader_works_in_a_python_with_no_memfd_create(monkeypatch):
         rb.as_dataset(num_batches=1), None, collate_fn=tensordict_collate, **options
     )
     assert list(map(ids_in, loader)) == [[7, 7]]
+
+
+def episodes(sampler):
+    rb = SharedReplayBuffer(64, batch_size=8, sampler=sampler(), generator=seeded())
+    for number in range(8):
+        rb.extend(steps(number, range(2 + number)))
+    return rb
+
+
+AHEAD = pytest.mark.parametrize(
+    "sampler",
+    [
+        RandomSampler,
+        SharedPrioritizedSampler,
+        lambda: SharedSliceSampler(4),
+        lambda: SharedSliceSampler(4, strict_length=False),
+    ],
+    ids=["uniform", "prioritized", "slices", "short slices"],
+)
+
+
+@AHEAD
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
+def test_extension_draws_ahead_with_no_python_thread_and_counts_what_is_used(sampler):
+    ours, twin, threads = episodes(sampler), episodes(sampler), threading.active_count()
+    for sample in ours.batches(num_batches=9):
+        assert_same(sample, twin.sample())
+        assert threading.active_count() == threads
+    assert ours.stats() | {"memory_bytes": 0} == twin.stats() | {"memory_bytes": 0}
+
+
+@AHEAD
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short", "ignore:adding column")
+def test_drawing_ahead_follows_other_calls_new_columns_and_forks(sampler, processes):
+    batches = (rb := episodes(sampler)).batches()
+    for _ in range(5):
+        assert len(next(batches)) > 0 < len(rb.sample())
+    assert processes.call(lambda: len(next(batches)) > 0)
+    rb.empty()
+    rb.extend(steps(9, range(8)).set("late", torch.ones(8)))
+    next(batches)  # it may have been drawn before
+    assert next(batches)["late"].tolist() == [1] * 8
+    rb.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)

@@ -93,7 +93,8 @@ class Thread:
 
 
 def awaits_a_reply(pid):
-    return "poll" in wait_channel(pid)
+    place = wait_channel(pid)
+    return "wait_woken" in place or "sk_wait_data" in place or "poll" in place
 
 
 def sleeps_between_polls(pid):

@@ -19,6 +19,7 @@ SHUT_DOWN: Final[int]
 DEAD_SLOT: Final[int]
 OUTDATED: Final[int]
 DAMAGED: Final[int]
+FAILED: Final[int]  # only of a task
 
 # Counters.
 STREAMS: Final[int]
@@ -51,7 +52,12 @@ MAX_EPISODE_CELLS: Final[int]
 PRIORITY_HEADER_BYTES: Final[int]
 FORMAT_VERSION: Final[int]
 CONTROL_BYTES: Final[int]
+FRAME_VERSION: Final[int]
+MAX_PAYLOAD: Final[int]
+PEER_BYTES: Final[int]
+REMEMBERED_PEERS: Final[int]
 
+_Served = tuple[bytes, Core, int, int]  # the fields of `Served` in answer.h
 _Codec = Any  # a tuple of the fields of `Codec` in values.h
 _Column = tuple[int, int, _Codec]  # its width, the column that it widens or -1, and its codec
 
@@ -104,8 +110,44 @@ def packed_size(sizes: list[int], /) -> int: ...
 def pack(data: Any, addresses: list[int], sizes: list[int], outward: bool, /) -> list[int]:
     """Copies pieces into or out of `data`, but none at address 0. Returns their places in it."""
 
+def name_rows(fields: tuple[Any, ...], rows: list[Any], /) -> list[dict[Any, Any]] | None:
+    """A dict for each row; or None unless all are plain tuples of that length."""
+
 def view(address: int, size: int, /) -> memoryview:
     """That memory itself, for as long as its owner keeps it."""
+
+def finish(task: object, /) -> int:
+    """Waits for a task of `draw` or `sample`, and returns its outcome."""
+
+def exchange(
+    fd: int, start: bytes, payload: Any, into: Any, new_bytes: Callable[[int], Any], end: float, /
+) -> tuple[int, bytes, Any]:
+    """Sends a message of ZeroMQ's protocol, and returns how far it got and the reply's two parts.
+
+    Args:
+        payload: the second part, as an array, as `Pieces`, or None.
+        into: `Pieces` for the reply's second part, if that has their size. They are then returned.
+        new_bytes: makes an array for any other.
+        end: when to give up, by `time.monotonic`.
+    """
+
+def use_zeromq(functions: list[int], /) -> None:
+    """Takes the addresses of the functions in `ZeroMQ` of listen.h."""
+
+def answer_one(
+    rings: tuple[_Served, ...], header: bytes, payload: Any, new_bytes: Callable[[int], Any], /
+) -> tuple[bytes, Any] | None:
+    """The reply to a request, or None if it is left to Python, as answer.h explains."""
+
+def answer_all(
+    rings: tuple[_Served, ...], socket: int, inner_id: bytes, peers: int, /
+) -> tuple[bytes, bytes, object, int, int] | None:
+    """Answers a ROUTER socket's requests without the GIL, until one is left to Python.
+
+    Returns:
+        its peer, its header, and its payload's owner, address and size. None if a message from
+        `inner_id` has begun, whose other parts the caller receives.
+    """
 
 def use_lz4(compress: int, decompress: int, /) -> None:
     """Takes the addresses of LZ4_compress_default and LZ4_decompress_safe."""
@@ -251,7 +293,7 @@ class Core:
         """For a ranked ring. The tickets ascend, and any from the cursor on have no gaps."""
 
     def edited(self, column: int, /) -> int:
-        """At least the number of the column's last edit, but for replacements."""
+        """At least the number of the last edit that changed the column, but for replacements."""
 
     def restart(
         self, ticket: int, written: int, inserted: int, taken: int, /
@@ -260,8 +302,13 @@ class Core:
     def use(self, tickets: int, count: int, uses: int, restarts: int, /) -> tuple[int, int, int]:
         """Claims a queue's rows, none of which may have been given out `uses` times."""
 
-    def assign(self, sources: list[int], slots: int, count: int, /) -> tuple[int, int, int]:
-        """`edit`, of plain columns, for the rows that are now in these slots."""
+    def assign(
+        self, sources: list[int], slots: bytes, generations: bytes | None, flags: int, since: int, /
+    ) -> tuple[int, int, int]:
+        """`edit`, of plain columns, for the rows that are now in these slots.
+
+        With `generations`, it skips rows that have others, and flags those that it has edited.
+        """
 
     def is_intact(self, pile: object, /) -> bool:
         """Whether no value that a read has lent to the pile has been overwritten yet."""
@@ -301,6 +348,7 @@ class Core:
         count: int,
         generator: Any,
         is_counted: bool,
+        is_task: bool = False,
         /,
     ) -> Any:
         """`count` uniform rows in a new batch like a model, perhaps counted; or None if there
@@ -313,6 +361,7 @@ class Core:
                 and such objects, whose leaves are (column, what makes its tensor). Two more
                 columns are the slots and the generations.
             generator: torch's, or None; or in its place the bytes of the slots to read.
+            is_task: returns the batch at once, uncounted, with a task that fills it.
         """
 
     def state(self) -> tuple[int, int, int, int, int, int, int, int]:
@@ -348,9 +397,13 @@ class Core:
         lengths: int,
         pile: object,
         encoded: bool,
+        owner: object = ...,
         /,
-    ) -> tuple[int, float, float]:
-        """Returns (outcome, mass, least weight). With a `count` of 0, only catches up."""
+    ) -> Any:
+        """Returns (outcome, mass, least weight). With a `count` of 0, only catches up.
+
+        With the `owner` of the memory, it returns a task at once.
+        """
 
     def locate(
         self,

@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("address", help="host:port, or just a port for loopback")
     serve.add_argument("--max-size", type=int, help="create a buffer that is not there")
     serve.add_argument("--encrypt", action="store_true", help="hide the token and the rows")
+    serve.add_argument("--workers", type=int, default=1, help="how many processes answer")
     return parser
 
 

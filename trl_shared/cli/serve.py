@@ -11,7 +11,9 @@ from trl_shared.ring.schema import Settings
 from trl_shared.shm.segment import Segment, remove_persistent, unlink
 
 
-def serve(targets: list[str], address: str, max_size: int | None, encrypt: bool) -> None:
+def serve(
+    targets: list[str], address: str, max_size: int | None, encrypt: bool, workers: int
+) -> None:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as servers:
         with contextlib.ExitStack() as on_error:  # G5: a refusal leaves no new buffer
             for target in targets:
@@ -21,7 +23,8 @@ def serve(targets: list[str], address: str, max_size: int | None, encrypt: bool)
                 elif ring.is_creator:
                     on_error.callback(unlink, target)
                 defaults = {"dim_extend": None, "is_plain": False} | ring.defaults
-                server = servers.enter_context(on_address(ring, defaults, address, None, encrypt))
+                server = on_address(ring, defaults, address, None, encrypt, workers)
+                servers.enter_context(server)
                 address = str(server.address)  # with the port that was chosen for 0
             on_error.pop_all()
         for target in targets:

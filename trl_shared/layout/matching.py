@@ -36,8 +36,8 @@ def fast_match(root: tree.Node, dtypes: list[Any], shapes: list[Shape]) -> FastM
         return leaf_plan(root.backend, node.column, dtypes[node.column], shapes[node.column])
 
     plans = [plan(root)]
-    if isinstance(root, tree.Keyed) and any(
-        len(leaf.key) > 1 for leaf in root.leaves
-    ):  # a dict may have paths for its keys
+    if isinstance(root, tree.Keyed) and any(len(leaf.key) > 1 for leaf in root.leaves):
+        # A dict may have paths for its nested keys, or for all.
         plans.append({n.key if len(n.key) > 1 else n.key[0]: plan(n) for n in root.leaves})
+        plans.append({leaf.key: plan(leaf) for leaf in root.leaves})
     return partial(core.match_batch, root.backend.match_kinds, plans, len(dtypes))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trl_shared._native import core
 from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS
 
@@ -25,9 +26,7 @@ def name_rows(fields: Any, data: Any) -> Any:
     """`name_row`, for a tuple of arrays or for a list of rows."""
     if not isinstance(data, list):
         return name_row(fields, data)
-    if fields and set(map(type, data)) == {tuple} and set(map(len, data)) == {len(fields)}:
-        return [dict(zip(fields, row)) for row in data]  # noqa: B905
-    return [name_row(fields, row) for row in data]
+    return (fields and core.name_rows(fields, data)) or [name_row(fields, row) for row in data]
 
 
 def name_row(fields: Any, data: Any) -> Any:

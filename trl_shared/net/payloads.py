@@ -56,7 +56,7 @@ def pack(
     """There is an address and a size for each column, and then for the other pieces."""
     head, values = packed.packed_size(sizes), Values(schema, addresses, count, parts)
     check_size(head + values.size)
-    return _filled(np.empty(head + values.size, np.uint8), schema, addresses, sizes, values)
+    return _filled(packed.reused(head + values.size), schema, addresses, sizes, values)
 
 
 def with_values(

@@ -29,8 +29,8 @@ from trl_shared.ring.errors import NoRows, ShutDown
 from trl_shared.ring.stats import stats
 from trl_shared.rows import edits, priority_updates, update_if_present
 from trl_shared.rows.backend import as_tensor
+from trl_shared.rows.tensordict_private import new_tensorclass, new_tensordict
 from trl_shared.runtime.deadline import Deadline
-from trl_shared.tensors.threads import on_one_thread
 
 _Self = TypeVar("_Self", bound="SharedBuffer")
 
@@ -192,6 +192,10 @@ class SharedBuffer(Handle):
         """A copy of the rows; changing it does not change the buffer."""
         return transforming.get(self, index)
 
+    def get_at(self, key: Any, index: Any) -> Any:
+        """`rb[index][key]`, without reading the other keys."""
+        return transforming.get_at(self, as_key(key) or (key,), index)
+
     def __setitem__(self, index: Any, value: Any) -> None:
         """Edits live rows in place, all or none. They keep their generations."""
         if has_steps(self._transform) and not as_key(index):
@@ -227,19 +231,15 @@ class SharedBuffer(Handle):
         require_newer: bool = False,
     ) -> Any:
         """Patches the rows that still have these generations, whichever process wrote them."""
-        arguments = (
-            self._trl_shared_rows,
-            index,
-            generation,
-            patch,
-            version_key,
-            version,
-            require_newer,
+        updated, rejected = update_if_present.update_if_present(
+            self._trl_shared_rows, index, generation, patch, version_key, version, require_newer
         )
-        updated, rejected = on_one_thread(lambda: update_if_present.update_if_present(*arguments))
-        return ConditionalUpdateResult(
-            updated=updated, version_rejected=rejected, batch_size=updated.shape
-        )
+        if rejected is None:
+            values, others = {"updated": updated}, {"version_rejected": None}
+        else:
+            values, others = {"updated": updated, "version_rejected": rejected}, {}
+        result = new_tensordict(values, updated.shape, device=None)
+        return new_tensorclass(ConditionalUpdateResult, result, others)
 
     # Episodes
 

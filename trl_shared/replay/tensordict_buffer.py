@@ -12,6 +12,7 @@ from trl_shared.layout.tuples import name_row, name_rows
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.compat.torchrl_private import collate_nothing, has_steps
 from trl_shared.replay.engine import drawing, labels, priorities, sampling, writing
+from trl_shared.rows.by_index import try_get
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.deadline import check_timeout
 
@@ -55,9 +56,21 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
     def __getitem__(self, index: Any) -> Any:
         is_usual = not self._dim_extend and _leaves_reads_alone(self)
-        if is_usual and (data := self._storage._rows.try_get(index)) is not None:
+        if is_usual and (data := try_get(self._storage._rows, index)) is not None:
             return data
         return super().__getitem__(index)
+
+    def get_at(self, key: Any, index: Any) -> Any:
+        is_usual = not self._dim_extend and _leaves_reads_alone(self)
+        if is_usual and (values := try_get(self._storage._rows, index, key)) is not None:
+            return values
+        return super().get_at(key, index)
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        store = self._storage._rows.store
+        if store.is_unlimited and _usual_size(self, batch_size):
+            return bool(store.size())
+        return super().can_sample(batch_size)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         fields = self._trl_shared.fields
@@ -83,9 +96,11 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
         elif (
-            cancel_event is None and max_tokens is None and (size := _usual_size(self, batch_size))
+            max_tokens is None
+            and (cancel_event is None or not cancel_event.is_set())
+            and (size := _usual_size(self, batch_size))
         ):
-            if wait:
+            if wait and timeout is not None:
                 check_timeout(timeout)
             generator = self._trl_shared.thread.generator or self._sampler._rng
             if (data := self._storage._rows.try_draw(size, generator)) is not None:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from trl_shared._native import core
 from trl_shared.ring import packed
 from trl_shared.ring.blobs import Blobs
-from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import WORD, Schema
 
 Integers = NDArray[np.int64]
@@ -87,10 +86,6 @@ class Output(ABC):
     @abstractmethod
     def allocate(self) -> list[int]:
         """Their addresses, the same at each call, with 0 for unwanted weights or lengths."""
-
-    def adopt(self, data: Bytes, slices: int) -> bool:
-        """Uses a reply's packed bytes in place of `allocate` and a copy, if it can."""
-        return False
 
     def widths(self, length: int, form: Schema | None = None) -> list[int]:
         """The bytes that one slice takes at each address, or would take in another form."""

@@ -17,7 +17,7 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.layout.patch import Patch
 from trl_shared.layout.values.backend import Stack
 from trl_shared.ring.errors import Conflict, edit_timeout
-from trl_shared.rows import indexing
+from trl_shared.rows import by_index, indexing
 from trl_shared.rows.backend import TORCH, as_bits
 from trl_shared.rows.indexing import Index
 from trl_shared.rows.layout import TensorLayout
@@ -31,7 +31,7 @@ _Change = Callable[[dict[int, Tensor], Tensor], Tensor]
 
 def assign(rows: Rows, index: Any, data: Any, time_dim: int = 0) -> None:
     """`rows[index] = data`, for the columns that `data` has."""
-    if not time_dim and rows.try_assign(index, data):
+    if not time_dim and by_index.try_assign(rows, index, data):
         return None
     if key := as_key(index):
         return assign_key(rows, key, slice(None), data, time_dim)
@@ -39,7 +39,7 @@ def assign(rows: Rows, index: Any, data: Any, time_dim: int = 0) -> None:
 
 
 def assign_key(rows: Rows, key: Key, index: Any, value: Any, time_dim: int = 0) -> None:
-    if not time_dim and rows.try_assign(index, value, key):
+    if not time_dim and by_index.try_assign(rows, index, value, key):
         return
     if rows.labelled and key[0] in LABELS and rows.layout.column_of(key) is None:
         raise KeyError(f"the buffer itself sets {key[0]!r}; give these values another name")

@@ -141,9 +141,14 @@ def is_whole_rows(index: Index, time_dim: int) -> bool:
 def get(rows: Rows, index: Any, time_dim: int = 0) -> Any:
     """What `index` picks from the live rows, laid out with time at `time_dim`."""
     if key := as_key(index):
-        return rows.retry_if_emptied(lambda: _get_key(rows, key, time_dim))
+        return get_key(rows, key, slice(None), time_dim)
     parts = as_index(index)
     return rows.retry_if_emptied(lambda: _get(rows, parts, time_dim))
+
+
+def get_key(rows: Rows, key: Key, part: Any, time_dim: int = 0) -> Any:
+    """The values under `key` of the rows that `part` picks."""
+    return rows.retry_if_emptied(lambda: _get_key(rows, key, part, time_dim))
 
 
 def take(rows: Rows, index: Any, allocator: Allocator = FRESH) -> tuple[Any, Tensor]:
@@ -215,13 +220,13 @@ def _get(rows: Rows, index: Index, time_dim: int) -> Any:
     return _pick(rows.build(tensors, slots), index, time_dim)
 
 
-def _get_key(rows: Rows, key: Key, time_dim: int) -> Any:
+def _get_key(rows: Rows, key: Key, part: Any, time_dim: int) -> Any:
     layout = rows.refresh()
-    slots = live_slots(slice(None), rows.store.live())
+    slots = live_slots(part, rows.store.live())
     if rows.labelled and key == LABELS[:1]:
-        return _get(rows, (slice(None),), time_dim)[key]
+        return _get(rows, (part,), time_dim)[key]
     if key[0] == LENGTHS and rows.form.kind == PADDED and layout.root.is_ragged:
-        return functools.reduce(operator.getitem, key, _get(rows, (slice(None),), time_dim))
+        return functools.reduce(operator.getitem, key, _get(rows, (part,), time_dim))
     node = tree.find(layout.root, key)
     tensors = dict(zip(node.columns, rows.read(slots, node.columns)[0], strict=True))
     column = _pick(build(node, tensors, slots.shape + layout.lanes, rows.form), (), time_dim)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_shared.layout import tree
 from trl_shared.layout.forms import RaggedForm
-from trl_shared.layout.keys import Key
+from trl_shared.layout.keys import Key, as_key
 from trl_shared.layout.layout import LABELS, BatchForm, Layout
 from trl_shared.layout.leaves import Leaf
 from trl_shared.ring.schema import Schema, Settings, name_of_key
@@ -70,7 +70,8 @@ class TensorLayout(Layout):
         new_label = partial(empty_strided, *recipe(lead, torch.int64))
         found = {name: (n, new_label) for n, name in enumerate(LABELS[:labels], len(leaves))}
         if keys:
-            chosen = {key: leaves[tree.find(self.root, key).columns[0]] for key in keys}
+            nodes = {key: tree.find(self.root, as_key(key) or (key,)) for key in keys}
+            chosen = {key: leaves[node.columns[0]] for key, node in nodes.items()}
             return chosen | {LABELS[0]: found[LABELS[0]]}, len(leaves)
         entries(template := build(self.root, leaves, torch.Size(lead))).update(found)
         return template, len(leaves)

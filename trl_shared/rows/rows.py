@@ -1,10 +1,10 @@
 """A store's rows as tensors."""
 
-import sys
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,9 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
+from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
+from trl_shared.rows.ahead import DrawAhead, begin_draw, begin_sample
 from trl_shared.rows.containers import build, set_per_row, spread
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
 from trl_shared.rows.layout import TensorLayout
@@ -38,11 +40,18 @@ from trl_shared.tensors.threads import on_one_thread
 _T = TypeVar("_T")
 
 _MOST_EVICTIONS = 64
-_MOST_SLOTS = 1 << 63
+_SEEDS_AT_ONCE = 256
 
 # What a draw takes its random numbers and its memory from, and whether it claims and counts its
 # batch. A plain tuple, as every sample makes one.
 DrawContext = tuple[torch.Generator | None, Allocator, bool]
+
+
+class _ThreadState(threading.local):
+    form: RaggedForm | None = None
+    ahead: DrawAhead | None = None
+    # A prefetching thread draws many at once, as it must win the GIL back after each torch call.
+    seeds: list[int] | None = None
 
 
 class Rows(Appender[TensorLayout]):
@@ -63,7 +72,7 @@ class Rows(Appender[TensorLayout]):
 
     def _after_fork(self) -> None:
         self.sampler_lock = threading.RLock()  # for a sampler that remembers what it has drawn
-        self._thread = threading.local()
+        self.thread = _ThreadState()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"ring": self.store, "labelled": self.labelled, "form": self.form}
@@ -153,7 +162,7 @@ class Rows(Appender[TensorLayout]):
         has_lanes = layout.lanes and not by_lane
         lead = slots.shape + layout.lanes if has_lanes else slots.shape
         if layout.root.is_ragged:
-            data = build(layout.root, tensors, lead, getattr(self._thread, "form", self.form))
+            data = build(layout.root, tensors, lead, self.thread.form or self.form)
             if self.labelled and layout.is_tensordict and layout.column_of("index") is None:
                 set_per_row(data, "index", slots)
             return data
@@ -180,12 +189,12 @@ class Rows(Appender[TensorLayout]):
 
     def as_stacks(self, work: Callable[[], _T]) -> _T:
         """Within `work`, ragged rows are built as lazy stacks, which can be cut and joined."""
-        before = getattr(self._thread, "form", self.form)
+        before = self.thread.form
         try:
-            self._thread.form = AS_STACK
+            self.thread.form = AS_STACK
             return work()
         finally:
-            self._thread.form = before
+            self.thread.form = before
 
     @torch.compiler.disable
     def try_draw(
@@ -210,45 +219,10 @@ class Rows(Appender[TensorLayout]):
                 if self.form.kind != STACK and is_counted and not keys
                 else None
             )
+        if ahead := self.thread.ahead:
+            begin = partial(begin_draw, ring, template, count, generator, is_counted)
+            return ahead.take((self._layout, count, keys), begin)
         return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
-
-    @torch.compiler.disable
-    def try_get(self, index: Any) -> Any:
-        """The fast path of reading one row, or those in a tensor of slots. None if it cannot."""
-        shape: tuple[int, ...]
-        if type(index) is int and 0 <= index < _MOST_SLOTS:
-            shape, count, slots = (), 1, index.to_bytes(8, sys.byteorder)
-        elif _are_usual_slots(index):
-            shape, count = (index.numel(),), index.numel()
-            slots = core.view(index.data_ptr(), index.nbytes).tobytes()
-        else:
-            return None
-        templates, ring = self._templates, cast(Any, self.store)
-        if (template := templates.get(shape, False)) is False:
-            if not (ring.is_local and self.labelled and (layout := self.known_layout)):
-                return None
-            remember(templates, shape, template := layout.batch_template(shape, self.pool, 1))
-        return template and ring.native.draw(DRAW_TOOLS, template, count, slots, False)
-
-    @torch.compiler.disable
-    def try_assign(self, index: Any, data: Any, key: Any = None) -> bool:
-        """The fast path of editing all columns, or that of `key`, in whole rows."""
-        ring, layout = cast(Any, self.store), self._layout
-        if not (ring.is_local and layout):
-            return False
-        if is_one := type(index) is int and 0 <= index < _MOST_SLOTS:
-            slots = np.array(index)
-        elif _are_usual_slots(index):
-            slots = index
-        else:
-            return False
-        match = layout.fast_match if key is None else layout.match_of(key)
-        if not (found := match and match(data, not is_one, LABELS if self.labelled else None)):
-            return False
-        _owners, sources, count = found
-        if is_one:
-            return bool(ring.try_assign(sources, core.address_of(slots), 1))
-        return bool(count == index.numel() and ring.try_assign(sources, index.data_ptr(), count))
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
         layout, ring = self.layout, self.store
@@ -298,12 +272,31 @@ class Rows(Appender[TensorLayout]):
         With a `layout`, it raises `Outgrown` if there are later columns than those.
         """
         generator, allocator, is_counted = context
-        # A queue uses no random numbers, so it leaves the generator as it is.
-        is_random = self.store.is_unlimited or not self.store.is_queue
-        seed = new_integers(1).random_(generator=generator).tolist()[0] if is_random else 0
-        output = TensorOutput(layout or self.layout, shape, params, dtype, allocator)
+        layout = layout or self.layout
+        new_output = partial(TensorOutput, layout, shape, params, dtype, allocator)
+        if (ahead := self.thread.ahead) and type(index) is LocalIndex and self.store.is_unlimited:
+            # A batch that is one step ahead may go by the exponents of the step before.
+            drawn: Drawn | None = ahead.take(
+                (index, layout, shape, dtype, params._replace(alpha=0, beta=0)),
+                lambda: begin_sample(index, params, self._seed(generator), new_output()),
+            )
+            if drawn and is_counted:
+                lengths = None if padded else drawn.lengths
+                self.store.count_sample(math.prod(shape) if lengths is None else int(lengths.sum()))
+            if drawn:
+                return drawn
+        seed, output = self._seed(generator), new_output()
         slices = index.draw(params, output.slices, seed, output, DrawOptions(is_counted, padded))
         return output.drawn(slices) if slices else None
+
+    def _seed(self, generator: torch.Generator | None) -> int:
+        if not self.store.is_unlimited and self.store.is_queue:
+            return 0  # it uses no random numbers, so it leaves the generator as it is
+        seeds = [] if self.thread.seeds is None else self.thread.seeds
+        if not seeds:
+            count = 1 if self.thread.seeds is None else _SEEDS_AT_ONCE
+            seeds += reversed(new_integers(count).random_(generator=generator).tolist())
+        return seeds.pop()
 
     def coordinates(self, cells: Tensor) -> tuple[Tensor, ...]:
         """The slot and lanes of each cell."""
@@ -342,12 +335,6 @@ def _addresses(
 
 def are_slots(tensor: Tensor) -> bool:
     return tensor.dtype is torch.int64 and tensor.is_cpu and tensor.is_contiguous()
-
-
-def _are_usual_slots(index: Any) -> bool:
-    if type(index) is not Tensor or index.ndim != 1 or index.layout is not torch.strided:
-        return False
-    return are_slots(index) and not index.is_neg() and index.data_ptr() != 0
 
 
 def _check_integers(tensor: Tensor) -> None:

@@ -18,11 +18,13 @@ __all__ = ["PYTREE_NODES", "file_name_of", "tree_map"]
 MEMMAP_TYPE = {"_type": str(TensorDict)}
 
 
-def new_tensordict(values: dict[str, Any], batch_size: torch.Size, names: Any = None) -> Any:
+def new_tensordict(
+    values: dict[str, Any], batch_size: torch.Size, names: Any = None, device: Any = CPU
+) -> Any:
     """Skips the checks of shape and device, which the schema has made needless."""
     tensordict = object.__new__(TensorDict)  # as TensorDict._new_unsafe does, in a third the time
     tensordict.__dict__ = {
-        "_device": CPU,
+        "_device": device,
         "_tensordict": values,
         "_batch_size": batch_size,
         "_td_dim_names": names,
@@ -47,9 +49,7 @@ def new_non_tensor(data: Any, batch_size: torch.Size) -> Any:
 
 def like(model: Any, values: dict[str, Any], device: torch.device | None) -> Any:
     """An unlocked TensorDict with the shape and names of `model`, and by default its device."""
-    tensordict = new_tensordict(values, model._batch_size, model._td_dim_names)
-    tensordict._device = device or model._device
-    return tensordict
+    return new_tensordict(values, model._batch_size, model._td_dim_names, device or model._device)
 
 
 def try_set_per_row(data: Any, key: str, value: torch.Tensor) -> bool:

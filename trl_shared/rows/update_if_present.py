@@ -13,11 +13,14 @@ from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key
 from trl_shared.layout.leaves import Leaf
 from trl_shared.layout.patch import Patch
+from trl_shared.ring.errors import DeadSlot, Outgrown
 from trl_shared.rows import indexing
 from trl_shared.rows.backend import as_bits, as_tensor
+from trl_shared.rows.by_index import try_patch
 from trl_shared.rows.edits import modify
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.rows import Rows
+from trl_shared.rows.rows import Rows, are_slots
+from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
 
 
@@ -31,6 +34,54 @@ def update_if_present(
     require_newer: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns which records were applied, and which were rejected for their version."""
+    arguments = rows, index, generation, patch, version_key, version, require_newer
+    if version_key is None and version is None:
+        if (updated := try_patch(rows, index, generation, patch)) is not None:
+            return updated, None
+    elif found := _try_versioned(*arguments):
+        return found
+    return on_one_thread(lambda: _update(*arguments))
+
+
+def _try_versioned(
+    rows: Rows, index: Any, generation: Any, patch: Any, key: Any, version: Any, require_newer: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The fast path, for one int64 version of each record, or one for all."""
+    layout = rows._layout
+    if not (rows.store.is_local and layout and type(patch) is dict and type(index) is Tensor):
+        return None
+    column = layout.column_of(key)
+    if column is None or layout.dtypes[column] is not torch.int64:
+        return None
+    if layout.shapes[column] not in ((), (1,)) or column in layout.schema.coded:
+        return None
+    if type(version) is int and abs(version) < 1 << 63:
+        version = torch.from_numpy(np.full(index.shape, version))
+    given = index, generation, version
+    if not all(type(t) is Tensor and are_slots(t) and t.shape == (index.numel(),) for t in given):
+        return None
+    since = rows.store.edit_version()
+    try:
+        (stored,), current = rows.read(index, [column])
+    except (DeadSlot, Outgrown):
+        return None
+    live, new, old = current.numpy() == generation.numpy(), version.numpy(), stored.numpy().ravel()
+    wins = _newest_per_cell(index.numpy(), new, live & (new > old if require_newer else new >= old))
+    meant = torch.from_numpy(np.where(wins, generation.numpy(), -1))
+    whole = {**patch, key: version}
+    updated = try_patch(rows, index, meant, whole, since) if len(whole) > len(patch) else None
+    return None if updated is None else (updated, torch.from_numpy(live & ~wins))
+
+
+def _update(
+    rows: Rows,
+    index: Any,
+    generation: Any,
+    patch: Mapping[Any, Any],
+    version_key: Any,
+    version: Any,
+    require_newer: bool,
+) -> tuple[Tensor, Tensor | None]:
     rows.store.flush()
     coordinates, generations = _records(rows.layout, index, generation)
     count, dimensions = coordinates.shape
@@ -73,7 +124,9 @@ def update_if_present(
                 stored = tensors[version_column][targets.unbind(1)].reshape(-1)
                 incoming = values[version_column][records].reshape(-1)
                 wins = live & (incoming > stored if require_newer else incoming >= stored)
-                wins = _newest_per_cell(targets, incoming, wins)
+                cells = np.unique(targets.numpy(), axis=0, return_inverse=True)[1].reshape(-1)
+                ranks = torch.unique(incoming, return_inverse=True)[1]  # NumPy lacks some dtypes
+                wins = torch.from_numpy(_newest_per_cell(cells, ranks.numpy(), wins.numpy()))
             accepted[records], rejected[records] = wins, live & ~wins
             for column, value in values.items():
                 as_bits(tensors[column])[targets[wins].unbind(1)] = as_bits(value)[records[wins]]
@@ -128,9 +181,10 @@ def _version_column(
     return node.column
 
 
-def _newest_per_cell(targets: Tensor, versions: Tensor, candidates: Tensor) -> Tensor:
+def _newest_per_cell(cells: Any, versions: Any, candidates: Any) -> Any:
     """Of the candidates for one cell, keeps the highest version, and of equals the last."""
-    records = candidates.nonzero()[:, 0]
-    records = records[torch.argsort(versions[records], stable=True)].flip(0)
-    _, first = np.unique(targets[records].numpy(), axis=0, return_index=True)
-    return torch.zeros_like(candidates).index_fill_(0, records[torch.from_numpy(first)], True)
+    records = np.flatnonzero(candidates)
+    records = records[np.lexsort((versions[records], cells[records]))]
+    kept = candidates.copy()
+    kept[records[:-1][cells[records[1:]] == cells[records[:-1]]]] = False
+    return kept

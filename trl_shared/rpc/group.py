@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
-from trl_shared.net.frames import Frame, Unsent
+from trl_shared.net.frames import Frame, Payload, Unsent
 from trl_shared.net.server.router import Router
+from trl_shared.ring.packed import Pieces, joined
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.runtime.hooks import at_exit
 
@@ -96,12 +97,14 @@ class GroupLink:
     def __str__(self) -> str:
         return f"worker {self.worker!r}"
 
-    def call(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
+    def call(
+        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, may_wait: bool
+    ) -> Frame:
         try:
             _callers.add(threading.get_ident())
             if _is_leaving:
                 raise Unsent("this process is ending, and has left its torch RPC group")
-            return self._exchange(frame, timeout, may_wait)
+            return self._exchange((header, joined(payload)), timeout, may_wait)
         finally:
             _callers.discard(threading.get_ident())
 

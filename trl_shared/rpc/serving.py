@@ -11,7 +11,11 @@ from trl_shared.rpc import group
 
 
 def serve(
-    rb: Any, address: str | int | None = None, token: str | None = None, encrypt: bool = False
+    rb: Any,
+    address: str | int | None = None,
+    token: str | None = None,
+    encrypt: bool = False,
+    workers: int = 1,
 ) -> Server:
     """Lets processes on other machines `connect` to a buffer.
 
@@ -26,6 +30,8 @@ def serve(
         token: what clients of the address must have. By default `TRL_SHARED_TOKEN`, or else a
             secret in `~/.config/trl_shared/token`, which is made if it is not there.
         encrypt: hide the token and the rows from whoever can watch the network.
+        workers: above 1, so many processes answer on the address in place of this one. One that
+            dies is started again.
 
     Example:
         >>> import trl_shared
@@ -40,7 +46,9 @@ def serve(
     ring.restore_folder()
     defaults = parts.defaults(rb) if isinstance(rb, Handle) else {}
     if address is not None:
-        return on_address(ring, defaults, address, token, encrypt)
+        return on_address(ring, defaults, address, token, encrypt, workers)
+    if workers != 1:
+        raise ValueError("a torch RPC group calls only this process; for workers=, give an address")
     group.check_no_secrets(token, encrypt)
     group.check_member()
     return in_router(ring, defaults, group.router)

@@ -5,6 +5,16 @@ import select
 import socket
 import threading
 
+from trl_shared.net import frames
+
+
+def _mark_of(request):
+    """What only the headers of such requests hold."""
+    kind, arguments = frames._BINARY.get(request, (0, None))
+    if arguments is None:
+        return f'["{request}"'.encode()
+    return (32 + arguments.size).to_bytes(4, "little") + frames._PREFIX + bytes([kind, 0])
+
 
 class Relay(contextlib.closing):
     def __init__(self, address):
@@ -17,7 +27,10 @@ class Relay(contextlib.closing):
         threading.Thread(target=self._accept, daemon=True).start()
 
     def lose_reply_to(self, request, meanwhile=bool):
-        self._fault = f'["{request}"'.encode(), meanwhile
+        self._fault = _mark_of(request), meanwhile
+
+    def requests(self, name):
+        return self.seen.count(_mark_of(name))
 
     def _accept(self):
         with contextlib.suppress(OSError):

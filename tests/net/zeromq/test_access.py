@@ -21,7 +21,7 @@ from trl_shared.net.zeromq import wire
 from trl_shared.net.zeromq.auth import given_token
 
 SECRET = "correct horse battery staple"
-HELLO = frames.encode(["hello", None, 0, None, ["buffer"]])
+HELLO = frames.request_header("hello", b"", 0, [None, ["buffer"]])
 
 
 def listening(pid):
@@ -104,7 +104,8 @@ def test_bad_messages_are_refused_and_the_server_goes_on(command, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    append = frames.encode(["append", rb.storage._rows.store.id, 0, [[2, 1, -1, False, 0]], []])
+    key = frames.key_of(rb.storage._rows.store.id)
+    append = frames.request_header("append_one", key, 0, [3, 1, 1, -1, False, 0, 0])
     headers = pickle.dumps(Code()), HELLO + b" " * frames.MAX_HEADER, append
     messages = [[len(header).to_bytes(4, "little") + header, b"short"] for header in headers]
     messages += [[b""], [HELLO], [b"", b"", b""]]
@@ -114,7 +115,7 @@ def test_bad_messages_are_refused_and_the_server_goes_on(command, tmp_path):
         peer.connect(f"tcp://{served.address}")
         for message in messages:
             peer.send_multipart(message)
-            assert frames.decode(wire.receive(peer)[0])[0] == frames.ERROR
+            assert frames.parse_reply(wire.receive(peer)[0])[0] == frames.ERROR
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
     too_long = greeting + b"\x06" + (frames.MAX_PAYLOAD + 1).to_bytes(8, "big")
     for junk in (b"GET / HTTP/1.1\r\n\r\n", too_long):

@@ -17,6 +17,7 @@ from tests.replay.rows import batch, ids_in
 from tests.rpc.hosts import Cluster, can_make_hosts, here
 from trl_shared import SharedReplayBuffer
 from trl_shared._native import core
+from trl_shared.net import frames
 from trl_shared.rpc import session
 
 
@@ -52,9 +53,9 @@ def test_write_whose_reply_is_lost_goes_in_once(serve, meanwhile):
     local = SharedReplayBuffer(3, consume_after_n_samples=1 if "queue" in meanwhile else None)
     with Relay(serve(local).address) as relay:
         (rb := connect(relay.address)).add(batch(0))
-        relay.lose_reply_to("append", local.shutdown if meanwhile == "shutdown" else bool)
+        relay.lose_reply_to("append_one", local.shutdown if meanwhile == "shutdown" else bool)
         assert rb.extend(batch([1, 2]), timeout=5).tolist() == [1, 2]
-        assert relay.seen.count(b'["append"') == 3
+        assert relay.requests("append_one") == 3
     assert local.write_count == 3
 
 
@@ -69,7 +70,7 @@ def test_past_the_window_a_lost_reply_is_reported_and_a_new_write_is_not(serve):
         (rb := connect(relay.address)).add(batch(0))
         take_the_receipt_over()
         rb.add(batch(1))
-        relay.lose_reply_to("append", take_the_receipt_over)
+        relay.lose_reply_to("append_one", take_the_receipt_over)
         with pytest.raises(ConnectionError, match="outcome of this write is unknown"):
             rb.add(batch(2))
         rb.add(batch(3))
@@ -80,7 +81,7 @@ def test_what_must_not_happen_twice_is_reported(serve):
     (queue := SharedReplayBuffer(8, consume_after_n_samples=1)).extend(batch([1, 2, 3]))
     with Relay(serve(queue).address) as relay:
         rb = connect(relay.address, batch_size=1)
-        relay.lose_reply_to("draw")
+        relay.lose_reply_to("uniform")
         with pytest.raises(ConnectionError, match="may have been lost"):
             rb.sample()
         assert ids_in(rb.sample()) == [2]
@@ -122,7 +123,9 @@ def test_client_waits_for_a_closed_server_whose_port_still_answers(serve, monkey
         rb.flush()
         server.close()
         writing = pool.submit(lambda: (rb.add(batch(1)), rb.flush()))
-        wait_for(lambda: writing.done() or relay.seen.count(b"[3,null,[]]") > 2)
+        wait_for(
+            lambda: writing.done() or relay.seen.count(frames.reply_header(frames.CLOSING, [])) > 2
+        )
         serve(local, address)
         writing.result(DEADLINE)
     assert ids_in(local[:]) == [0, 1]

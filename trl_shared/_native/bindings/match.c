@@ -1,5 +1,5 @@
 /* The fast path of a write: finds the addresses of a batch that has the stored keys and shapes, and
- * makes the usual casts. core.pyi has the details.
+ * makes the usual casts and stacks a list's rows. core.pyi has the details.
  *
  * Tensors are inspected through DLPack's C interface, and arrays through NumPy's, so no header or
  * library of theirs is needed. Any unexpected input or error means "no match"; Python's slow path
@@ -29,7 +29,25 @@ typedef struct {
     int (*view)(void *tensor, TensorView *view);
 } Exchange;
 
-/* What an array's `__array_struct__` points to. */
+/* The starts of an array and of its dtype, which are the same in every release of NumPy. */
+typedef struct {
+    PyObject ob_base;
+    PyTypeObject *scalar_type;
+    char kind, letter, byte_order, unused;
+    int number;
+} Descr;
+
+typedef struct {
+    PyObject ob_base;
+    char *data;
+    int ndim;
+    const int64_t *shape, *strides;
+    PyObject *base;
+    const Descr *descr;
+    int flags;
+} Array;
+
+/* What the `__array_struct__` of an array or of a scalar points to. It takes longer to get. */
 typedef struct {
     int two, ndim;
     char kind;
@@ -38,7 +56,10 @@ typedef struct {
     char *data;
 } ArrayView;
 
-#define PLAIN_ARRAY 0x301 /* contiguous, aligned and in the machine's byte order */
+#define CONTIGUOUS_AND_ALIGNED 0x101
+#define NATIVE_ORDER 0x200
+#define PLAIN_ARRAY (CONTIGUOUS_AND_ALIGNED | NATIVE_ORDER)
+#define MAX_RANK 64
 #define CAST_BYTES (1 << 26)
 
 typedef struct {
@@ -46,7 +67,8 @@ typedef struct {
     PyObject *array_type, *scalar_type, *tensor_type, *wrapper_type, *wrapped;
     PyObject *owners, *addresses;
     int batched;
-    int64_t rows; /* -1 until the first value is seen */
+    int64_t rows;  /* -1 until the first value is seen */
+    size_t listed; /* how many values each node has: a list's rows, or else 1 */
 } Match;
 
 /* A contiguous value. */
@@ -123,7 +145,7 @@ PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *array) {
     return address;
 }
 
-static bool view_array(PyObject *array, Source *source) {
+static bool view_struct(PyObject *array, Source *source) {
     const ArrayView *view = array_struct(array, &source->owner);
     if (!view || (view->flags & PLAIN_ARRAY) != PLAIN_ARRAY) return false;
     source->data = view->data;
@@ -131,6 +153,22 @@ static bool view_array(PyObject *array, Source *source) {
     source->ndim = view->ndim;
     source->shape = view->shape;
     return true;
+}
+
+static bool view_array(PyObject *object, Source *source) {
+    static const unsigned char itemsizes[] = {1, 1, 1, 2, 2, 4, 4,
+                                              8, 8, 8, 8, 4, 8}; /* by number */
+    const Array *array = (const Array *)object;
+    const Descr *descr = array->descr;
+    if ((size_t)descr->number >= sizeof itemsizes ||
+        (descr->byte_order != '=' && descr->byte_order != '|'))
+        return view_struct(object, source);
+    *source = (Source){.owner = Py_NewRef(object),
+                       .data = array->data,
+                       .dtype = {descr->kind, itemsizes[descr->number]},
+                       .ndim = array->ndim,
+                       .shape = array->shape};
+    return (array->flags & CONTIGUOUS_AND_ALIGNED) == CONTIGUOUS_AND_ALIGNED;
 }
 
 /* Subclasses of arrays, such as masked ones, may mean more than their memory. */
@@ -150,84 +188,132 @@ static bool view_value(const Match *match, PyObject *leaf, PyObject *value, Sour
         source->number.integer = PyLong_AsLongLong(value);
     } else {
         return PyObject_TypeCheck(value, (PyTypeObject *)match->scalar_type) &&
-               view_array(value, source);
+               view_struct(value, source);
     }
     return !PyErr_Occurred();
 }
 
-/* Returns how many elements it has, or 0 if they are not the column's. Sizes of 1 do not count. */
-static size_t count_elements(Match *match, const Source *source, PyObject *shape) {
-    int dim = match->batched;
-    if (source->ndim < dim) return 0;
-    if (match->rows < 0) match->rows = dim ? source->shape[0] : 1;
-    if (dim && source->shape[0] != match->rows) return 0;
+typedef struct {
+    Py_ssize_t number;
+    Dtype dtype;
+    int rank;
+    int64_t shape[MAX_RANK]; /* of one row, without its sizes of 1 */
+    size_t elements;
+} Target;
 
-    size_t count = (size_t)match->rows;
-    for (Py_ssize_t i = 0, rank = PyTuple_Size(shape); i <= rank; i++) {
-        while (dim < source->ndim && source->shape[dim] == 1)
-            dim++;
-        int64_t size = i < rank ? PyLong_AsLong(PyTuple_GetItem(shape, i)) : 1;
-        if (size != 1 && (dim == source->ndim || source->shape[dim++] != size)) return 0;
-        count *= (size_t)size;
+static bool parse_target(PyObject *leaf, Target *target) {
+    PyObject *shape = PyTuple_GetItem(leaf, SHAPE);
+    target->number = PyLong_AsSsize_t(PyTuple_GetItem(leaf, COLUMN));
+    target->dtype = (Dtype){(char)PyLong_AsLong(PyTuple_GetItem(leaf, KIND)),
+                            PyLong_AsSize_t(PyTuple_GetItem(leaf, ITEMSIZE))};
+    target->rank = 0;
+    target->elements = 1;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(shape); i++) {
+        int64_t size = PyLong_AsLong(PyTuple_GetItem(shape, i));
+        if (i == MAX_RANK) return false;
+        if (size != 1) target->shape[target->rank++] = size;
+        target->elements *= (size_t)size;
     }
-    return dim == source->ndim ? count : 0;
+    return target->elements;
 }
 
-/* Afterwards `source` has an owner, and its data are as the column stores them. */
-static bool conform(PyObject *leaf, Source *source, size_t count) {
-    Dtype stored = {(char)PyLong_AsLong(PyTuple_GetItem(leaf, KIND)),
-                    PyLong_AsSize_t(PyTuple_GetItem(leaf, ITEMSIZE))};
+/* Sizes of 1 do not count. */
+static bool has_shape(Match *match, const Source *source, const Target *target) {
+    int dim = match->batched, matched = 0;
+    if (source->ndim < dim) return false;
+    if (match->rows < 0) match->rows = dim ? source->shape[0] : 1;
+    if (!match->rows || (dim && source->shape[0] != match->rows)) return false;
+    for (; dim < source->ndim; dim++)
+        if (source->shape[dim] != 1 &&
+            (matched == target->rank || source->shape[dim] != target->shape[matched++]))
+            return false;
+    return matched == target->rank;
+}
+
+/* Steals `owner`. The list keeps it alive, even if another thread changes the batch meanwhile. */
+static bool set_column(Match *match, const Target *target, PyObject *owner, const void *data) {
+    if (PyList_SetItem(match->owners, target->number, owner) < 0) return false;
+    PyObject *address = PyLong_FromVoidPtr((void *)data);
+    return address && PyList_SetItem(match->addresses, target->number, address) == 0;
+}
+
+/* Gives the column memory of its own, for `count` elements of each listed value. */
+static char *new_column(Match *match, const Target *target, size_t count) {
+    /* A larger copy would hold the GIL for too long. */
+    if (count > CAST_BYTES / target->dtype.size / match->listed) return NULL;
+    size_t bytes = match->listed * count * target->dtype.size;
+    PyObject *copy = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    char *data = copy ? PyBytes_AsString(copy) : NULL;
+    return data && set_column(match, target, copy, data) ? data : NULL;
+}
+
+/* A lone value that is as the column stores them stays where it is. Others go to `*rest`. */
+static bool conform(Match *match, const Target *target, const Source *source, char **rest) {
+    Dtype stored = target->dtype;
     bool is_same = source->is_stored_dtype || (stored.kind && stored.kind == source->dtype.kind &&
                                                stored.size == source->dtype.size);
-    if (is_same && source->owner) return true;
-    if (count > CAST_BYTES / stored.size) return false; /* it would hold the GIL for too long */
-
-    PyObject *copy = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * stored.size));
-    char *data = copy ? PyBytes_AsString(copy) : NULL;
-    bool is_done =
-        data && (is_same ? memcpy(data, source->data, stored.size) != NULL
-                         : cast_values(data, stored, source->data, source->dtype, count));
-    Py_XDECREF(source->owner);
-    source->owner = copy;
-    source->data = data;
-    return is_done;
+    if (is_same && source->owner && match->listed == 1)
+        return set_column(match, target, Py_NewRef(source->owner), source->data);
+    size_t count = (size_t)match->rows * target->elements;
+    char *place = *rest ? *rest : new_column(match, target, count);
+    if (!place) return false;
+    *rest = place + count * stored.size;
+    return is_same ? memcpy(place, source->data, count * stored.size) != NULL
+                   : cast_values(place, stored, source->data, source->dtype, count);
 }
 
-static bool match_leaf(Match *match, PyObject *leaf, PyObject *value) {
-    Source source = {0};
-    size_t count = view_value(match, leaf, value, &source)
-                       ? count_elements(match, &source, PyTuple_GetItem(leaf, SHAPE))
-                       : 0;
-    bool matches = count && conform(leaf, &source, count);
-    /* The list keeps the memory alive, even if another thread changes the batch during the copy. */
-    Py_ssize_t column = PyLong_AsSsize_t(PyTuple_GetItem(leaf, COLUMN));
-    if (source.owner && PyList_SetItem(match->owners, column, source.owner) < 0) return false;
-    PyObject *address = matches ? PyLong_FromVoidPtr((void *)source.data) : NULL;
-    return address && PyList_SetItem(match->addresses, column, address) == 0;
+static bool match_leaf(Match *match, PyObject *leaf, PyObject *const *values) {
+    Target target;
+    char *rest = NULL;
+    bool matches = parse_target(leaf, &target);
+    for (size_t v = 0; matches && v < match->listed; v++) {
+        Source source = {0};
+        matches = view_value(match, leaf, values[v], &source) &&
+                  has_shape(match, &source, &target) && conform(match, &target, &source, &rest);
+        Py_XDECREF(source.owner);
+    }
+    return matches;
 }
 
-static bool match_node(Match *match, PyObject *node, PyObject *data, PyObject *ignored) {
-    if (PyTuple_CheckExact(node)) return match_leaf(match, node, data);
-
+/* Returns a new reference to the dict that `data` is or wraps, if it has as many keys as `node`. */
+static PyObject *entries_of(const Match *match, PyObject *node, PyObject *data, PyObject *ignored) {
     PyObject *entries = (PyObject *)Py_TYPE(data) == match->wrapper_type
                             ? PyObject_GetAttr(data, match->wrapped)
                             : Py_NewRef(data);
-    bool matches = entries && PyDict_CheckExact(entries);
-    if (matches) {
-        Py_ssize_t extra = PyDict_Size(entries) - PyDict_Size(node);
-        for (Py_ssize_t i = 0; extra > 0 && ignored != Py_None && i < PyTuple_Size(ignored); i++) {
-            PyObject *name = PyTuple_GetItem(ignored, i);
-            extra -= PyDict_GetItem(entries, name) && !PyDict_GetItem(node, name);
-        }
-        matches = !extra;
+    bool is_dict = entries && PyDict_CheckExact(entries);
+    Py_ssize_t extra = is_dict ? PyDict_Size(entries) - PyDict_Size(node) : -1;
+    for (Py_ssize_t i = 0; extra > 0 && ignored != Py_None && i < PyTuple_Size(ignored); i++) {
+        PyObject *name = PyTuple_GetItem(ignored, i);
+        extra -= PyDict_GetItem(entries, name) && !PyDict_GetItem(node, name);
     }
-    PyObject *key, *child;
+    if (extra) Py_CLEAR(entries);
+    return entries;
+}
+
+static void release(PyObject **objects, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        Py_CLEAR(objects[i]);
+}
+
+/* It goes column by column through a list's rows, so that each leaf is parsed once. */
+static bool match_node(Match *match, PyObject *node, PyObject *const *data, PyObject *ignored) {
+    if (PyTuple_CheckExact(node)) return match_leaf(match, node, data);
+
+    size_t count = match->listed;
+    PyObject **entries = PyMem_Calloc(2 * count, sizeof *entries), *key, *child;
+    if (!entries) return false;
+    PyObject **values = entries + count;
+    bool matches = true;
+    for (size_t v = 0; matches && v < count; v++)
+        matches = (entries[v] = entries_of(match, node, data[v], ignored));
     for (Py_ssize_t position = 0; matches && PyDict_Next(node, &position, &key, &child);) {
-        PyObject *value = Py_XNewRef(PyDict_GetItem(entries, key));
-        matches = value && match_node(match, child, value, Py_None);
-        Py_XDECREF(value);
+        for (size_t v = 0; matches && v < count; v++)
+            matches = (values[v] = Py_XNewRef(PyDict_GetItemWithError(entries[v], key)));
+        matches = matches && match_node(match, child, values, Py_None);
+        release(values, count);
     }
-    Py_XDECREF(entries);
+    release(entries, count);
+    PyMem_Free(entries);
     return matches;
 }
 
@@ -241,8 +327,29 @@ static bool fill_gaps(Match *match, Py_ssize_t columns) {
     return true;
 }
 
+static bool match_plans(Match *match, PyObject *plans, PyObject *const *data, PyObject *ignored) {
+    for (Py_ssize_t p = 0; !PyErr_Occurred() && p < PyList_Size(plans); p++) {
+        match->rows = -1;
+        if (match_node(match, PyList_GetItem(plans, p), data, ignored)) return true;
+    }
+    return false;
+}
+
+static bool match_list(Match *match, PyObject *plans, PyObject *list, PyObject *ignored) {
+    match->batched = false;
+    match->listed = (size_t)PyList_Size(list);
+    PyObject **rows = PyMem_Malloc(match->listed * sizeof *rows);
+    if (!rows) return false;
+    for (size_t r = 0; r < match->listed; r++)
+        rows[r] = Py_NewRef(PyList_GetItem(list, (Py_ssize_t)r));
+    bool matches = match_plans(match, plans, rows, ignored);
+    release(rows, match->listed);
+    PyMem_Free(rows);
+    return matches;
+}
+
 PyObject *match_batch(PyObject *Py_UNUSED(module), PyObject *args) {
-    Match match = {0};
+    Match match = {.listed = 1};
     PyObject *capsule, *plans, *data, *ignored;
     Py_ssize_t columns;
     if (!PyArg_ParseTuple(args, "(OOOOOO)OnOpO", &match.array_type, &match.scalar_type, &capsule,
@@ -256,16 +363,36 @@ PyObject *match_batch(PyObject *Py_UNUSED(module), PyObject *args) {
     if (found && found->major == 1 && found->view) match.exchange = found;
     match.owners = PyList_New(columns);
     match.addresses = PyList_New(columns);
-    for (Py_ssize_t p = 0; !PyErr_Occurred() && p < PyList_Size(plans); p++) {
-        match.rows = -1;
-        if (match_node(&match, PyList_GetItem(plans, p), data, ignored) &&
-            fill_gaps(&match, columns))
-            return Py_BuildValue("NNl", match.owners, match.addresses, match.rows);
-    }
+    bool is_list = match.batched && PyList_CheckExact(data) && PyList_Size(data);
+    bool matches = is_list ? match_list(&match, plans, data, ignored)
+                           : match_plans(&match, plans, &data, ignored);
+    if (matches && fill_gaps(&match, columns))
+        return Py_BuildValue("NNl", match.owners, match.addresses,
+                             match.rows * (int64_t)match.listed);
 
     Py_XDECREF(match.owners);
     Py_XDECREF(match.addresses);
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL; /* Ctrl-C */
     PyErr_Clear();
     return Py_BuildValue("");
+}
+
+PyObject *name_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *fields, *rows;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &fields, &PyList_Type, &rows)) return NULL;
+    PyObject *named = PyList_GetSlice(rows, 0, PyList_Size(rows));
+    Py_ssize_t count = PyTuple_Size(fields);
+    for (Py_ssize_t r = 0; named && r < PyList_Size(named); r++) {
+        PyObject *row = PyList_GetItem(named, r);
+        if (!PyTuple_CheckExact(row) || PyTuple_Size(row) != count) {
+            Py_DECREF(named);
+            return Py_BuildValue("");
+        }
+        PyObject *dict = PyDict_New();
+        for (Py_ssize_t f = 0; dict && f < count; f++)
+            if (PyDict_SetItem(dict, PyTuple_GetItem(fields, f), PyTuple_GetItem(row, f)) < 0)
+                Py_CLEAR(dict);
+        if (!dict || PyList_SetItem(named, r, dict) < 0) Py_CLEAR(named);
+    }
+    return named;
 }

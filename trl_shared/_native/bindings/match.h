@@ -6,6 +6,7 @@
 #include <Python.h>
 
 PyObject *match_batch(PyObject *module, PyObject *args);
+PyObject *name_rows(PyObject *module, PyObject *args);
 PyObject *address_of(PyObject *module, PyObject *array);
 
 #endif

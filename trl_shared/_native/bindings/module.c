@@ -2,6 +2,7 @@
  * the ring layer takes from buffers whose sizes it has checked. */
 #include "bindings/module.h" /* first, as it includes Python.h */
 
+#include "net/listen.h"
 #include "protocol/arena.h"
 #include "sampling/index.h"
 
@@ -14,7 +15,7 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder) {
 }
 
 /* Returns false with a Python error set. */
-static bool word_at(PyObject *list, size_t position, uint64_t *word) {
+bool word_at(PyObject *list, size_t position, uint64_t *word) {
     PyObject *item = PyList_GetItem(list, (Py_ssize_t)position);
     return item && ((*word = PyLong_AsUnsignedLongLong(item)) != UINT64_MAX || !PyErr_Occurred());
 }
@@ -135,11 +136,6 @@ PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t s
 static PyObject *write_state(Ring *ring, const Request *request) {
     Reply reply;
     return reply_to_python(ring, ring_write(ring, request, &reply), &reply);
-}
-
-static void set_receipt(Request *request, uint64_t writer, uint64_t sequence) {
-    request->receipt = writer ? writer % RECEIPTS + 1 : 0;
-    request->mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
 }
 
 static PyObject *core_append(PyObject *self, PyObject *args) {
@@ -576,6 +572,7 @@ static PyMethodDef functions[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
+    {"name_rows", name_rows, METH_VARARGS, NULL},
     {"count_threads_with", count_threads_with, METH_O, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
     {"add_to", add_to, METH_VARARGS, NULL},
@@ -591,6 +588,11 @@ static PyMethodDef functions[] = {
     {"ragged_measure", ragged_measure, METH_VARARGS, NULL},
     {"ragged_gather", ragged_gather, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
+    {"finish", finish, METH_O, NULL},
+    {"exchange", exchange, METH_VARARGS, NULL},
+    {"use_zeromq", use_zeromq, METH_O, NULL},
+    {"answer_one", answer_one, METH_VARARGS, NULL},
+    {"answer_all", answer_all, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
     {0},
 };
@@ -623,6 +625,7 @@ static const struct {
     {"DEAD_SLOT", DEAD_SLOT},
     {"OUTDATED", OUTDATED},
     {"DAMAGED", DAMAGED},
+    {"FAILED", FAILED},
     {"STREAMS", STREAMS},
     {"SEEDS", SEEDS},
     {"SAMPLE_CALLS", SAMPLE_CALLS},
@@ -650,6 +653,10 @@ static const struct {
     {"PRIORITY_HEADER_BYTES", sizeof(Priorities)},
     {"FORMAT_VERSION", FORMAT_VERSION},
     {"CONTROL_BYTES", sizeof(Control)},
+    {"FRAME_VERSION", FRAME_VERSION},
+    {"MAX_PAYLOAD", MAX_PAYLOAD},
+    {"PEER_BYTES", PEER_BYTES},
+    {"REMEMBERED_PEERS", REMEMBERED_PEERS},
 };
 
 PyMODINIT_FUNC PyInit_core(void) {

@@ -16,6 +16,7 @@ static inline Ring *ring_of(PyObject *self) { return &((Core *)self)->ring; }
 /* module.c. Each function sets a Python error when it returns NULL. */
 PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
+bool word_at(PyObject *list, size_t position, uint64_t *word);
 uint64_t *words_from(PyObject *list, size_t count);
 PyThreadState *unlock_for(size_t bytes);
 unsigned threads_for(size_t bytes); /* returns 0 with a Python error set */
@@ -51,6 +52,17 @@ PyObject *join(PyObject *module, PyObject *args);
 PyObject *decode(PyObject *module, PyObject *args);
 PyObject *ragged_measure(PyObject *module, PyObject *args);
 PyObject *ragged_gather(PyObject *module, PyObject *args);
+
+/* task.c */
+PyObject *finish(PyObject *module, PyObject *capsule);
+
+/* exchange.c */
+PyObject *exchange(PyObject *module, PyObject *args);
+
+/* serving.c */
+PyObject *use_zeromq(PyObject *module, PyObject *list);
+PyObject *answer_one(PyObject *module, PyObject *args);
+PyObject *answer_all(PyObject *module, PyObject *args);
 
 /* packing.c */
 PyObject *packed_size(PyObject *module, PyObject *args);

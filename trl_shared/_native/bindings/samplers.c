@@ -1,7 +1,5 @@
 /* The Python face of priorities and indexes. */
-#include "bindings/module.h" /* first, as it includes Python.h */
-
-#include "sampling/index.h"
+#include "bindings/task.h" /* first, as it includes Python.h */
 
 static const char INDEX[] = "trl_shared.index";
 
@@ -59,17 +57,25 @@ PyObject *core_new_index(PyObject *self, PyObject *args) {
     return capsule;
 }
 
+static Outcome sample(Task *task) {
+    const Table *table = atomic_load(&task->ring->table);
+    if (task->targets && !reads_episode_columns(table, task->index, &task->draw)) return OUTGROWN;
+    Outcome outcome = ring_sample(task->ring, task->index, &task->params, &task->draw);
+    bool is_stale = task->targets && is_outgrown(task->ring->control, task->draw.late);
+    return outcome == DONE && is_stale ? OUTGROWN : outcome;
+}
+
 PyObject *core_sample(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
-    PyObject *capsule, *list;
+    PyObject *capsule, *list, *owner = NULL;
     SamplerParams params;
     Draw draw = {0};
     uint64_t cells, generations, weights, lengths;
-    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpkO&p", &capsule, &params.length, &params.left,
+    if (!PyArg_ParseTuple(args, "O(kkkpdddp)kkdOkkkpkO&p|O", &capsule, &params.length, &params.left,
                           &params.right, &params.strict, &params.alpha, &draw.beta, &params.eps,
                           &params.lowers_maximum, &draw.count, &draw.seed, &draw.min_weight, &list,
                           &cells, &generations, &weights, &draw.doubles, &lengths, pile_or_none,
-                          &draw.pile, &draw.encoded))
+                          &draw.pile, &draw.encoded, &owner))
         return NULL;
     Index *index = PyCapsule_GetPointer(capsule, INDEX);
     if (!index) return NULL;
@@ -88,7 +94,7 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
                    .encoded = draw.encoded,
                    .pile = draw.pile};
     size_t width = targets ? bytes_per_part(table, &step) : 0;
-    draw.threads = threads_for(width * draw.count * params.length);
+    draw.threads = owner ? 1 : threads_for(width * draw.count * params.length);
     if (!draw.threads || (targets && !has_pile_if_needed(table, &step))) {
         PyMem_Free(targets);
         return NULL;
@@ -98,11 +104,12 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     draw.weights = (void *)weights;
     draw.lengths = (int64_t *)lengths;
 
+    Task task = {sample, ring, targets, .index = index, .params = params, .draw = draw};
+    if (owner) return start_task(&task, PyTuple_Pack(2, self, args));
+
     PyThreadState *thread = PyEval_SaveThread();
-    bool suits = !targets || reads_episode_columns(table, index, &draw);
-    Outcome outcome = suits ? ring_sample(ring, index, &params, &draw) : OUTGROWN;
+    Outcome outcome = sample(&task);
     PyEval_RestoreThread(thread);
-    if (targets && outcome == DONE && is_outgrown(ring->control, draw.late)) outcome = OUTGROWN;
     double mass = outcome == DONE ? mass_of(table, index) : 0;
     PyObject *result = outcome == FAILED
                            ? outcome_or_errno(outcome, ring->folder)

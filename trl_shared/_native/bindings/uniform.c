@@ -1,7 +1,7 @@
 /* The fast path of a uniform `sample`: allocates a batch, draws its slots and reads it in one call.
  * core.pyi has the details. Everything specific to torch and TensorDict is passed in as
  * arguments. */
-#include "bindings/module.h" /* first, as it includes Python.h */
+#include "bindings/task.h" /* first, as it includes Python.h */
 
 #include <string.h>
 
@@ -74,20 +74,22 @@ static bool randomize(const Maker *maker, uint64_t size, PyObject *generator) {
     return result != NULL;
 }
 
-static bool read_all(Ring *ring, const Table *table, const Maker *maker, uint64_t count) {
-    Gather gather = {.count = count,
-                     .indices = (const int64_t *)maker->addresses[maker->columns + 1],
-                     .parts = 1,
-                     .targets = maker->addresses,
-                     .generations = (int64_t *)maker->addresses[maker->columns + 2],
-                     .late = maker->columns + 1 - table->count};
-    size_t bytes = count * bytes_per_part(table, &gather);
+static Gather gather_for(const Table *table, const Maker *maker, uint64_t count) {
+    return (Gather){.count = count,
+                    .indices = (const int64_t *)maker->addresses[maker->columns + 1],
+                    .parts = 1,
+                    .targets = maker->addresses,
+                    .generations = (int64_t *)maker->addresses[maker->columns + 2],
+                    .threads = 1,
+                    .late = maker->columns + 1 - table->count};
+}
+
+static Outcome read_all(Task *task) {
     uint64_t done = 0;
-    if (!(gather.threads = threads_for(bytes))) return false;
-    PyThreadState *thread = unlock_for(bytes);
-    Outcome outcome = ring_read_parallel(ring, &gather, &done);
-    relock(thread);
-    return outcome == DONE && done == count && !is_outgrown(ring->control, gather.late);
+    Outcome outcome = ring_read_parallel(task->ring, &task->gather, &done);
+    if (outcome == DONE && done < task->gather.count) return CONTENDED;
+    return outcome == DONE && is_outgrown(task->ring->control, task->gather.late) ? OUTGROWN
+                                                                                  : outcome;
 }
 
 PyObject *core_draw(PyObject *self, PyObject *args) {
@@ -96,10 +98,10 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
     Maker maker = {.table = table};
     PyObject *model, *generator;
     uint64_t count;
-    int is_counted;
-    if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kOp", &maker.address_of, &maker.randomize,
+    int is_counted, is_task = false;
+    if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kOp|p", &maker.address_of, &maker.randomize,
                                     &maker.new_object, &maker.wrapped, &model, &maker.columns,
-                                    &count, &generator, &is_counted))
+                                    &count, &generator, &is_counted, &is_task))
         return NULL;
     if (maker.columns + 1 - table->count > atomic_load(&table->late))
         return PyErr_Format(PyExc_ValueError, "the template has other columns");
@@ -122,7 +124,16 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
                count * sizeof(int64_t));
     else if (batch && !randomize(&maker, size, generator))
         Py_CLEAR(batch);
-    bool is_read = batch && read_all(ring, table, &maker, count);
+    Task task = {.work = read_all, .ring = ring, .targets = maker.addresses};
+    task.gather = gather_for(table, &maker, count);
+    size_t bytes = count * bytes_per_part(table, &task.gather);
+    if (batch && is_task)
+        return Py_BuildValue("NN", batch, start_task(&task, PyTuple_Pack(2, self, batch)));
+
+    bool is_read = batch && (task.gather.threads = threads_for(bytes));
+    PyThreadState *thread = is_read ? unlock_for(bytes) : NULL;
+    is_read = is_read && read_all(&task) == DONE;
+    relock(thread);
     PyMem_Free(maker.addresses);
     if (is_read && is_counted) count_sample(ring->control, count, 1);
     if (!is_read) Py_CLEAR(batch);

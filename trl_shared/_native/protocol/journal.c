@@ -49,13 +49,13 @@ size_t journal_bytes(const Table *table, const Request *request) {
     return bytes + (request->priorities ? request->rows * table->lanes * sizeof(Priority) : 0);
 }
 
-/* G3: once an operation is staged, any process can finish it without its writer. */
 static void copy_in_order(char *to, const char *from, size_t width, const uint64_t *order,
                           uint64_t rows) {
     for (uint64_t row = 0; row < rows; row++)
         memcpy(to + row * width, from + order[row] * width, width);
 }
 
+/* G3: once an operation is staged, any process can finish it without its writer. */
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
     uint64_t *header = (uint64_t *)journal;
@@ -146,6 +146,21 @@ uint64_t edited_slot(const Table *table, const Change *change, const char *journ
     return edited_ticket(table, change, journal, row) % table->capacity;
 }
 
+/* Whether a planned edit would leave a column as it is. Only flags and numbers are compared, as
+ * no sampler follows wider columns. */
+bool is_unchanged(const Table *table, const Change *change, const char *journal, size_t c) {
+    const Column *column = &table->columns[c];
+    const char *rows = staged_column(table, change, journal, c);
+    if (!rows || column->codec.extents || column->width > table->lanes * sizeof(uint64_t))
+        return !rows;
+    for (uint64_t row = change->skip; row < change->rows; row++) {
+        const char *stored =
+            column->data + edited_slot(table, change, journal, row) * column->width;
+        if (memcmp(stored, rows + row * column->width, column->width)) return false;
+    }
+    return true;
+}
+
 static void append_column(const Table *table, const Column *column, const Change *change,
                           const char *rows) {
     uint64_t slot = change->first % table->capacity;
@@ -157,6 +172,12 @@ static void append_column(const Table *table, const Column *column, const Change
 
 static void edit_column(const Table *table, const Column *column, const Change *change,
                         const char *journal, const char *rows) {
+    uint64_t count = change->rows - change->skip, slot = change->first % table->capacity;
+    if (count == change->span && count <= table->capacity - slot) { /* a run of slots */
+        memcpy(column->data + slot * column->width, rows + change->skip * column->width,
+               count * column->width);
+        return;
+    }
     for (uint64_t row = change->skip; row < change->rows; row++)
         memcpy(column->data + edited_slot(table, change, journal, row) * column->width,
                rows + row * column->width, column->width);

@@ -60,7 +60,7 @@ typedef struct {
     size_t max_journal;  /* the maximum bytes that one operation stages, but for values */
     int is_ranked;
     Word *stamps; /* per slot, the number of the last operation that edited it */
-    Word *edited; /* per column, at least the number of its last edit; see edited_word */
+    Word *edited; /* per column, at least the number of its last change; see edited_word */
     Priorities *priorities;
     size_t count;     /* the first write's columns, and then one for stream ids */
     Word late;        /* how many late columns are mapped; they follow those */
@@ -161,6 +161,7 @@ typedef struct {
 typedef struct {
     uint64_t value;
     uint32_t detail;
+    bool is_committed; /* even if the copy to the ring then failed */
 } Reply;
 
 #define ARENA_FILE MAX_JOURNALS
@@ -230,6 +231,12 @@ static inline bool is_replacement(const Change *change) {
     return change->kind == EDIT && change->priority;
 }
 
+/* A writer of 0 stands for none. */
+static inline void set_receipt(Request *request, uint64_t writer, uint64_t sequence) {
+    request->receipt = writer ? writer % RECEIPTS + 1 : 0;
+    request->mark = writer / RECEIPTS << SEQUENCE_BITS | sequence;
+}
+
 static inline void raise_to(Word *word, uint64_t value) {
     uint64_t seen = atomic_load(word);
     while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {
@@ -281,6 +288,7 @@ uint64_t staged_mark(const Table *table, const Change *change, const char *journ
 uint64_t edited_ticket(const Table *table, const Change *change, const char *journal, uint64_t row);
 uint64_t edited_slot(const Table *table, const Change *change, const char *journal, uint64_t row);
 int64_t staged_row(const Table *table, const Change *change, const char *journal, uint64_t ticket);
+bool is_unchanged(const Table *table, const Change *change, const char *journal, size_t column);
 Outcome copy_to_ring(const Table *table, uint64_t word, const Change *change, const char *journal);
 
 /* write.c */

@@ -287,11 +287,19 @@ static Outcome check_unedited(const Table *table, const Request *request, const 
     return DONE;
 }
 
+/* Notes the columns that an edit changes, so that samplers rebuild only if they follow one. The
+ * rows are compared once earlier edits of them have finished, and a later one fails the commit. */
+static void find_changed(const Table *table, const Request *request, const Change *change,
+                         const char *journal, bool *changed) {
+    for (size_t c = 0; c < table->count + request->late; c++)
+        changed[c] = !request->replaces && !is_unchanged(table, change, journal, c);
+}
+
 /* Runs before the commit, so that a sampler that sees the edit also sees which columns changed. */
-static void note_edited(const Table *table, const Request *request, uint64_t word) {
-    for (size_t c = 0;
-         request->kind == EDIT && !request->replaces && c < table->count + request->late; c++)
-        if (request->sources[c]) raise_to(edited_word(table, c), number_of(word));
+static void note_edited(const Table *table, const Request *request, const bool *changed,
+                        uint64_t word) {
+    for (size_t c = 0; request->kind == EDIT && c < table->count + request->late; c++)
+        if (changed[c]) raise_to(edited_word(table, c), number_of(word));
 }
 
 /* G4: returns BLOCKED only if another operation is copying to bytes that `change` needs. */
@@ -343,6 +351,7 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, char *jour
     State state;
     uint64_t checked_at = UINT64_MAX;
     unsigned rechecks = 0;
+    bool changed[request->kind == EDIT ? atomic_load(&ring->table)->count + request->late : 1];
     for (;;) {
         Outcome outcome = take_view(ring, &view);
         /* G2: once any operation has written a late column, every later one must keep it right, and
@@ -358,6 +367,8 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, char *jour
             if (request->kind == EDIT && rechecks++ == MAX_RECHECKS) return CONTENDED;
             outcome = resolve_overlaps(ring, &view, request, change, reply);
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
+            if (outcome == DONE && request->kind == EDIT)
+                find_changed(view.table, request, change, journal, changed);
             checked_at = view.state.edits;
         }
         if (outcome == DONE && view.arena)
@@ -370,7 +381,7 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, char *jour
         STEP("planned");
 
         *word = propose(ring->control, j, &view, &state, change);
-        note_edited(view.table, request, *word);
+        note_edited(view.table, request, changed, *word);
         STEP("proposed");
         if (swap(ring->control, view.word, *word)) {
             sound_alarm(ring->control, &state, request->kind);
@@ -435,6 +446,7 @@ static Outcome write_through(Ring *ring, unsigned j, const Request *request, boo
     STEP("committed");
 
     reply->value = request->kind == EDIT ? change.skip : change.first;
+    reply->is_committed = true;
     outcome = finish(ring, arena, word, &change);
     if (request->values) leave_hints(arena, request->values, &change);
     return outcome;

@@ -10,8 +10,10 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <linux/memfd.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
@@ -143,6 +145,28 @@ void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds) {
 
 void os_wake_all(_Atomic uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static struct msghdr message_of(struct iovec *runs, size_t count) {
+    return (struct msghdr){.msg_iov = runs, .msg_iovlen = count < IOV_MAX ? count : IOV_MAX};
+}
+
+int64_t os_send(int fd, struct iovec *runs, size_t count) {
+    struct msghdr message = message_of(runs, count);
+    return sendmsg(fd, &message, MSG_NOSIGNAL);
+}
+
+int64_t os_receive(int fd, struct iovec *runs, size_t count) {
+    struct msghdr message = message_of(runs, count);
+    return recvmsg(fd, &message, MSG_WAITALL);
+}
+
+bool os_is_readable(int fd) { return poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) > 0; }
+
+double os_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument) {

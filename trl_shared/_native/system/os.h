@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/uio.h>
 
 /* Maps `length` bytes of a file and keeps no descriptor. Fails with EBADMSG if the file has
  * fewer than `*needed` bytes, which would be a SIGBUS later; or else sets that to its size. */
@@ -43,6 +44,13 @@ bool os_mutex_owner_died(pthread_mutex_t *mutex);
 
 void os_sleep_while(_Atomic uint32_t *word, uint32_t value, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
+
+/* These move what they can before the socket's timeout. They return how many bytes, or -1. */
+int64_t os_send(int fd, struct iovec *runs, size_t count);
+int64_t os_receive(int fd, struct iovec *runs, size_t count);
+bool os_is_readable(int fd);
+/* By the clock of Python's `time.monotonic`. */
+double os_seconds(void);
 
 /* The new thread blocks all signals except SIGBUS and SIGSEGV. */
 bool os_start_thread(pthread_t *thread, void *(*work)(void *), void *argument);

@@ -23,6 +23,8 @@ from trl_shared.ring.sampler_index import (
 )
 from trl_shared.ring.schema import PIECE_BYTES, WORD
 
+_UNIFORM = (False, None), SamplerParams(), DrawOptions(takes=True)
+
 
 @functools.lru_cache(maxsize=16)
 def _order(*settings: Any) -> str:
@@ -69,15 +71,20 @@ class RemoteIndex(SamplerIndex):
             return admission.take(ring, count * params.length, draw, calls=options.calls)
         if is_queue := options.takes and ring.is_queue:
             ring.check_writable()
-        form = len(output.schema.columns), output.weight_bytes, output.has_lengths
-        order = _order(self._kind, params, options, count, form)
-        answer = ring.session.ask("draw", (ring.session.who, order, seed), None, once=is_queue)
+        schema, session, addresses = output.schema, ring.session, output.allocate()
+        widths, columns = output.widths(params.length, schema.encoded), len(schema.columns)
+        if (self._kind, params, options) == _UNIFORM:
+            request: tuple[str, Any] = "uniform", (columns, count, seed)
+        else:
+            form = columns, output.weight_bytes, output.has_lengths
+            request = "draw", (session.who, _order(self._kind, params, options, count, form), seed)
+        into = None if schema.coded else packed.Pieces(addresses, [count * w for w in widths])
+        answer = session.ask(*request, None, 0, is_queue, into)
         # Whatever the server says, the output holds no more than `count`.
-        drawn, data = min(answer.result, count), packed.given(answer.payload)
-        if drawn and not output.adopt(data, drawn):
-            schema, addresses = output.schema, output.allocate()
-            sizes = [drawn * width for width in output.widths(params.length, schema.encoded)]
-            payloads.unpack(data, schema, addresses, sizes, output.blobs)
+        drawn = min(answer.result, count)
+        if drawn and not isinstance(answer.payload, packed.Pieces):
+            sizes = [drawn * width for width in widths]
+            payloads.unpack(packed.given(answer.payload), schema, addresses, sizes, output.blobs)
         return drawn
 
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:

@@ -116,7 +116,7 @@ class RemoteRing(ConnectedRing):
                 self._pipeline.put(batch, addresses, parts, deadline)
                 return -1
             self.flush(deadline.left())
-            payload = packed.pack(addresses, parts) if payload is None else payload
+            payload = packed.Pieces(addresses, parts) if payload is None else payload
             return writes.append(self, [batch], payload, deadline)[0]
         except (ConnectionError, TimeoutError, KeyboardInterrupt) as error:
             if not isinstance(error, writes.NotWritten):
@@ -207,10 +207,13 @@ class RemoteRing(ConnectedRing):
         for start in range(0, count, step):
             rows = min(step, count - start)
             payload = packed.pack([indices + WORD * start], [WORD * rows])
-            data = self.session.call("read", len(targets), columns, rows, parts, payload=payload)[1]
             addresses = _shifted([*wanted, generations], [start * width for width in widths])
             sizes = payloads.by_column(schema, wanted, rows, parts)
-            payloads.unpack(packed.given(data), schema, addresses, sizes, blobs)
+            into = None if schema.coded or not generations else packed.Pieces(addresses, sizes)
+            arguments = len(targets), columns, rows, parts
+            data = self.session.ask("read", arguments, payload, into=into).payload
+            if not isinstance(data, packed.Pieces):
+                payloads.unpack(packed.given(data), schema, addresses, sizes, blobs)
 
     def new_index(self, prioritized: bool, episodes: EpisodeColumns | None) -> RemoteIndex:
         return RemoteIndex(self, prioritized, episodes)

@@ -6,10 +6,10 @@ import time
 from typing import Any, NamedTuple
 
 from trl_shared.net import frames
-from trl_shared.net.frames import Frame, Link, Unsent
+from trl_shared.net.frames import Link, Payload, Unsent
 from trl_shared.ring.errors import ReceiptExpired, ShutDown, closed_handle
 from trl_shared.ring.interface import State
-from trl_shared.ring.packed import Bytes
+from trl_shared.ring.packed import Bytes, Pieces
 from trl_shared.runtime.deadline import Deadline, current_deadline
 
 TIMEOUT = 60.0  # seconds for a reply, unless the user says otherwise
@@ -17,7 +17,7 @@ GRACE = 1.0  # seconds that a round trip gets even when its call has no time lef
 _RETRY = 0.1
 _RESERVING = 5.0  # seconds for a server that is back to serve all of its rings again
 
-_CHANGES = {"append", "edit", "restart", "shutdown", "update"}
+_CHANGES = {"append", "append_one", "edit", "restart", "shutdown", "update"}
 # Made twice, these would undo or take what came between. An append has a receipt.
 _ONCE = {"claim", "edit", "restart", "use"}
 
@@ -25,7 +25,7 @@ _ONCE = {"claim", "edit", "restart", "use"}
 class Answer(NamedTuple):
     is_met: bool
     result: Any
-    payload: Bytes | None
+    payload: Any  # bytes, None, or the pieces that it went into
     was_repeated: bool  # the server may have had the request more than once
     state: list[int]
 
@@ -39,7 +39,7 @@ class Session:
         self.link, self.timeout, self.server_info = link, timeout, server_info
         self.who = secrets.token_hex(4)
         self.closed = False
-        self._id = server_info.get("id")
+        self._key = frames.key_of(server_info.get("id", ""))
         self._state = [0] * len(State._fields)
         self._has_ended = False  # the server has said that the ring is shut down, and gone
 
@@ -82,20 +82,23 @@ class Session:
         self,
         request: str,
         arguments: Any,
-        payload: Bytes | None,
+        payload: Payload,
         wait: float = 0,
         once: bool = False,
+        into: Pieces | None = None,
     ) -> Answer:
         """Gives the server `wait` seconds to meet the request, and outlasts its restart."""
         timeout = self.timeout
         if (deadline := current_deadline.get()) and (left := deadline.left()) is not None:
             timeout = min(timeout, left - wait)
         timeout = wait + max(timeout, GRACE)
-        frame = frames.encode([request, self._id, wait, *arguments]), payload
+        header = frames.request_header(request, self._key, wait, arguments)
+        if payload is not None:
+            frames.check_size(payload.size)
         end, was_sent, unserved_end = time.monotonic() + timeout, False, math.inf
         while True:
             try:
-                status, state, result, data = self._attempt(frame, timeout, wait > 0)
+                status, state, result, data = self._attempt(header, payload, into, timeout, wait)
                 return Answer(status == frames.OK, result, data, was_sent, state)
             except ReceiptExpired:
                 if was_sent:
@@ -126,20 +129,22 @@ class Session:
             time.sleep(_RETRY)
             timeout = max(end - time.monotonic(), wait + _RETRY)
 
-    def _attempt(self, frame: Frame, timeout: float, may_wait: bool) -> tuple[Any, ...]:
+    def _attempt(
+        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, wait: float
+    ) -> tuple[Any, ...]:
         if self.closed:
             raise closed_handle()
         try:
-            header, data = self.link.call(frame, timeout, may_wait)
+            header, data = self.link.call(header, payload, into, timeout, wait > 0)
         finally:
             if self.closed:  # close() left this call's connection open
                 self.link.close()
         try:
-            status, state, result = frames.decode(header)
+            status, state, result = frames.parse_reply(header)
         except frames.WrongVersion as error:
             raise _Refusal(error) from None
         if status == frames.CLOSING:
-            self._has_ended |= self._id in result
+            self._has_ended |= self._key.hex() in result
             kind = frames.Unreachable if self.link.reconnects else Unsent
             raise kind(f"{self.link} has been closed")
         if status == frames.ERROR:
@@ -148,7 +153,7 @@ class Session:
             if type(cause) is ConnectionError:
                 raise _NotServed(f"{self.link}: {cause}")
             raise cause if isinstance(cause, ReceiptExpired | frames.NoAnswer) else _Refusal(cause)
-        self._state = state or self._state
+        self._state = state
         return status, state, result, data
 
 

@@ -21,30 +21,31 @@ class NotWritten(TimeoutError):
 
 
 def append(
-    ring: ConnectedRing, batches: list[Batch], payload: packed.Bytes, deadline: Deadline
+    ring: ConnectedRing, batches: list[Batch], payload: Any, deadline: Deadline
 ) -> list[int]:
-    """Writes the batches in order, and returns each one's first ticket."""
+    """Writes the batches in order, and returns each one's first ticket. A single one may be in
+    `Pieces`."""
     tickets: list[int] = []
-    session, waits = ring.session, _Waits(ring, deadline)
+    session, waits = ring.session, None
 
     def send(receipt: list[int]) -> list[int]:
-        nonlocal batches, payload
+        nonlocal batches, payload, waits
         wait, may_be_in = 0 if ring.is_unlimited else deadline.interval(LONGEST_WAIT), False
         try:
             while True:
-                answer = session.ask("append", (batches, [], *receipt), payload, wait)
+                answer = session.ask(*_request(batches, receipt), payload, wait)
                 done, cause = (answer.result, None) if answer.is_met else answer.result
                 tickets.extend(done)
                 if len(done) == len(batches):
                     return tickets
                 schema, may_be_in = ring.require_schema(), may_be_in or answer.was_repeated
-                parts = (
-                    payloads.of_append(schema.as_of(b.columns), b) for b in batches[: len(done)]
-                )
-                payload = payload[sum(map(packed.packed_size, parts)) :]
+                for batch in batches[: len(done)]:
+                    parts = payloads.of_append(schema.as_of(batch.columns), batch)
+                    payload = payload[packed.packed_size(parts) :]
                 batches = batches[len(done) :]
                 receipt = receipt and [receipt[0], receipt[1] + len(done)]
                 if not answer.is_met:
+                    waits = waits or _Waits(ring, deadline)
                     wait = waits.next_wait(cause, batches[0].rows * schema.lane_count)
         except (ReceiptExpired, NotWritten) as error:
             if may_be_in:  # the first copy may be waiting too
@@ -60,6 +61,12 @@ def append(
             return ring.receipts.numbered(len(batches), send)
         except ReceiptExpired:  # the rest is not in, so a new writer sends it
             continue
+
+
+def _request(batches: list[Batch], receipt: list[int]) -> tuple[str, Any]:
+    if len(batches) > 1 or batches[0].blob_bytes:
+        return "append", (batches, [], *receipt)
+    return "append_one", (*batches[0][:-1], *(receipt or (0, 0)))
 
 
 def edit(ring: ConnectedRing, arguments: Any, payload: packed.Bytes, deadline: Deadline) -> int:

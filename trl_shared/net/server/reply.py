@@ -1,7 +1,5 @@
 """The payload of a reply that carries rows. They are read straight into it, values and all."""
 
-import numpy as np
-
 from trl_shared._native import core
 from trl_shared.net import payloads
 from trl_shared.net.frames import MAX_PAYLOAD, check_size
@@ -25,7 +23,7 @@ class RowsReply(EncodedBlobs):
         # Pages that no value reaches cost nothing.
         most = sum(count * schema.columns[c].width // parts for c in schema.coded if sizes[c])
         most = max(most, int(1.25 * usual * count))
-        self._data = np.empty(min(head + most, MAX_PAYLOAD), np.uint8)
+        self._data = packed.reused(min(head + most, MAX_PAYLOAD))
         self._head, self._room = head, self._data.size - head
         self._start = self._data.ctypes.data + head if schema.coded else 0
         self._pile = core.new_pile(self._start, self._room) if schema.coded else None

@@ -1,16 +1,19 @@
 """The buffers that one endpoint serves. It turns each request's frame into its reply's."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from trl_shared._native import core
 from trl_shared.net import frames
 from trl_shared.net.frames import Frame
 from trl_shared.net.server.pending import Deferred
-from trl_shared.net.server.service import Service
+from trl_shared.net.server.service import Native, Service
 from trl_shared.ring.errors import ShutDown
-from trl_shared.ring.packed import Bytes
+from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.packed import Bytes, reused
 from trl_shared.runtime.arguments import real_number
 from trl_shared.runtime.resources import is_out_of_descriptors
 
@@ -20,30 +23,40 @@ _REMEMBERED = 1024
 class Router:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._services: dict[str, Service] = {}  # by their ids, the latest last
-        self._ended: deque[str] = deque(maxlen=_REMEMBERED)  # those that left shut down
-        self._closed: deque[str] = deque(maxlen=_REMEMBERED)  # the others that left
+        self._services: dict[bytes, Service] = {}  # by their keys, the latest last
+        self._ended: deque[bytes] = deque(maxlen=_REMEMBERED)  # those that left shut down
+        self._closed: deque[bytes] = deque(maxlen=_REMEMBERED)  # the others that left
 
-    def add(self, service: Service) -> None:
-        with self._lock:
-            if service.id in self._services:
-                raise ValueError("this buffer is served here already; close that server first")
-            self._services = {**self._services, service.id: service}
+    @contextlib.contextmanager
+    def serving(self, ring: LocalRing, defaults: dict[str, Any]) -> Iterator[Service]:
+        with contextlib.closing((service := Service(ring, defaults)).pending):
+            with self._lock:
+                if service.key in self._services:
+                    raise ValueError("this buffer is served here already; close that server first")
+                self._services = {**self._services, service.key: service}
+            try:
+                yield service
+            finally:
+                self._remove(service)
 
-    def remove(self, service: Service) -> None:
+    def _remove(self, service: Service) -> None:
         with self._lock:
             service.has_ended = bool(service.ring.state().shut_down)
-            (self._ended if service.has_ended else self._closed).append(service.id)
+            (self._ended if service.has_ended else self._closed).append(service.key)
             self._services = {key: s for key, s in self._services.items() if s is not service}
+
+    def natives(self) -> tuple[Native, ...]:
+        """The services for which the extension can answer."""
+        return (*filter(None, map(Service.as_native, self._services.values())),)
 
     def closing_notice(self) -> Frame:
         """Tells a client to wait for the server's return, unless its ring was shut down."""
-        return frames.encode([frames.CLOSING, None, sorted(self._ended)]), None
+        return frames.reply_header(frames.CLOSING, sorted(map(bytes.hex, self._ended))), None
 
     def answer(self, frame: Frame) -> Frame:
         """At once: a request that would have to wait is told to come later."""
         try:
-            return self._route(frame)[2]()[0]
+            return core.answer_one(self.natives(), *frame, reused) or self._route(frame)[2]()[0]
         except Exception as error:
             return _refusal(error)
 
@@ -65,9 +78,9 @@ class Router:
         self, frame: Frame
     ) -> tuple[Service | None, Any, Callable[[], tuple[Frame, Deferred | None]]]:
         header, payload = frame
-        request, key, seconds, *arguments = frames.decode(header)
+        request, key, seconds, arguments = frames.parse_request(header)
         if request == "hello":
-            server_info = frames.encode([frames.OK, None, self._server_info(*arguments)])
+            server_info = frames.reply_header(frames.OK, self._server_info(*arguments))
             return None, seconds, lambda: ((server_info, None), None)
         if (service := self._services.get(key)) is None:
             if key in list(self._closed):  # its clients wait for it, as they do after a kill
@@ -82,7 +95,7 @@ class Router:
 
 
 def _attempt(
-    service: Service, request: str, arguments: list[Any], payload: Bytes | None
+    service: Service, request: str, arguments: Sequence[Any], payload: Bytes | None
 ) -> tuple[Frame, Deferred | None]:
     handle = service.ring.native  # so that a write which is done is reported, even after a close
     try:
@@ -94,10 +107,10 @@ def _attempt(
             )
         except Deferred as waiting:
             status, deferred, result, data = frames.LATER, waiting, waiting.result, None
-        return (frames.encode([status, handle.state(), result]), data), deferred
+        return (frames.reply_header(status, result, handle.state()), data), deferred
     except Exception as error:
         if service.ring.closed:
-            if request in ("append", "edit", "restart") or not service.has_ended:
+            if request in ("append", "append_one", "edit", "restart") or not service.has_ended:
                 return _refusal(frames.NoAnswer("the server was closed under this request")), None
             return _refusal(_gone(True)), None
         if is_out_of_descriptors(error):  # so that the client retries
@@ -112,4 +125,4 @@ def _gone(has_ended: bool) -> Exception:
 
 
 def _refusal(error: Exception) -> Frame:
-    return frames.encode([frames.ERROR, None, frames.describe(error)]), None
+    return frames.reply_header(frames.ERROR, frames.describe(error)), None

@@ -8,19 +8,22 @@ from functools import partial
 from typing import Any
 
 from trl_shared.net.client import same_host
-from trl_shared.net.server.listener import listener_on
+from trl_shared.net.server.endpoints import endpoint_on
+from trl_shared.net.server.listener import Listener
 from trl_shared.net.server.router import Router
-from trl_shared.net.server.service import Service
+from trl_shared.net.server.service import server_info
+from trl_shared.net.server.workers import MAX_WORKERS, Workers
 from trl_shared.net.zeromq import addresses, auth
 from trl_shared.net.zeromq.link import AddressLink
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.runtime import resources
+from trl_shared.runtime.arguments import whole_number
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.runtime.hooks import at_exit
 from trl_shared.runtime.threads import Notifier, uninterrupted
 from trl_shared.shm.segment import Segment
 
-_DESCRIPTORS = 4  # to open the buffer
+_DESCRIPTORS = 4  # to open the buffer, and for each worker
 
 _open: list["Server"] = []
 os.register_at_fork(after_in_child=_open.clear)
@@ -58,13 +61,12 @@ class Server:
             server.close()
             raise
 
-    def _serve(self, ring: LocalRing, defaults: dict[str, Any], router: Router) -> None:
-        own = LocalRing(Segment(ring.segment.path), ring.readonly, ring.kind)
-        self._undo.callback(own.close)
-        self._service = Service(own, defaults)
-        self._undo.callback(self._service.pending.close)
-        router.add(self._service)
-        self._undo.callback(router.remove, self._service)
+    def _serve(
+        self, ring: LocalRing, defaults: dict[str, Any], endpoint: Router | Listener | Workers
+    ) -> None:
+        self._ring = LocalRing(Segment(ring.segment.path), ring.readonly, ring.kind)
+        self._undo.callback(self._ring.close)
+        self._service = self._undo.enter_context(endpoint.serving(self._ring, defaults))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until some process shuts the buffer down, or this server is closed. False on timeout.
@@ -75,7 +77,7 @@ class Server:
 
     def _is_over(self) -> bool:
         try:
-            return self._is_closed or bool(self._service.ring.state().shut_down)
+            return self._is_closed or bool(self._ring.state().shut_down)
         except ValueError:  # closed just now
             return True
 
@@ -101,19 +103,25 @@ def in_router(ring: LocalRing, defaults: dict[str, Any], router: Router) -> Serv
 
 
 def on_address(
-    ring: LocalRing, defaults: dict[str, Any], address: Any, token: str | None, encrypt: bool
+    ring: LocalRing,
+    defaults: dict[str, Any],
+    address: Any,
+    token: str | None,
+    encrypt: bool,
+    workers: int = 1,
 ) -> Server:
+    workers = whole_number("workers", workers, 1, MAX_WORKERS)
+
     def start(server: Server) -> None:
         place = addresses.parse(address)
         resources.raise_descriptor_limit()
-        resources.require(_DESCRIPTORS, threads=1)
+        resources.require(_DESCRIPTORS * workers, threads=1)
         secret = auth.given_token(token) or auth.store_token()
-        listener = listener_on(place, secret, bool(encrypt))
-        server._undo.callback(listener.release)
-        server._serve(ring, defaults, listener.router)
-        server.address = str(listener.address)
-        link = AddressLink(addresses.ways_to(listener.address), secret, bool(encrypt))
-        route = ring.id, partial(same_host.reduce, link, server._service.server_info())
+        endpoint = server._undo.enter_context(endpoint_on(place, secret, bool(encrypt), workers))
+        server._serve(ring, defaults, endpoint)
+        server.address = str(endpoint.address)
+        link = AddressLink(addresses.ways_to(endpoint.address), secret, bool(encrypt))
+        route = ring.id, partial(same_host.reduce, link, server_info(ring, defaults))
         LocalRing.routes.append(route)
         server._undo.callback(LocalRing.routes.remove, route)
 

@@ -9,7 +9,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from trl_shared._native import core
 from trl_shared.net import payloads
-from trl_shared.net.frames import MAX_PAYLOAD, check_size
+from trl_shared.net.frames import MAX_PAYLOAD, check_size, key_of
 from trl_shared.net.server.disk_sync import DiskSync
 from trl_shared.net.server.index_pool import IndexPool
 from trl_shared.net.server.pending import Deferred, PendingRequests
@@ -42,17 +42,35 @@ from trl_shared.ring.schema import MAX_PRIORITY, PRIORITY_BYTES, WORD, Schema
 from trl_shared.ring.streams import GivenStream
 from trl_shared.runtime.arguments import real_number, whole_number
 
+Native = tuple[bytes, core.Core, int, int]
 _Reply = tuple[Any, Bytes | None]
 _LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
+
+
+def server_info(ring: LocalRing, defaults: dict[str, Any]) -> dict[str, Any]:
+    folder = os.stat(ring.segment.path)
+    return {
+        "id": ring.id,
+        "parent": str(ring.segment.path.parent),
+        "folder": ring.segment.path.name,
+        "inode": [folder.st_dev, folder.st_ino],
+        "kept": ring.segment.is_persistent,
+        "name": ring.name,
+        "kind": ring.kind,
+        "readonly": ring.readonly,
+        "settings": asdict(ring.settings),
+        "defaults": defaults,
+    }
 
 
 class Service:
     def __init__(self, ring: LocalRing, defaults: dict[str, Any]) -> None:
         self.ring = ring
-        self.id = ring.id  # stays the same when a named buffer is served anew
+        self.key = key_of(ring.id)  # stays the same when a named buffer is served anew
         self.has_ended = False  # whether it was shut down when its server closed
         self.pending = PendingRequests(ring)
         self._defaults = defaults
+        self._native = ring.native  # which the ring drops when another thread closes it
         self._disk_sync = DiskSync(ring)
         self._writers = 0  # at least so many have enrolled
         self._value_bytes = 0.0  # of a row in the last sample
@@ -60,22 +78,17 @@ class Service:
         self._orders = functools.lru_cache(maxsize=64)(self._parse_order)
 
     def server_info(self) -> dict[str, Any]:
-        ring = self.ring
-        folder = os.stat(ring.segment.path)
-        return {
-            "id": self.id,
-            "parent": str(ring.segment.path.parent),
-            "folder": ring.segment.path.name,
-            "inode": [folder.st_dev, folder.st_ino],
-            "kept": ring.segment.is_persistent,
-            "name": ring.name,
-            "kind": ring.kind,
-            "readonly": ring.readonly,
-            "settings": asdict(ring.settings),
-            "defaults": self._defaults,
-        }
+        return server_info(self.ring, self._defaults)
 
-    def run(self, request: str, arguments: list[Any], payload: Bytes | None) -> _Reply:
+    def as_native(self) -> Native | None:
+        """What the extension needs to answer for it, if its rows are simple enough."""
+        ring, native, schema = self.ring, self._native, self.ring.known_schema
+        if not (schema and ring.is_unlimited) or schema.coded or schema.widened or ring.is_ranked:
+            return None
+        most_rows = 0 if ring.readonly else ring.piece_rows
+        return self.key, native, len(schema.columns), most_rows
+
+    def run(self, request: str, arguments: Sequence[Any], payload: Bytes | None) -> _Reply:
         handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)
         if handler is None:
             raise ValueError(f"there is no request {request!r}")
@@ -157,6 +170,10 @@ class Service:
                 break  # the client must hear of those, and then sends the rest again
         return tickets, None
 
+    def _on_append_one(self, payload: Bytes, *arguments: int) -> _Reply:
+        *batch, writer, sequence = arguments
+        return self._on_append(payload, [[*batch, 0]], [], *((writer, sequence) if writer else ()))
+
     def _receipt(self, writer: int, sequence: int) -> tuple[int, int]:
         if not 0 < writer <= self._writers:
             self._writers = self.ring.count(core.REMOTE_WRITERS)
@@ -192,10 +209,10 @@ class Service:
         self.ring.reserve_values(_count(size))
         return None, None
 
-    def _on_persist(self, _: Bytes, number: int | None) -> _Reply:
-        if (number := self._disk_sync.poll(number)) is None:
+    def _on_persist(self, _: Bytes, since: int | None) -> _Reply:
+        if (since := self._disk_sync.poll(since)) is None:
             return None, None
-        raise Deferred(number, (True, UNBOUNDED), object())
+        raise Deferred(since, (True, UNBOUNDED), object())
 
     def _on_shutdown(self, _: Bytes) -> _Reply:
         self.ring.shutdown()
@@ -256,6 +273,9 @@ class Service:
         self._value_bytes = reply.value_bytes
         # Beyond those drawn, nothing was written.
         return drawn, reply.payload() if drawn == count else reply.first(drawn * params.length)
+
+    def _on_uniform(self, payload: Bytes, version: int, count: int, seed: int) -> _Reply:
+        return self._on_draw(payload, "", _uniform_order(version, count), seed)
 
     def _parse_order(self, order: str) -> tuple[Any, ...]:
         kind, settings, options, count, (version, weight_bytes, has_lengths) = json.loads(order)
@@ -318,6 +338,12 @@ class Service:
     def _on_maximum(self, _: Bytes, at_least: float) -> _Reply:
         at_least = real_number("a priority", at_least, 0, MAX_PRIORITY)
         return self.ring.running_maximum(0 if self.ring.readonly else at_least), None
+
+
+@functools.lru_cache(maxsize=64)
+def _uniform_order(version: int, count: int) -> str:
+    options = DrawOptions(takes=True)
+    return json.dumps([(False, None), SamplerParams(), options, count, (version, 0, False)])
 
 
 def _count(value: Any, least: int = 0, most: int = UNBOUNDED) -> int:

@@ -1,9 +1,11 @@
-"""A frame as one message: its header's length, its header, and its payload."""
+"""A frame as one message. Its first part is the header's length and the header, as in every
+version, and its second is the payload."""
 
 import numpy as np
 import zmq
 from zmq.utils.garbage import gc
 
+from trl_shared._native import core
 from trl_shared.net.frames import MAX_PAYLOAD, Frame
 from trl_shared.ring.packed import Bytes
 from trl_shared.runtime import resources
@@ -14,13 +16,13 @@ Socket = zmq.Socket[bytes]
 MORE = int(zmq.SNDMORE)  # pyzmq's enums are slow
 _BYTES_WORTH_LENDING = 256 << 10  # ZeroMQ gives back what it borrows through one more thread
 _BYTES_WORTH_A_THREAD = 4 << 20  # the main thread needs yet another to lend; see _lend
-# A longer payload is a part of its own, which ZeroMQ receives into aligned memory.
-_INLINE_BYTES = 32 << 10
 _LENGTH_BYTES = 4
+LOOK_MS = 50  # between a waiting client's looks at its timeout and its signals
 
 # What a context takes once it has a socket, with a few descriptors for its first sockets.
 CONTEXT_DESCRIPTORS, CONTEXT_THREADS = 12, 2
-FULL = 500  # the status with which a server that is short of descriptors ends a handshake
+# How a handshake ends. A CURVE server hangs up on a wrong key, as one that dies does.
+ADMITTED, REFUSED, FULL, PERHAPS_REFUSED = 200, 400, 500, -1
 
 _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_PAYLOAD,
@@ -36,6 +38,15 @@ _OPTIONS = {
 }
 
 
+class Late(Exception):
+    pass
+
+
+class HungUp(Exception):
+    def __init__(self, is_sent: bool) -> None:
+        self.is_sent = is_sent
+
+
 def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
     for option, value in _OPTIONS.items():
@@ -43,13 +54,19 @@ def new_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     return socket
 
 
+def start_of(header: bytes) -> bytes:
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
+
+
+def header_in(start: bytes) -> bytes:
+    return start[_LENGTH_BYTES:]
+
+
 def send(socket: Socket, frame: Frame) -> None:
     header, payload = frame
-    start = len(header).to_bytes(_LENGTH_BYTES, "little") + header
-    if payload is None:
+    start = start_of(header)
+    if payload is None or not payload.size:
         socket.send(start)
-    elif payload.size <= _INLINE_BYTES:
-        socket.send(start + payload.data)
     else:
         is_small = payload.size < (
             _BYTES_WORTH_A_THREAD if gets_signals() else _BYTES_WORTH_LENDING
@@ -71,10 +88,9 @@ def _lend(payload: Bytes) -> "zmq.Frame | memoryview":
 
 def receive(socket: Socket) -> Frame:
     part = socket.recv(0, False)
-    start, rest = part.bytes, None
+    start, payload = part.bytes, None
     while part.more:  # of more than two, the last counts
-        rest = (part := socket.recv(0, False)).buffer
-    end = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
-    if rest is None and len(start) > end:
-        rest = memoryview(bytearray(start[end:]))  # aligned, and the receiver's to keep
-    return start[_LENGTH_BYTES:end], None if rest is None else np.frombuffer(rest, np.uint8)
+        payload = np.frombuffer((part := socket.recv(0, False)).buffer, np.uint8)
+    if payload is not None and core.address_of(payload) % 8:  # ZeroMQ aligns only long parts
+        payload = payload.copy()
+    return header_in(start), payload

@@ -1,13 +1,19 @@
 """Runs a buffer's transforms on the rows that go in, and on those that come out."""
 
+import functools
+import operator
 from typing import Any
 
 import torch
 from tensordict import is_tensor_collection
 from torch import Tensor
 
-from trl_shared.layout.keys import as_key
-from trl_shared.replay.compat.torchrl_private import dispatch_to_tensordict, has_steps
+from trl_shared.layout.keys import Key, as_key
+from trl_shared.replay.compat.torchrl_private import (
+    collate_nothing,
+    dispatch_to_tensordict,
+    has_steps,
+)
 from trl_shared.replay.transforms import step_boundaries
 from trl_shared.ring.errors import DeadSlot
 from trl_shared.rows import indexing
@@ -44,6 +50,15 @@ def get(buffer: Any, index: Any) -> Any:
     if not is_partial and not isinstance(indexing.as_index(index)[0], int):
         data = buffer._collate_fn(data)
     return _forward(buffer, data, _breaks(buffer, places)) if is_transformed else data
+
+
+def get_at(buffer: Any, key: Key, index: Any) -> Any:
+    """`buffer[index][key]`."""
+    is_as_stored = buffer._collate_fn is collate_nothing and not has_steps(buffer._transform)
+    parts = indexing.as_index(index)
+    if is_as_stored and indexing.is_whole_rows(parts, buffer._dim_extend):
+        return buffer._storage._on_device(indexing.get_key(buffer._storage._rows, key, parts[0]))
+    return functools.reduce(operator.getitem, key, buffer[index])
 
 
 def _reads_neighbours(buffer: Any) -> bool:

@@ -12,6 +12,7 @@ from trl_shared.replay.engine.engine import ThreadState
 from trl_shared.replay.loading.prefetch import Cancellation, Handover, prefetch_in_thread
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.loading.to_device import Upload
+from trl_shared.rows.ahead import DrawAhead
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.tensors.torch_private import CPU
 
@@ -24,20 +25,49 @@ def batches(stream: BatchStream, device: Any, prefetch: int | None) -> Iterator[
         prefetch = 0 if buffer._storage._rows.store.is_queue else 2
     steps = whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
     device = (buffer._storage._read_device or CPU) if device is None else device
-    upload, thread = Upload(torch.device(device)), buffer._trl_shared.thread
-
-    def handovers(cancellation: Cancellation) -> Iterator[Handover]:
-        drawn = itertools.islice(stream.until(cancellation), stream.num_batches)
-        # A transform may drop columns, which would then cross for nothing.
-        return upload.each(drawn, ThreadState() if has_steps(buffer._transform) else thread)
-
+    upload, cancellation = Upload(torch.device(device)), Cancellation()
+    drawn = itertools.islice(stream.until(cancellation), stream.num_batches)
+    # A transform may drop columns, which would then cross for nothing.
+    thread = buffer._trl_shared.thread
+    handovers = upload.each(drawn, ThreadState() if has_steps(buffer._transform) else thread)
     if not steps:
-        return (handover() for handover in handovers(Cancellation()))
+        return (handover() for handover in handovers)
     generator = generators.split(buffer._sampler._rng)
 
-    def start_thread(cancellation: Cancellation) -> Iterator[Handover]:
+    def start_thread() -> Iterator[Handover]:
         upload.set_thread_device()
         thread.generator = generator
-        return handovers(cancellation)
+        if not (rows := buffer._storage._rows).store.is_local:
+            rows.thread.seeds = []
+        return handovers
 
-    return prefetch_in_thread(start_thread, steps)
+    def prefetched() -> Iterator[Any]:
+        if upload.does_nothing and _only_gathers(buffer):
+            yield from _while_native(buffer, handovers, generator)
+        yield from prefetch_in_thread(start_thread, cancellation, steps)
+
+    return prefetched()
+
+
+def _only_gathers(buffer: Any) -> bool:
+    """Whether one native draw is nearly all of a sample's work, if it can make one."""
+    engine, store = buffer._trl_shared, buffer._storage._rows.store
+    is_expanded = buffer._sample_unit is not None or engine.goals
+    return store.is_local and not (has_steps(buffer._transform) or buffer._prefetch or is_expanded)
+
+
+def _while_native(buffer: Any, handovers: Iterator[Handover], generator: Any) -> Iterator[Any]:
+    """Draws in the caller's thread, but only once unless the extension then draws ahead."""
+    own, rows, ahead = buffer._trl_shared, buffer._storage._rows, DrawAhead()
+    while True:
+        before = own.thread.generator
+        try:
+            own.thread.generator, rows.thread.ahead, ahead.is_used = generator, ahead, False
+            handover = next(handovers, None)
+        finally:
+            own.thread.generator, rows.thread.ahead = before, None
+        if handover is None:
+            return
+        yield handover()
+        if not ahead.is_used:
+            return

@@ -25,16 +25,15 @@ class Cancellation:
 
 
 def prefetch_in_thread(
-    start: Callable[[Cancellation], Iterator[Handover]], steps: int
+    start: Callable[[], Iterator[Handover]], cancellation: Cancellation, steps: int
 ) -> Iterator[Any]:
     """The thread calls `start` first, whose iterator must stop waiting once it is cancelled."""
-    cancellation = Cancellation()
     requests: SimpleQueue[_GradMode | None] = SimpleQueue()
     ready: SimpleQueue[Handover | BaseException] = SimpleQueue()
 
     def produce() -> None:
         try:
-            handovers = start(cancellation)
+            handovers = start()
             while (mode := requests.get()) and not cancellation.is_cancelled:
                 with torch.inference_mode(mode[0]), torch.set_grad_enabled(mode[1]):
                     ready.put(next(handovers))

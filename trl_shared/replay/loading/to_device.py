@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, is_tensor_collection
 from torch import Tensor
 
 from trl_shared._native import core
@@ -23,10 +23,14 @@ from trl_shared.tensors.allocators import Block
 from trl_shared.tensors.threads import on_one_thread
 from trl_shared.tensors.torch_private import CPU
 
+# Those whose streams we know. Tests add the CPU, to run this code where there is no GPU.
+BLOCK_DEVICES = {"cuda"}
+
 
 class Upload:
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
+        self.does_nothing = device.type == "cpu" and "cpu" not in BLOCK_DEVICES
         # This names the device's number, for which another thread would have another default.
         self._device = torch.empty(0, device=device).device
         self._stream = torch.cuda.Stream(self._device) if self._is_cuda else None
@@ -42,8 +46,8 @@ class Upload:
 
     def each(self, batches: Iterator[Any], thread: ThreadState) -> Iterator[Handover]:
         """The draws that go by `thread` gather their rows straight into the block."""
-        if self._device.type not in ("cpu", "cuda"):  # whose streams we know nothing of
-            yield from (partial(_mapped, batch, self._move, self._device) for batch in batches)
+        if self._device.type not in BLOCK_DEVICES:
+            yield from (partial(self._moved, batch) for batch in batches)
             return
         while True:
             try:
@@ -94,6 +98,10 @@ class Upload:
         with torch.cuda.stream(self._stream):
             uploaded = Block(block.memory.to(self._device, non_blocking=True))
             return [uploaded.at(*place).clone() for place in places], self._stream.record_event()
+
+    def _moved(self, batch: Any) -> Any:
+        is_there = type(batch) is TensorDict and batch.device == self._device
+        return batch if is_there else _mapped(batch, self._move, self._device)
 
     def _move(self, value: Any) -> Any:
         is_movable = isinstance(value, Tensor) or is_tensor_collection(value)

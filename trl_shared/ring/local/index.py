@@ -48,6 +48,7 @@ class LocalIndex(SamplerIndex):
         # Another thread may have been halfway through changing it.
         self._lock = threading.RLock()  # a signal handler that draws builds an index of its own
         self._native: object = None
+        self._begun: tuple[object, object] | None = None  # a task, and the index that it has
 
     def stats(self, params: SamplerParams, count: int) -> IndexStats:
         ring = self.store
@@ -88,14 +89,35 @@ class LocalIndex(SamplerIndex):
         self, params: SamplerParams, count: int, seed: int, output: Output | None, min_weight: float
     ) -> tuple[float, float]:
         """Returns the mass, which is 0 if nothing was drawn, and the least weight."""
+        arguments = self._arguments(output, min_weight)
+        return self._call(self.store.native.sample, params, count, seed, *arguments)
+
+    def begin(
+        self, params: SamplerParams, count: int, seed: int, output: Output
+    ) -> Callable[[], bool]:
+        """Starts an uncounted draw. The result waits for it, and says whether it worked."""
+        handle, arguments = self.store.native, (*self._arguments(output, math.inf), output)
+        with self._lock:
+            index = self._take_native(handle)
+            task = handle.sample(index, params, count, seed, *arguments)
+            self._begun, self.last_params = (task, index), params
+        return lambda: core.finish(task) == core.DONE
+
+    def _take_native(self, handle: core.Core) -> object:
+        """It is put back only if its call ends well, as a failed one may leave it half changed."""
+        index, begun, self._native, self._begun = self._native, self._begun, None, None
+        if begun and core.finish(begun[0]) not in (core.DAMAGED, core.FAILED):
+            return begun[1]
+        return index or handle.new_index(*self.kind)
+
+    def _arguments(self, output: Output | None, min_weight: float) -> tuple[Any, ...]:
         are_doubles = output is not None and output.weight_bytes == WORD
         *columns, cells, generations, weights, lengths = (
             output.allocate() if output else _NO_ADDRESSES
         )
         blobs = output.blobs if output and output.schema.coded else NO_BLOBS
         outputs = columns, cells, generations, weights, are_doubles, lengths
-        rest = min_weight, *outputs, blobs.new_pile(self.store.native), blobs.encoded
-        return self._call(self.store.native.sample, params, count, seed, *rest)
+        return min_weight, *outputs, blobs.new_pile(self.store.native), blobs.encoded
 
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:
         answers = np.empty((len(questions), answer_words(questions)), np.int64)
@@ -117,8 +139,7 @@ class LocalIndex(SamplerIndex):
         handle = ring.native
         while True:
             with self._lock:
-                # Kept only if the call ends well, as a failed one may leave it half changed.
-                index, self._native = self._native or handle.new_index(*self.kind), None
+                index = self._take_native(handle)
                 outcome, first, second = method(index, params, *arguments)
                 if outcome != core.DAMAGED:
                     self._native = index

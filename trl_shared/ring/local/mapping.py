@@ -69,7 +69,7 @@ class MappedRing(Ring):
         self.id, self.is_persistent = segment.id, segment.is_persistent
         self.name, self.defaults = segment.name, segment.record["defaults"]
         self._schema: Schema | None = None
-        self._capacity = self._piece_rows = self._lanes = self._late = 0
+        self._capacity = self.piece_rows = self._lanes = self._late = 0
         self._limit: Limit | None = None
         self._streams = Streams()
         self._has_receipts = False
@@ -195,6 +195,11 @@ class MappedRing(Ring):
             self.refresh()
         return self._schema
 
+    @property
+    def known_schema(self) -> Schema | None:
+        """Without looking for one."""
+        return self._schema
+
     def refresh(self) -> None:
         # These come first, as a schema is published before either changes.
         has_rows, late = self.state().cursor > 0, self.native.late()
@@ -222,7 +227,7 @@ class MappedRing(Ring):
             self.columns, self._ranking = self.columns or folder, self.limit.ranking
             # With no call in between, so that no thread puts an earlier version back.
             if late > self._late or self._schema is None:
-                self._late, self._piece_rows, self.column_files = late, piece_rows, paths
+                self._late, self.piece_rows, self.column_files = late, piece_rows, paths
                 self._schema = schema
 
     def _map_arena(self, arena: Arena) -> None:

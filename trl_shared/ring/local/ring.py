@@ -64,7 +64,7 @@ class LocalRing(MappedRing):
             batch = Batch(sources, rows, priorities, timeout, receipt, bool(restored))
             return self._place(self._ranking, batch, slots, at)
         stream = (streams or self._streams).current(self.new_stream)
-        capacity, arena, piece, values = self._capacity, self.arena, self._piece_rows, None
+        capacity, arena, piece, values = self._capacity, self.arena, self.piece_rows, None
         if arena and rows:
             if self.settings.heap_size:
                 trimming.catch_up(self, arena.budget, timeout)
@@ -87,7 +87,7 @@ class LocalRing(MappedRing):
             admission.bound_for_write(limit, self.state(), rows, self._lanes)
         done = first = 0
         while done < rows:
-            piece = min(piece, self._piece_rows)
+            piece = min(piece, self.piece_rows)
             # A batch longer than the ring needs only its last rows copied, if they go in at once.
             start = rows - capacity if rows - done > capacity == piece else done
             count = min(rows - start, piece)
@@ -142,7 +142,7 @@ class LocalRing(MappedRing):
     ) -> tuple[int, object]:
         """The most rows of an append for one operation; and its values, if that is all of them."""
         assert self.arena
-        piece = self._piece_rows
+        piece = self.piece_rows
         if rows <= piece:
             values = self._values(sources, 0, rows, blobs)
             if must_fit:
@@ -320,15 +320,30 @@ class LocalRing(MappedRing):
                 trimming.sweep(self, values.size)
         return gone
 
-    def try_assign(self, sources: list[int], slots: int, count: int) -> bool:
-        """The fast path of an edit of the rows in these slots. False if it has changed nothing."""
-        if self._ranking or self.arena or self.readonly or not 0 < count <= self._piece_rows:
+    def try_assign(
+        self,
+        sources: list[int],
+        slots: bytes,
+        generations: bytes | None = None,
+        updated: int = 0,
+        since: int | None = None,
+    ) -> bool:
+        """The fast path of an edit, as in `Core.assign`. False if it has changed nothing."""
+        count = len(slots) // WORD
+        if self._ranking or self.arena or self.readonly or not 0 < count <= self.piece_rows:
             return False
+        arguments = sources, slots, generations, updated, _ANY_EDIT if since is None else since
         try:
-            self.commit(self.native.assign, (sources, slots, count), None)
-        except (DeadSlot, Outgrown):
+            self.commit(self.native.assign, arguments, None)
+        except (Conflict, DeadSlot, Outgrown):
             return False
         return True
+
+    def size_from_slot_0(self) -> int:
+        """The number of rows, if their slots count from 0 with no gap; or else 0."""
+        floor, cursor = self.native.state()[1:3]
+        size, capacity = cursor - floor, self._capacity
+        return size if capacity and (size == capacity or not floor % capacity) else 0
 
     def restart(
         self, *, ticket: int = 0, written: int | None = None, inserted: int = 0, taken: int = 0

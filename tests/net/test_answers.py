@@ -1,0 +1,109 @@
+"""The extension answers a request just as Python's service does, or leaves it alone."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ring.draws import make_ring, stored_priorities, stored_rows, write
+from trl_shared._native import core
+from trl_shared.net import frames
+from trl_shared.net.server.router import Router
+from trl_shared.ring import packed
+from trl_shared.ring.limits import Limit
+from trl_shared.ring.local.ring import LocalRing
+
+ODD = st.sampled_from([0, 1, 2, 3, 4, 9, 17, 2**30 + 1, 2**40, 2**61, 2**63, 2**64 - 1])
+
+
+@contextlib.contextmanager
+def served(lanes=(), readonly=False, limit=None):
+    ring, router = make_ring(8, lanes, limit=limit), Router()
+    write(ring, np.ones((8, *lanes)), given=1)  # so that its journal has room for any batch
+    ring.new_writer()
+    own = LocalRing(ring.segment, readonly)
+    own.refresh()
+    with router.serving(own, {}):
+        yield ring, router
+
+
+def frame_of(ring, name, arguments, size=0, fill=0):
+    header = frames.request_header(name, frames.key_of(ring.id), 0, arguments)
+    return header, np.full(size, fill, np.uint8)
+
+
+def natively(router, frame):
+    return core.answer_one(router.natives(), *frame, packed.reused)
+
+
+def in_python(router, frame):
+    replies = []
+    router.answer_later(frame, replies.append)
+    return replies[0]
+
+
+def outcome(ring, reply):
+    status, state, result = frames.parse_reply(reply[0])
+    samples = ring.count(core.SAMPLE_CALLS), ring.count(core.SAMPLED_ROWS)
+    rows = (stored_rows(ring), stored_priorities(ring)) if not ring.schema.lanes else None
+    return status, state, result, packed.given(reply[1]).tobytes(), samples, rows
+
+
+@st.composite
+def requests(draw):
+    if draw(st.booleans()):
+        name, arguments, size = "uniform", [3, draw(st.integers(1, 70)), draw(ODD)], 0
+    else:
+        has_priorities, receipt = draw(st.booleans()), draw(st.sampled_from([0, 1, 1]))
+        rows, sequence = draw(st.integers(1, 4)), draw(st.integers(1, 9))
+        name, arguments = "append_one", [3, rows, 5, -1, has_priorities, receipt, sequence]
+        size = 64 * (3 + has_priorities + draw(st.sampled_from([0, 0, 0, 0, -1, 1])))
+    if not draw(st.integers(0, 2)):
+        arguments[place := draw(st.integers(0, len(arguments) - 1))] = draw(ODD)
+        arguments[place] %= 2**63 if place == 3 else 2**64
+    return name, arguments, size, draw(st.sampled_from([0, 1, 1, 255]))
+
+
+@pytest.mark.parametrize("lanes", [(), (2,)])
+def test_both_give_the_same_replies_and_rows(lanes):
+    answered = set()
+    with served(lanes) as (first, native), served(lanes) as (second, python):
+
+        @settings(max_examples=400)
+        @given(requests())
+        def compare(request):
+            before = first.state()
+            if reply := natively(native, frame_of(first, *request)):
+                answered.add(request[0])
+                expected = outcome(second, in_python(python, frame_of(second, *request)))
+                assert outcome(first, reply) == expected
+            else:
+                assert first.state() == before
+
+        compare()
+    assert answered == {"append_one", "uniform"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"readonly": True}, {"limit": Limit(queue_size=8)}], ids=["read-only", "full queue"]
+)
+def test_append_that_the_ring_forbids_is_left_to_python(options):
+    with served(**options) as (ring, router):
+        frame = frame_of(ring, "append_one", [3, 1, 5, -1, False, 0, 0], 192)
+        assert natively(router, frame) is None
+        assert frames.parse_reply(router.answer(frame)[0])[0] != frames.OK
+        assert ring.state().written == 8
+
+
+def test_reused_memory_is_never_that_of_a_live_array():
+    held = []
+    for number, size in enumerate(itertools.islice(itertools.cycle([200_000, 230_000]), 40)):
+        (data := packed.reused(size))[:] = number
+        held = [*held, (number, data[5:].data)][-1 - number % 5 :]
+        assert all(set(view[::1000]) == {mark} for mark, view in held)
+    del held, data
+    addresses = {packed.reused(200_000).ctypes.data for _ in range(20)}
+    assert addresses <= {spare.ctypes.data for spare in packed._spares}

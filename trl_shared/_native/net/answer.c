@@ -1,0 +1,161 @@
+/* G9: every size is worked out from the ring's own table and checked against the payload, so a
+ * request reaches no memory but that. */
+#include "net/answer.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "sampling/index.h"
+
+typedef struct {
+    char magic[4];
+    uint16_t version, kind; /* a reply has its status for a kind, and 0 means done */
+} Prefix;
+
+typedef struct {
+    Prefix prefix;
+    char key[KEY_BYTES];
+    double wait;
+    union {
+        struct {
+            uint64_t columns, rows, stream;
+            int64_t slot;
+            uint64_t has_priorities, writer, sequence;
+        } append;
+        struct {
+            uint64_t columns, count, seed;
+        } uniform;
+    };
+} Header;
+
+static const Prefix DONE_PREFIX = {{'T', 'R', 'L', 'S'}, FRAME_VERSION, 0};
+
+/* Returns the next piece of a payload, as ring/packed.py lays them out. */
+static char *next_piece(char **rest, size_t size) {
+    char *piece = *rest;
+    *rest += aligned(size);
+    return piece;
+}
+
+static void write_header(Response *response, Ring *ring, const char *format, uint64_t result) {
+    State state;
+    uint64_t word = read_state(ring->control, &state);
+    uint64_t words[] = {number_of(word), state.floor,     state.cursor,   state.written,
+                        state.restarts,  state.shut_down, state.inserted, state.taken};
+    size_t size = sizeof DONE_PREFIX + sizeof words;
+    memcpy(response->header, &DONE_PREFIX, sizeof DONE_PREFIX);
+    memcpy(response->header + sizeof DONE_PREFIX, words, sizeof words);
+    size += (size_t)snprintf(response->header + size, MAX_REPLY_HEADER - size, format, result);
+    response->header_size = size;
+}
+
+static bool is_enrolled(const Control *control, uint64_t writer, uint64_t sequence) {
+    return writer <= atomic_load(&control->more_counters[REMOTE_WRITERS - COUNTERS]) && sequence &&
+           !(sequence >> SEQUENCE_BITS);
+}
+
+static bool append(const Served *served, const Header *header, Span payload, char **sources,
+                   Response *response) {
+    const Table *table = atomic_load(&served->ring->table);
+    uint64_t rows = header->append.rows, writer = header->append.writer;
+    if (!rows || rows > served->most_rows || !header->append.stream || header->append.slot < -1 ||
+        (writer && !is_enrolled(served->ring->control, writer, header->append.sequence)))
+        return false;
+
+    size_t cells = header->append.has_priorities ? rows * table->lanes : 0;
+    size_t size = aligned(cells * sizeof(float));
+    for (size_t c = 0; c < served->columns; c++)
+        size += aligned(rows * table->columns[place_of(table, c)].width);
+    if (!size || size != payload.size) return false;
+
+    char *rest = (char *)payload.data;
+    for (size_t c = 0; c < served->columns; c++)
+        sources[place_of(table, c)] =
+            next_piece(&rest, rows * table->columns[place_of(table, c)].width);
+    Request request = {.kind = APPEND,
+                       .rows = rows,
+                       .stream = header->append.stream,
+                       .slot = header->append.slot,
+                       .priorities = cells ? (const float *)rest : NULL,
+                       .bound = NO_BOUND};
+    set_receipt(&request, writer, header->append.sequence);
+    complete_sources(table, &request, sources);
+    if (table->count - 1 + request.late != served->columns ||
+        journal_bytes(table, &request) > table->max_journal ||
+        first_bad_priority(request.priorities, cells) >= 0)
+        return false;
+
+    /* G1: rows that are committed are in, even if another process has to finish copying them. */
+    Reply reply;
+    if (ring_write(served->ring, &request, &reply) != DONE && !reply.is_committed) return false;
+    write_header(response, served->ring, "[%lu]", reply.value);
+    return true;
+}
+
+/* The padding is zeroed, so that nothing else of this process's memory is sent. */
+static char *blank_piece(char **rest, size_t size) {
+    memset(*rest + size, 0, aligned(size) - size);
+    return next_piece(rest, size);
+}
+
+static bool draw_uniform(const Served *served, const Header *header, char **targets,
+                         Response *response) {
+    const Table *table = atomic_load(&served->ring->table);
+    uint64_t count = header->uniform.count;
+    if (!count || count > MAX_PAYLOAD) return false;
+    size_t size = 2 * aligned(count * sizeof(int64_t));
+    for (size_t c = 0; c < served->columns && size <= MAX_PAYLOAD; c++) {
+        size_t width = table->columns[place_of(table, c)].width / table->lanes;
+        size += width > MAX_PAYLOAD ? width : aligned(count * width);
+    }
+    char *rest = size <= MAX_PAYLOAD ? response->new_payload(response, size) : NULL;
+    if (!rest) return false;
+
+    for (size_t c = 0; c < served->columns; c++)
+        targets[place_of(table, c)] =
+            blank_piece(&rest, count * (table->columns[place_of(table, c)].width / table->lanes));
+    Draw draw = {.count = count,
+                 .seed = header->uniform.seed,
+                 .min_weight = INFINITY,
+                 .targets = targets,
+                 .threads = 1,
+                 .late = served->columns + 1 - table->count};
+    draw.cells = (int64_t *)blank_piece(&rest, count * sizeof(int64_t));
+    draw.generations = (int64_t *)blank_piece(&rest, count * sizeof(int64_t));
+
+    Index index = {0}; /* with no priorities and no episodes, it holds no memory */
+    SamplerParams params = {.length = 1, .strict = true};
+    if (ring_sample(served->ring, &index, &params, &draw) != DONE ||
+        is_outgrown(served->ring->control, draw.late))
+        return false;
+    count_sample(served->ring->control, count, 1);
+    write_header(response, served->ring, "%lu", count);
+    return true;
+}
+
+static bool parse(Span bytes, Header *header) {
+    if (bytes.size > sizeof *header || bytes.size < offsetof(Header, append)) return false;
+    memcpy(header, bytes.data, bytes.size);
+    size_t body = bytes.size - offsetof(Header, append);
+    return !memcmp(header, &DONE_PREFIX, offsetof(Prefix, kind)) &&
+           ((header->prefix.kind == APPEND_REQUEST && body == sizeof header->append) ||
+            (header->prefix.kind == UNIFORM_REQUEST && body == sizeof header->uniform));
+}
+
+bool answer(const Served *rings, size_t count, Span bytes, Span payload, Response *response) {
+    Header header;
+    if (!parse(bytes, &header)) return false;
+    const Served *served = rings;
+    while (served < rings + count && memcmp(served->key, header.key, KEY_BYTES))
+        served++;
+    if (served == rings + count || header.append.columns != served->columns) return false;
+
+    /* There is room for the late columns that another thread may map meanwhile. */
+    char *addresses[served->columns + 1 + MAX_LATE];
+    memset(addresses, 0, sizeof addresses);
+    return header.prefix.kind == APPEND_REQUEST
+               ? append(served, &header, payload, addresses, response)
+               : draw_uniform(served, &header, addresses, response);
+}

@@ -1,0 +1,52 @@
+"""Keeps one draw under way in the extension, while its caller uses the one before."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trl_shared._native import core
+from trl_shared.ring.local.index import LocalIndex
+from trl_shared.ring.sampler_index import SamplerParams
+from trl_shared.rows.fast_paths import DRAW_TOOLS
+from trl_shared.rows.output import TensorOutput
+
+# Waits for a draw that has begun, and returns it; or None if it must be made in the usual way.
+Finish = Callable[[], Any]
+
+
+class DrawAhead:
+    def __init__(self) -> None:
+        self.is_used = False
+        self._next: tuple[object, Finish | None] = None, None
+
+    def take(self, kind: object, begin: Callable[[], Finish | None]) -> Any:
+        """The draw that is under way, if it is of this kind, or else a new one. Begins the next."""
+        (begun, finish), self._next, self.is_used = self._next, (None, None), True
+        if (finish := finish if begun == kind else begin()) is None or (drawn := finish()) is None:
+            return None
+        self._next = kind, begin()
+        return drawn
+
+
+def begin_draw(
+    ring: Any, template: Any, count: int, generator: torch.Generator | None, is_counted: bool
+) -> Finish | None:
+    if not (begun := ring.native.draw(DRAW_TOOLS, template, count, generator, False, True)):
+        return None
+
+    def finish() -> Any:
+        if core.finish(begun[1]) != core.DONE:
+            return None
+        if is_counted:
+            ring.count_sample(count)
+        return begun[0]
+
+    return finish
+
+
+def begin_sample(
+    index: LocalIndex, params: SamplerParams, seed: int, output: TensorOutput
+) -> Finish:
+    finish = index.begin(params, output.slices, seed, output)
+    return lambda: output.drawn(output.slices) if finish() else None
