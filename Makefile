@@ -23,7 +23,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.has-bench $(CORE)
+bench: $(VENV)/.has-bench $(VENV)/.tried-reverb $(CORE)
 	$(BIN)/python -m benchmarks
 
 explore: $(VENV)/.has-dev
@@ -42,6 +42,13 @@ upstream: $(VENV)/.has-upstream $(CORE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Reverb has wheels only for x86-64 and Python 3.9 to 3.11. Elsewhere its benchmark is skipped.
+$(VENV)/.tried-reverb: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/reverb
+	$(VENV)/reverb/bin/python -m pip install dm-reverb==0.14.0 tensorflow-cpu==2.14.0 "numpy<2" \
+		|| rm -r $(VENV)/reverb
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"

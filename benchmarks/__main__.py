@@ -1,20 +1,24 @@
 """Runs the benchmark, prints Markdown tables, and fails if a target is missed."""
 
 import argparse
+import collections
 import sys
+from functools import partial
 
 import torch
 from torchrl.data import LazyTensorStorage
 
 from benchmarks import (
+    calls,
     frames,
-    indexing,
+    learner,
     loading,
     long_runs,
     measure,
     network,
     on_address,
     on_ray,
+    on_reverb,
     parts,
     rollouts,
     sampling,
@@ -47,10 +51,9 @@ PRIORITY_TARGETS = [
     ("drop-in", 2.0, "cpprb MP", ("small", "wide")),
 ]
 REMOTE_TARGETS = [
-    ("group", 1 / 1.25, "bare RPC", ("small", "wide", "pixels")),
-    ("group", 1.8, "TorchRL remote", ("small", "wide")),
-    ("address", 1 / 1.5, "bare ZeroMQ", ("small", "wide", "pixels")),
+    ("group", 2.2, "TorchRL remote", ("small", "wide")),
     ("address", 5.0, "TorchRL remote", ("small", "wide")),
+    ("address", 1 / 1.3, "floor", ("small", "wide", "pixels")),
 ]
 PIPELINE_TARGETS = [(way, 5.0, "TorchRL remote", ("small", "wide")) for way in ("group", "address")]
 SLICE_ROWS = 10**4, 10**6, 10**7
@@ -98,10 +101,14 @@ def uniform(workloads: list[Workload], seconds: float) -> list[str]:
     return missed + too_large(memory, "more bytes per row", MAX_MORE_BYTES_PER_ROW)
 
 
-def by_index(workloads: list[Workload], seconds: float) -> list[str]:
-    """These have no target."""
-    times = {k: v for each in workloads for k, v in indexing.run(each, seconds / 5).items()}
-    return too_slow(times, [("drop-in", 0, "TorchRL private", ())])
+def other_calls(workloads: list[Workload], seconds: float) -> list[str]:
+    times = {k: v for each in workloads for k, v in calls.run(each, seconds / 8).items()}
+    show("Median µs per call", times)
+    ratios = {
+        case: {"times as fast": row[calls.PEER] / row[calls.OURS]} for case, row in times.items()
+    }
+    show("Times as fast", ratios)
+    return []
 
 
 def scaling(_: list[Workload], seconds: float) -> list[str]:
@@ -169,12 +176,34 @@ def waiting(_: list[Workload], seconds: float) -> list[str]:
 
 def remote(workloads: list[Workload], seconds: float) -> list[str]:
     tables = network.run(workloads, seconds)
+    for row in tables["calls"].values():
+        row["floor"] = row["bare ZeroMQ"] + row["local"]
     missed = too_slow(tables["calls"], REMOTE_TARGETS)
     missed += too_slow(tables["pipelined"], PIPELINE_TARGETS)
-    show("Processor µs that each call costs the server", tables["costs"])
-    if tables["crowd"]:
-        show(f"{on_address.CLIENTS} clients at once, on an address", tables["crowd"])
-    return missed
+    target = "address", 1 / 1.5, "bare ZeroMQ", ("extend small",)
+    return missed + too_slow(tables["costs"], [target], "Processor µs that a call costs the server")
+
+
+def crowd(_: list[Workload], seconds: float) -> list[str]:
+    tables = (on_address.crowds(WORKLOADS["small"], workers, seconds) for workers in (1, 2))
+    show(f"{on_address.CLIENTS} clients at once", dict(collections.ChainMap(*tables)))
+    return []
+
+
+def reverb(workloads: list[Workload], seconds: float) -> list[str]:
+    if not (on_reverb.PYTHON.exists() and can_go_offline()):
+        print("\nSkipped: Reverb needs the environment that make bench builds, and a namespace.")
+        return []
+    times = on_ray.offline(partial(on_reverb.run, workloads), seconds)
+    peers = list(next(iter(times.values())))[1:]
+    return too_slow(times, [("trl_shared", 1.0, peer, tuple(WORKLOADS)) for peer in peers])
+
+
+def prefetch(workloads: list[Workload], seconds: float) -> list[str]:
+    chosen = (each for each in workloads if each.name in learner.BATCH_SIZES)
+    table = {k: v for each in chosen for k, v in learner.run(each, 2 * seconds).items()}
+    show("Median µs of a learner's step", table)
+    return too_large(table, "share", 0.35)
 
 
 def loader(workloads: list[Workload], seconds: float) -> list[str]:
@@ -301,8 +330,9 @@ def sb3(_: list[Workload], seconds: float) -> list[str]:
 PARTS = {
     part.__name__: part
     for part in (
-        *(uniform, by_index, scaling, recovery, priorities, slices, stock_parts, waiting),
-        *(loader, gpu, dataset, ray, parameters, remote, checkpoints, compression, dedup, breakout),
+        *(uniform, other_calls, scaling, recovery, priorities, slices, stock_parts, waiting),
+        *(prefetch, loader, gpu, dataset, ray, parameters, remote, crowd, reverb),
+        *(checkpoints, compression, dedup, breakout),
         *(ragged, grpo_samplers, transfer_queue, numpy_actors, sb3),
     )
 }

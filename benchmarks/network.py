@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 import warnings
@@ -23,6 +24,8 @@ from benchmarks.workloads import EXTEND_ROWS, Workload
 
 SERVER = "buffer"
 STOCK = "TorchRL remote"
+COSTED = "group", "address", "bare ZeroMQ"
+CALLS_PER_COST = 100
 BURST = 50  # pipelined writes between two flushes
 
 _held: dict[str, Any] = {}
@@ -74,15 +77,19 @@ def _remote(function: Any, *arguments: Any) -> Call:
     return partial(rpc.rpc_sync, SERVER, function, arguments)
 
 
-def _server_cost(call: Call, count: int) -> float:
-    """Microseconds of processor time, over all the server's threads."""
-    start = _remote(time.process_time)()
-    for _ in range(count):
-        call()
-    return (_remote(time.process_time)() - start) / count * 1e6
+def _server_costs(calls: dict[str, Call]) -> dict[str, float]:
+    """Microseconds of processor time for a call, over all the server's threads."""
+
+    def cost(call: Call) -> float:
+        start = _remote(time.process_time)()
+        measure.microseconds(call, CALLS_PER_COST)
+        return (_remote(time.process_time)() - start) / CALLS_PER_COST * 1e6
+
+    turns = [list(map(cost, calls.values())) for _ in range(7)]
+    return dict(zip(calls, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
 
-def _burst(rb: Any, rows: TensorDict) -> None:
+def burst(rb: Any, rows: TensorDict) -> None:
     for _ in range(BURST):
         rb.extend(rows)
     rb.flush()
@@ -97,31 +104,30 @@ def _measure(workload: Workload, seconds: float, tables: dict[str, Table]) -> No
         "address": partial(on_address.connect, plain),
         "encrypted": partial(on_address.connect, encrypted),
     }
+    local = contenders.fill(contenders.ours(workload))
     ours = {way: connect(batch_size=workload.batch_size) for way, connect in ways.items()}
     extends = {way: partial(rb.extend, rows.clone()) for way, rb in ours.items()} | {
         "bare RPC": _remote(_take, torch.zeros(sent, dtype=torch.uint8)),
         "bare ZeroMQ": on_address.bare(port, sent),
+        "local": local.extend(EXTEND_ROWS),
         STOCK: _remote(_stock, "extend", rows.clone()),
     }
     samples = {way: rb.sample for way, rb in ours.items()} | {
         "bare RPC": _remote(_give),
         "bare ZeroMQ": on_address.bare(port, 0),
+        "local": local.sample,
         STOCK: _remote(_stock, "sample"),
     }
     tables["calls"][f"extend {name}"] = measure.medians(extends, 2 * seconds)
     tables["calls"][f"sample {name}"] = measure.medians(samples, 2 * seconds)
 
-    bursts = {way: partial(_burst, ways[way](pipeline=True), rows) for way in ("group", "address")}
+    bursts = {way: partial(burst, ways[way](pipeline=True), rows) for way in ("group", "address")}
     times = measure.medians({**bursts, STOCK: extends[STOCK]}, seconds, 5)
     tables["pipelined"][f"pipelined extend {name}"] = times | {w: times[w] / BURST for w in bursts}
-    for way, burst in bursts.items():
-        tables["costs"][f"{name}, {way}"] = {
-            "extend": _server_cost(extends[way], 300),
-            "pipelined extend": _server_cost(burst, 20) / BURST,
-            "sample": _server_cost(samples[way], 300),
-        }
-    if name != "pixels":
-        tables["crowd"] |= on_address.crowds(ours["address"], extends["address"], workload, seconds)
+    tables["costs"] |= {
+        f"{call} {name}": _server_costs({way: calls[way] for way in COSTED})
+        for call, calls in {"extend": extends, "sample": samples}.items()
+    }
 
 
 def _run_client(store: str, workloads: list[Workload], seconds: float) -> dict[str, Table]:
@@ -140,7 +146,7 @@ def _close() -> None:
 
 
 def run(workloads: list[Workload], seconds: float) -> dict[str, Table]:
-    """Single calls, pipelined writes, what each costs the server, and many clients at once."""
+    """Single calls, pipelined writes, and what a call costs the server."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
         pool.submit(_run_server, f"{folder}/store")

@@ -12,7 +12,7 @@ import numpy as np
 import zmq
 
 import trl_shared
-from benchmarks.contenders import Call
+from benchmarks.contenders import Call, TorchRL, fill
 from benchmarks.workloads import EXTEND_ROWS, Workload
 
 TOKEN = "a token for loopback"
@@ -48,24 +48,28 @@ def connect(address: str, **options: Any) -> Any:
     return trl_shared.rpc.connect(address, token=TOKEN, transport="network", **options)
 
 
-def _serve(settings: dict[str, Any], reply_bytes: int, pipe: Any) -> None:
+def _serve(settings: dict[str, Any], reply_bytes: int, workers: int, pipe: Any) -> None:
     rb = trl_shared.SharedReplayBuffer(**settings)
-    with trl_shared.rpc.serve(rb, "127.0.0.1:0", token=TOKEN) as server:
+    with trl_shared.rpc.serve(rb, "127.0.0.1:0", token=TOKEN, workers=workers) as server:
         pipe.send((server.address, echo(reply_bytes)))
         pipe.recv()
 
 
 @contextlib.contextmanager
-def served(settings: dict[str, Any], reply_bytes: int = 0, **options: Any) -> Iterator[Any]:
+def served(
+    settings: dict[str, Any], reply_bytes: int = 0, workers: int = 1, **options: Any
+) -> Iterator[Any]:
     """A handle on a buffer that another process makes and serves, and the port of its `echo`."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(settings, reply_bytes, theirs), daemon=True).start()
+    arguments = settings, reply_bytes, workers, theirs
+    (server := context.Process(target=_serve, args=arguments, daemon=True)).start()
     try:
         address, port = ours.recv()
         yield connect(address, **options), port
     finally:
         ours.send(None)
+        server.join()
 
 
 def _client(call: Call, ready: Any, seconds: float, results: Any) -> None:
@@ -94,8 +98,11 @@ def crowd(call: Call, rows: int, seconds: float) -> dict[str, float]:
     }
 
 
-def crowds(rb: Any, extend: Call, workload: Workload, seconds: float) -> dict[str, Any]:
-    return {
-        f"extend {workload.name}": crowd(extend, EXTEND_ROWS, seconds),
-        f"sample {workload.name}": crowd(rb.sample, workload.batch_size, seconds),
-    }
+def crowds(workload: Workload, workers: int, seconds: float) -> dict[str, Any]:
+    size = workload.batch_size
+    with served({"max_size": workload.capacity}, workers=workers, batch_size=size) as (rb, _):
+        extend = fill(TorchRL(rb, workload)).extend(EXTEND_ROWS)
+        return {
+            f"extend {workload.name}, workers={workers}": crowd(extend, EXTEND_ROWS, seconds),
+            f"sample {workload.name}, workers={workers}": crowd(rb.sample, size, seconds),
+        }

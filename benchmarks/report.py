@@ -13,13 +13,13 @@ def show(title: str, table: Table) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def too_slow(times: Table, targets: Targets) -> list[str]:
+def too_slow(times: Table, targets: Targets, title: str = "Median µs per call") -> list[str]:
     """Shows the times and their ratios, and returns the targets that they miss."""
     ratios = {
         case: {f"{ours} over {peer}": row[peer] / row[ours] for ours, _, peer, _ in targets}
         for case, row in times.items()
     }
-    show("Median µs per call", times)
+    show(title, times)
     show("Times as fast", ratios)
     return [
         f"{case}: {ours} is {row[peer] / row[ours]:.2f} times {peer}, not {ratio:.3g}"

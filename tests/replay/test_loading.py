@@ -334,10 +334,10 @@ AHEAD = pytest.mark.parametrize(
 @AHEAD
 @pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
 def test_extension_draws_ahead_with_no_python_thread_and_counts_what_is_used(sampler):
-    ours, twin, threads = episodes(sampler), episodes(sampler), threading.active_count()
+    ours, twin, threads = episodes(sampler), episodes(sampler), set(threading.enumerate())
     for sample in ours.batches(num_batches=9):
         assert_same(sample, twin.sample())
-        assert threading.active_count() == threads
+        assert threads.issuperset(threading.enumerate())
     assert ours.stats() | {"memory_bytes": 0} == twin.stats() | {"memory_bytes": 0}
 
 

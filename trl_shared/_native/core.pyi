@@ -117,7 +117,7 @@ def view(address: int, size: int, /) -> memoryview:
     """That memory itself, for as long as its owner keeps it."""
 
 def finish(task: object, /) -> int:
-    """Waits for a task of `draw` or `sample`, and returns its outcome."""
+    """Waits a moment for a task. Returns its outcome, or BLOCKED if it has not ended."""
 
 def exchange(
     fd: int, start: bytes, payload: Any, into: Any, new_bytes: Callable[[int], Any], end: float, /
@@ -130,6 +130,9 @@ def exchange(
         new_bytes: makes an array for any other.
         end: when to give up, by `time.monotonic`.
     """
+
+def begin_exchange(fd: int, start: bytes, reply: Any, into: Any, owner: object, /) -> object:
+    """A task that sends a message of one part. It is done if the reply fills `reply` and `into`."""
 
 def use_zeromq(functions: list[int], /) -> None:
     """Takes the addresses of the functions in `ZeroMQ` of listen.h."""

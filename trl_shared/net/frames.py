@@ -6,7 +6,7 @@ docs/format.md lists the requests. Nothing in a frame is pickled or run.
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from trl_shared._native import core
@@ -26,6 +26,8 @@ FULL = "has no file descriptors to spare; raise `ulimit -n` there, or use fewer 
 Frame = tuple[bytes, Bytes | None]
 Payload = Bytes | Pieces | None
 Reply = tuple[bytes, Payload]
+# Waits at most so many seconds for a reply, and returns its header; or None if it was unexpected.
+Begun = Callable[[float], bytes | None]
 
 _MAGIC = b"TRLS"
 _PREFIX = _MAGIC + VERSION.to_bytes(2, "little")
@@ -44,12 +46,21 @@ class Link(Protocol):
 
     reconnects: bool  # whether a call that failed may succeed later
 
+    @property
+    def can_begin(self) -> bool: ...
+
     def call(
         self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, may_wait: bool
     ) -> Reply:
         """Returns the reply, or raises `ConnectionError` or `TimeoutError`. Answers Ctrl-C.
 
         It may put a payload of the right size `into` those pieces, and then returns them for it.
+        """
+
+    def begin(self, header: bytes, size: int, into: Pieces, owner: object) -> "Begun | None":
+        """Starts a call whose reply should have a header of that size, and fill those pieces.
+
+        It keeps their `owner` alive. None if it cannot just now.
         """
 
     def close(self) -> None: ...

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,6 +144,19 @@ class SamplerIndex(ABC):
         Returns:
             `count`, or fewer for a queue's last batch, or 0 if there is nothing to draw.
         """
+
+    def can_begin(self, schema: Schema) -> bool:
+        """Whether a draw can go on without Python. A limit's claims cannot."""
+        return False
+
+    def begin(
+        self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
+    ) -> Callable[[], bool] | None:
+        """Starts a `draw`, unless it cannot just now.
+
+        The result waits for it, and says whether all was drawn. If not, `draw` finds the cause.
+        """
+        return None
 
     @abstractmethod
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from trl_shared._native import core
-from trl_shared.ring.local.index import LocalIndex
-from trl_shared.ring.sampler_index import SamplerParams
+from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
 from trl_shared.rows.fast_paths import DRAW_TOOLS
 from trl_shared.rows.output import TensorOutput
+from trl_shared.runtime.tasks import outcome_of
 
 # Waits for a draw that has begun, and returns it; or None if it must be made in the usual way.
 Finish = Callable[[], Any]
@@ -22,8 +22,10 @@ class DrawAhead:
 
     def take(self, kind: object, begin: Callable[[], Finish | None]) -> Any:
         """The draw that is under way, if it is of this kind, or else a new one. Begins the next."""
-        (begun, finish), self._next, self.is_used = self._next, (None, None), True
-        if (finish := finish if begun == kind else begin()) is None or (drawn := finish()) is None:
+        (begun, finish), self._next = self._next, (None, None)
+        finish = finish if finish and begun == kind else begin()
+        self.is_used = finish is not None
+        if finish is None or (drawn := finish()) is None:
             return None
         self._next = kind, begin()
         return drawn
@@ -36,7 +38,7 @@ def begin_draw(
         return None
 
     def finish() -> Any:
-        if core.finish(begun[1]) != core.DONE:
+        if outcome_of(begun[1]) != core.DONE:
             return None
         if is_counted:
             ring.count_sample(count)
@@ -46,7 +48,11 @@ def begin_draw(
 
 
 def begin_sample(
-    index: LocalIndex, params: SamplerParams, seed: int, output: TensorOutput
-) -> Finish:
-    finish = index.begin(params, output.slices, seed, output)
-    return lambda: output.drawn(output.slices) if finish() else None
+    index: SamplerIndex,
+    params: SamplerParams,
+    seed: int,
+    output: TensorOutput,
+    options: DrawOptions,
+) -> Finish | None:
+    finish = index.begin(params, output.slices, seed, output, options)
+    return finish and (lambda: output.drawn(output.slices) if finish() else None)

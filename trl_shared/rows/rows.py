@@ -1,6 +1,5 @@
 """A store's rows as tensors."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +16,6 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
-from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
 from trl_shared.rows.ahead import DrawAhead, begin_draw, begin_sample
 from trl_shared.rows.containers import build, set_per_row, spread
@@ -40,7 +38,6 @@ from trl_shared.tensors.threads import on_one_thread
 _T = TypeVar("_T")
 
 _MOST_EVICTIONS = 64
-_SEEDS_AT_ONCE = 256
 
 # What a draw takes its random numbers and its memory from, and whether it claims and counts its
 # batch. A plain tuple, as every sample makes one.
@@ -50,8 +47,6 @@ DrawContext = tuple[torch.Generator | None, Allocator, bool]
 class _ThreadState(threading.local):
     form: RaggedForm | None = None
     ahead: DrawAhead | None = None
-    # A prefetching thread draws many at once, as it must win the GIL back after each torch call.
-    seeds: list[int] | None = None
 
 
 class Rows(Appender[TensorLayout]):
@@ -274,29 +269,25 @@ class Rows(Appender[TensorLayout]):
         generator, allocator, is_counted = context
         layout = layout or self.layout
         new_output = partial(TensorOutput, layout, shape, params, dtype, allocator)
-        if (ahead := self.thread.ahead) and type(index) is LocalIndex and self.store.is_unlimited:
+        options = DrawOptions(is_counted, padded)
+        seed = partial(self._seed, generator)
+        if (ahead := self.thread.ahead) and index.can_begin(layout.schema):
             # A batch that is one step ahead may go by the exponents of the step before.
             drawn: Drawn | None = ahead.take(
                 (index, layout, shape, dtype, params._replace(alpha=0, beta=0)),
-                lambda: begin_sample(index, params, self._seed(generator), new_output()),
+                lambda: begin_sample(index, params, seed(), new_output(), options),
             )
-            if drawn and is_counted:
-                lengths = None if padded else drawn.lengths
-                self.store.count_sample(math.prod(shape) if lengths is None else int(lengths.sum()))
             if drawn:
                 return drawn
-        seed, output = self._seed(generator), new_output()
-        slices = index.draw(params, output.slices, seed, output, DrawOptions(is_counted, padded))
+        output = new_output()
+        slices = index.draw(params, output.slices, seed(), output, options)
         return output.drawn(slices) if slices else None
 
     def _seed(self, generator: torch.Generator | None) -> int:
         if not self.store.is_unlimited and self.store.is_queue:
             return 0  # it uses no random numbers, so it leaves the generator as it is
-        seeds = [] if self.thread.seeds is None else self.thread.seeds
-        if not seeds:
-            count = 1 if self.thread.seeds is None else _SEEDS_AT_ONCE
-            seeds += reversed(new_integers(count).random_(generator=generator).tolist())
-        return seeds.pop()
+        seed: int = new_integers(1).random_(generator=generator).tolist()[0]
+        return seed
 
     def coordinates(self, cells: Tensor) -> tuple[Tensor, ...]:
         """The slot and lanes of each cell."""

@@ -89,7 +89,10 @@ def check_member() -> None:
 @dataclass
 class GroupLink:
     worker: str
-    reconnects = False
+    reconnects = can_begin = False
+
+    def begin(self, header: bytes, size: int, into: Pieces, owner: object) -> None:
+        """The agent's threads need the GIL for each reply."""
 
     def close(self) -> None:
         pass

@@ -1,5 +1,5 @@
 /* A client's round trip, which gives up the GIL once. core.pyi has the details. */
-#include "bindings/module.h" /* first, as it includes Python.h */
+#include "bindings/task.h" /* first, as it includes Python.h */
 
 #include "net/answer.h"
 #include "net/stream.h"
@@ -39,20 +39,23 @@ static void add_run(Pieces *pieces, const void *data, size_t size) {
     pieces->bytes += size;
 }
 
-/* Leaves `skipped` runs free at the start. Returns false with a Python error set. */
-static bool parse_pieces(PyObject *object, size_t skipped, Pieces *pieces) {
+static size_t runs_for(PyObject *payload) {
+    PyObject *sizes = PyTuple_Check(payload) ? PyTuple_GetItem(payload, 1) : NULL;
+    return sizes && PyList_Check(sizes) ? 2 * (size_t)PyList_Size(sizes) : 1;
+}
+
+/* Adds `runs_for(object)` runs at most. Returns false with a Python error set. */
+static bool parse_pieces(PyObject *object, Pieces *pieces) {
     PyObject *address_list = NULL, *size_list = NULL;
     const char *data = NULL;
     Py_ssize_t size = 0;
+    if (!pieces->runs) return PyErr_NoMemory();
     if (object != Py_None &&
         !(PyTuple_Check(object) ? PyArg_ParseTuple(object, "O!O!", &PyList_Type, &address_list,
                                                    &PyList_Type, &size_list)
                                 : PyArg_Parse(object, "y#", &data, &size)))
         return false;
     size_t count = size_list ? (size_t)PyList_Size(size_list) : 0;
-    pieces->runs = PyMem_Malloc((skipped + 2 * count + 1) * sizeof *pieces->runs);
-    if (!pieces->runs) return PyErr_NoMemory();
-    pieces->count = skipped;
     add_run(pieces, data, (size_t)size);
     for (size_t p = 0; p < count; p++) {
         uint64_t address, bytes;
@@ -63,12 +66,12 @@ static bool parse_pieces(PyObject *object, size_t skipped, Pieces *pieces) {
     return true;
 }
 
-static bool send_frame(Call *call, Span start, Pieces *payload) {
+static bool send_frame(Stream *stream, Span start, Pieces *payload) {
     unsigned char prefixes[2][MAX_PART_PREFIX];
     payload->runs[0] = part_prefix(prefixes[0], start.size, payload->bytes);
     payload->runs[1] = (struct iovec){(void *)start.data, start.size};
     payload->runs[2] = part_prefix(prefixes[1], payload->bytes, false);
-    return stream_send(&call->stream, payload->runs, payload->count - !payload->bytes);
+    return stream_send(stream, payload->runs, payload->count - !payload->bytes);
 }
 
 /* Receives a part into a new array, which `new_bytes` makes. */
@@ -110,7 +113,7 @@ static bool receive_frame(Call *call, Pieces *into, PyObject *new_bytes, Receive
 static Progress round_trip(Call *call, Span start, Pieces *payload, Pieces *into,
                            PyObject *new_bytes, Received *reply) {
     /* A server that has spoken first is closing. One that hangs up may have said so before. */
-    bool is_sent = !os_is_readable(call->stream.fd) && send_frame(call, start, payload);
+    bool is_sent = !os_is_readable(call->stream.fd) && send_frame(&call->stream, start, payload);
     bool may_reply = is_sent || (!call->has_stopped && os_is_readable(call->stream.fd));
     if (may_reply && receive_frame(call, into, new_bytes, reply)) return ANSWERED;
     return call->has_stopped ? LATE : is_sent ? UNANSWERED : UNSENT;
@@ -125,9 +128,11 @@ PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
                           &new_bytes, &call.end))
         return NULL;
 
-    Pieces payload = {0}, into = {0};
+    size_t run = sizeof(struct iovec);
+    Pieces payload = {.runs = PyMem_Malloc((PREFIX_RUNS + runs_for(sent)) * run), PREFIX_RUNS};
+    Pieces into = {.runs = PyMem_Malloc(runs_for(wanted) * run)};
     Received reply = {0};
-    if (parse_pieces(sent, PREFIX_RUNS, &payload) && parse_pieces(wanted, 0, &into)) {
+    if (parse_pieces(sent, &payload) && parse_pieces(wanted, &into)) {
         unlock(&call);
         Progress progress = round_trip(&call, (Span){start, (size_t)start_size}, &payload, &into,
                                        new_bytes, &reply);
@@ -147,4 +152,58 @@ PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
     PyMem_Free(payload.runs);
     PyMem_Free(into.runs);
     return result;
+}
+
+/* A request with no payload, whose reply is of known sizes or else is not read. */
+typedef struct {
+    Stream stream;
+    Task *task;
+    Span start;
+    struct iovec reply;
+    Pieces into;
+    struct iovec runs[];
+} Errand;
+
+static bool is_wanted(Stream *stream) {
+    return !atomic_load(&((Errand *)stream)->task->is_dropped);
+}
+
+static bool receive_exactly(Stream *stream, struct iovec *runs, size_t count, size_t bytes,
+                            bool is_last) {
+    uint64_t size;
+    bool has_more;
+    return receive_part_prefix(stream, &size, &has_more) && size == bytes && has_more != is_last &&
+           stream_receive(stream, runs, count);
+}
+
+static Outcome run_errand(Task *task) {
+    Errand *errand = task->memory;
+    Stream *stream = &errand->stream;
+    Pieces *into = &errand->into, nothing = {.runs = (struct iovec[PREFIX_RUNS]){{0}}, PREFIX_RUNS};
+    errand->task = task;
+    bool is_answered = send_frame(stream, errand->start, &nothing) &&
+                       receive_exactly(stream, &errand->reply, 1, errand->reply.iov_len, false) &&
+                       receive_exactly(stream, into->runs, into->count, into->bytes, true);
+    return is_answered ? DONE : FAILED;
+}
+
+PyObject *begin_exchange(PyObject *Py_UNUSED(module), PyObject *args) {
+    int fd;
+    const char *start;
+    char *reply;
+    Py_ssize_t start_size, reply_size;
+    PyObject *wanted, *owner;
+    if (!PyArg_ParseTuple(args, "iy#y#O!O", &fd, &start, &start_size, &reply, &reply_size,
+                          &PyTuple_Type, &wanted, &owner))
+        return NULL;
+    Errand *errand = PyMem_Calloc(1, sizeof *errand + runs_for(wanted) * sizeof *errand->runs);
+    if (!errand) return PyErr_NoMemory();
+    errand->stream = (Stream){fd, is_wanted};
+    errand->start = (Span){start, (size_t)start_size};
+    errand->reply = (struct iovec){reply, (size_t)reply_size};
+    errand->into.runs = errand->runs;
+    if (parse_pieces(wanted, &errand->into))
+        return start_task(&(Task){.work = run_errand, .memory = errand}, Py_NewRef(args));
+    PyMem_Free(errand);
+    return NULL;
 }

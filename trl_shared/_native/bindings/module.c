@@ -590,6 +590,7 @@ static PyMethodDef functions[] = {
     {"view", view, METH_VARARGS, NULL},
     {"finish", finish, METH_O, NULL},
     {"exchange", exchange, METH_VARARGS, NULL},
+    {"begin_exchange", begin_exchange, METH_VARARGS, NULL},
     {"use_zeromq", use_zeromq, METH_O, NULL},
     {"answer_one", answer_one, METH_VARARGS, NULL},
     {"answer_all", answer_all, METH_VARARGS, NULL},

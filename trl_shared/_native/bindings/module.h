@@ -58,6 +58,7 @@ PyObject *finish(PyObject *module, PyObject *capsule);
 
 /* exchange.c */
 PyObject *exchange(PyObject *module, PyObject *args);
+PyObject *begin_exchange(PyObject *module, PyObject *args);
 
 /* serving.c */
 PyObject *use_zeromq(PyObject *module, PyObject *list);

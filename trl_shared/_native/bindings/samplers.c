@@ -59,9 +59,10 @@ PyObject *core_new_index(PyObject *self, PyObject *args) {
 
 static Outcome sample(Task *task) {
     const Table *table = atomic_load(&task->ring->table);
-    if (task->targets && !reads_episode_columns(table, task->index, &task->draw)) return OUTGROWN;
+    if (task->draw.targets && !reads_episode_columns(table, task->index, &task->draw))
+        return OUTGROWN;
     Outcome outcome = ring_sample(task->ring, task->index, &task->params, &task->draw);
-    bool is_stale = task->targets && is_outgrown(task->ring->control, task->draw.late);
+    bool is_stale = task->draw.targets && is_outgrown(task->ring->control, task->draw.late);
     return outcome == DONE && is_stale ? OUTGROWN : outcome;
 }
 
@@ -104,7 +105,7 @@ PyObject *core_sample(PyObject *self, PyObject *args) {
     draw.weights = (void *)weights;
     draw.lengths = (int64_t *)lengths;
 
-    Task task = {sample, ring, targets, .index = index, .params = params, .draw = draw};
+    Task task = {sample, targets, .ring = ring, .index = index, .params = params, .draw = draw};
     if (owner) return start_task(&task, PyTuple_Pack(2, self, args));
 
     PyThreadState *thread = PyEval_SaveThread();

@@ -2,6 +2,8 @@
 
 #include "system/background.h"
 
+#define LOOK_SECONDS 0.05
+
 static const char TASK[] = "trl_shared.task";
 
 typedef struct {
@@ -17,19 +19,27 @@ static void run(Job *job) {
     running->outcome = running->task.work(&running->task);
 }
 
-/* Returns false in a child that was forked meanwhile, where the work stays half done. */
-static bool await_end(Running *running) {
-    if (!job_has_ended(&running->job) && running->pid == os_pid()) {
-        PyThreadState *thread = PyEval_SaveThread();
-        job_wait(&running->job);
-        PyEval_RestoreThread(thread);
-    }
+/* In a child that was forked meanwhile, the work stays half done. */
+static bool is_lost(Running *running) {
+    return !job_has_ended(&running->job) && running->pid != os_pid();
+}
+
+static bool await_end(Running *running, double seconds) {
+    if (job_has_ended(&running->job)) return true;
+    PyThreadState *thread = PyEval_SaveThread();
+    job_wait(&running->job, seconds);
+    PyEval_RestoreThread(thread);
     return job_has_ended(&running->job);
 }
 
 static void free_running(Running *running) {
-    if (await_end(running)) Py_XDECREF(running->owners); /* half an index cannot be freed */
-    PyMem_Free(running->task.targets);
+    atomic_store(&running->task.is_dropped, true);
+    if (!is_lost(running)) { /* half an index cannot be freed */
+        while (!await_end(running, LOOK_SECONDS)) {
+        }
+        Py_XDECREF(running->owners);
+    }
+    PyMem_Free(running->task.memory);
     PyMem_Free(running);
 }
 
@@ -39,7 +49,7 @@ PyObject *start_task(const Task *task, PyObject *owners) {
     Running *running = owners ? PyMem_Malloc(sizeof *running) : NULL;
     if (!running) {
         Py_XDECREF(owners);
-        PyMem_Free(task->targets);
+        PyMem_Free(task->memory);
         return PyErr_NoMemory();
     }
     *running = (Running){.job.work = run, .task = *task, .owners = owners, .pid = os_pid()};
@@ -51,5 +61,7 @@ PyObject *start_task(const Task *task, PyObject *owners) {
 
 PyObject *finish(PyObject *Py_UNUSED(module), PyObject *capsule) {
     Running *running = PyCapsule_GetPointer(capsule, TASK);
-    return running ? PyLong_FromLong(await_end(running) ? running->outcome : FAILED) : NULL;
+    if (!running) return NULL;
+    if (is_lost(running)) return PyLong_FromLong(FAILED);
+    return PyLong_FromLong(await_end(running, LOOK_SECONDS) ? running->outcome : BLOCKED);
 }

@@ -10,8 +10,9 @@
 typedef struct Task Task;
 struct Task {
     Outcome (*work)(Task *task);
+    void *memory;            /* from PyMem_Malloc; the task frees it */
+    _Atomic bool is_dropped; /* nobody wants its result any more */
     Ring *ring;
-    char **targets; /* the task frees them */
     Gather gather;
     Index *index;
     SamplerParams params;

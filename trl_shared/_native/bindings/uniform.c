@@ -124,7 +124,7 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
                count * sizeof(int64_t));
     else if (batch && !randomize(&maker, size, generator))
         Py_CLEAR(batch);
-    Task task = {.work = read_all, .ring = ring, .targets = maker.addresses};
+    Task task = {.work = read_all, .ring = ring, .memory = maker.addresses};
     task.gather = gather_for(table, &maker, count);
     size_t bytes = count * bytes_per_part(table, &task.gather);
     if (batch && is_task)

@@ -67,8 +67,7 @@ void job_start(Job *job) {
 
 bool job_has_ended(Job *job) { return atomic_load(&job->phase) == ENDED; }
 
-void job_wait(Job *job) {
+void job_wait(Job *job, double seconds) {
     atomic_compare_exchange_strong(&job->phase, &(uint32_t){RUNNING}, AWAITED);
-    while (!job_has_ended(job))
-        os_sleep_while(&job->phase, AWAITED, IDLE_SECONDS);
+    os_sleep_while(&job->phase, AWAITED, seconds);
 }

@@ -16,6 +16,7 @@ struct Job {
 /* If no thread can be had, it does the work itself. */
 void job_start(Job *job);
 bool job_has_ended(Job *job);
-void job_wait(Job *job);
+/* It may return early. */
+void job_wait(Job *job, double seconds);
 
 #endif

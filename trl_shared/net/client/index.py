@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from trl_shared.ring.sampler_index import (
     SamplerParams,
     answer_words,
 )
-from trl_shared.ring.schema import PIECE_BYTES, WORD
+from trl_shared.ring.schema import PIECE_BYTES, WORD, Schema
 
 _UNIFORM = (False, None), SamplerParams(), DrawOptions(takes=True)
 
@@ -71,21 +72,38 @@ class RemoteIndex(SamplerIndex):
             return admission.take(ring, count * params.length, draw, calls=options.calls)
         if is_queue := options.takes and ring.is_queue:
             ring.check_writable()
-        schema, session, addresses = output.schema, ring.session, output.allocate()
-        widths, columns = output.widths(params.length, schema.encoded), len(schema.columns)
-        if (self._kind, params, options) == _UNIFORM:
-            request: tuple[str, Any] = "uniform", (columns, count, seed)
-        else:
-            form = columns, output.weight_bytes, output.has_lengths
-            request = "draw", (session.who, _order(self._kind, params, options, count, form), seed)
-        into = None if schema.coded else packed.Pieces(addresses, [count * w for w in widths])
-        answer = session.ask(*request, None, 0, is_queue, into)
+        request, into = self._request(params, count, seed, output, options)
+        schema, blobs = output.schema, output.blobs
+        answer = ring.session.ask(*request, None, 0, is_queue, None if schema.coded else into)
         # Whatever the server says, the output holds no more than `count`.
         drawn = min(answer.result, count)
-        if drawn and not isinstance(answer.payload, packed.Pieces):
-            sizes = [drawn * width for width in widths]
-            payloads.unpack(packed.given(answer.payload), schema, addresses, sizes, output.blobs)
+        if drawn and answer.payload is not into:
+            sizes = [size // count * drawn for size in into.sizes]
+            payloads.unpack(packed.given(answer.payload), schema, into.addresses, sizes, blobs)
         return drawn
+
+    def can_begin(self, schema: Schema) -> bool:
+        return self.store.is_unlimited and self.store.session.link.can_begin and not schema.coded
+
+    def begin(
+        self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
+    ) -> Callable[[], bool] | None:
+        request, into = self._request(params, count, seed, output, options)
+        self.last_params = params
+        return self.store.session.begin(*request, count, into, output)
+
+    def _request(
+        self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
+    ) -> tuple[tuple[str, Any], packed.Pieces]:
+        """Its name and arguments, and the pieces of its reply."""
+        columns = len(output.schema.columns)
+        widths = output.widths(params.length, output.schema.encoded)
+        into = packed.Pieces(output.allocate(), [count * width for width in widths])
+        if (self._kind, params, options) == _UNIFORM:
+            return ("uniform", (columns, count, seed)), into
+        form = columns, output.weight_bytes, output.has_lengths
+        order = _order(self._kind, params, options, count, form)
+        return ("draw", (self.store.session.who, order, seed)), into
 
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:
         session, words = self.store.session, answer_words(questions)

@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trl_shared.net import frames
@@ -88,10 +89,7 @@ class Session:
         into: Pieces | None = None,
     ) -> Answer:
         """Gives the server `wait` seconds to meet the request, and outlasts its restart."""
-        timeout = self.timeout
-        if (deadline := current_deadline.get()) and (left := deadline.left()) is not None:
-            timeout = min(timeout, left - wait)
-        timeout = wait + max(timeout, GRACE)
+        timeout = self._time_for(wait)
         header = frames.request_header(request, self._key, wait, arguments)
         if payload is not None:
             frames.check_size(payload.size)
@@ -128,6 +126,37 @@ class Session:
                 raise
             time.sleep(_RETRY)
             timeout = max(end - time.monotonic(), wait + _RETRY)
+
+    def begin(
+        self, request: str, arguments: Any, result: int, into: Pieces, owner: object
+    ) -> Callable[[], bool] | None:
+        """Starts a request that is safe to repeat, as `Link.begin` does.
+
+        The function that it returns says whether the request had that result.
+        """
+        header = frames.request_header(request, self._key, 0, arguments)
+        size = len(frames.reply_header(frames.OK, result))
+        if self.closed or not (reply := self.link.begin(header, size, into, owner)):
+            return None
+
+        def finish() -> bool:
+            try:
+                header = None if self.closed else reply(self._time_for(0))
+            finally:
+                if self.closed:
+                    self.link.close()
+            if header is None:
+                return False
+            status, self._state, found = frames.parse_reply(header)
+            return (status, found) == (frames.OK, result)
+
+        return finish
+
+    def _time_for(self, wait: float) -> float:
+        timeout = self.timeout
+        if (deadline := current_deadline.get()) and (left := deadline.left()) is not None:
+            timeout = min(timeout, left - wait)
+        return wait + max(timeout, GRACE)
 
     def _attempt(
         self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, wait: float

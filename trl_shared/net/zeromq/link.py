@@ -6,7 +6,7 @@ import socket
 import time
 from typing import Any
 
-from trl_shared.net.frames import FULL, NoAnswer, Payload, Reply, Unreachable
+from trl_shared.net.frames import FULL, Begun, NoAnswer, Payload, Reply, Unreachable
 from trl_shared.net.zeromq import auth, wire
 from trl_shared.net.zeromq.addresses import Address
 from trl_shared.net.zeromq.auth import Token
@@ -69,11 +69,36 @@ class AddressLink:
                 kind = NoAnswer if error.is_sent else Unreachable
                 raise kind(f"{self} has died, or hung up") from None
             if isinstance(error, wire.Late):
-                message = f"{self} did not answer in time; is it paused or cut off?"
-                raise TimeoutError(message) from None
+                raise self._lateness() from None
             raise
         self._idle.append(connection)
         return reply
+
+    @property
+    def can_begin(self) -> bool:
+        return not self._encrypt
+
+    def begin(self, header: bytes, size: int, into: Pieces, owner: object) -> Begun | None:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return None
+        if not isinstance(connection, PlainConnection):  # the server has begun to encrypt
+            return None
+        reply, idle = connection.begin(header, size, into, owner), self._idle
+
+        def finish(timeout: float) -> bytes | None:
+            try:
+                if (found := reply(time.monotonic() + timeout)) is not None:
+                    idle.append(connection)  # in a forked child, that list is no longer used
+            except wire.Late:
+                raise self._lateness() from None
+            return found
+
+        return finish
+
+    def _lateness(self) -> TimeoutError:
+        return TimeoutError(f"{self} did not answer in time; is it paused or cut off?")
 
     def _connect(self, end: float) -> _Connection:
         for _ in range(3):  # a server that hung up because it was dying is gone by then

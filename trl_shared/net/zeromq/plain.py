@@ -8,11 +8,14 @@ import struct
 import time
 import weakref
 
+import numpy as np
+
 from trl_shared._native import core
-from trl_shared.net.frames import Payload, Reply
+from trl_shared.net.frames import Begun, Payload, Reply
 from trl_shared.net.zeromq import wire
 from trl_shared.net.zeromq.auth import Token
 from trl_shared.ring import packed
+from trl_shared.runtime.tasks import outcome_of
 
 # The start of a greeting. The server answers it with the whole of its own.
 _SIGNATURE = b"\xff" + bytes(8) + b"\x7f\x03"
@@ -74,6 +77,18 @@ class PlainConnection:
         if progress == _ANSWERED:
             return wire.header_in(start), data
         raise wire.Late() if progress == _LATE else wire.HungUp(progress == _UNANSWERED)
+
+    def begin(self, header: bytes, size: int, into: packed.Pieces, owner: object) -> Begun:
+        """The result takes the time at which to give up. Once it is dropped, the task ends."""
+        reply = np.empty(len(wire.start_of(bytes(size))), np.uint8)
+        task = core.begin_exchange(self._fd, wire.start_of(header), reply, into, (self, owner))
+
+        def finish(end: float) -> bytes | None:
+            if (outcome := outcome_of(task, end)) == core.BLOCKED:
+                raise wire.Late()
+            return wire.header_in(reply.tobytes()) if outcome == core.DONE else None
+
+        return finish
 
 
 def _counted(text: bytes) -> bytes:

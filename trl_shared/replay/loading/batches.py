@@ -1,7 +1,7 @@
 """What `batches()` returns."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -37,27 +37,27 @@ def batches(stream: BatchStream, device: Any, prefetch: int | None) -> Iterator[
     def start_thread() -> Iterator[Handover]:
         upload.set_thread_device()
         thread.generator = generator
-        if not (rows := buffer._storage._rows).store.is_local:
-            rows.thread.seeds = []
         return handovers
 
     def prefetched() -> Iterator[Any]:
-        if upload.does_nothing and _only_gathers(buffer):
-            yield from _while_native(buffer, handovers, generator)
-        yield from prefetch_in_thread(start_thread, cancellation, steps)
+        is_native = upload.does_nothing and _only_gathers(buffer)
+        if not is_native or (yield from _while_native(buffer, handovers, generator)):
+            yield from prefetch_in_thread(start_thread, cancellation, steps)
 
     return prefetched()
 
 
 def _only_gathers(buffer: Any) -> bool:
     """Whether one native draw is nearly all of a sample's work, if it can make one."""
-    engine, store = buffer._trl_shared, buffer._storage._rows.store
-    is_expanded = buffer._sample_unit is not None or engine.goals
-    return store.is_local and not (has_steps(buffer._transform) or buffer._prefetch or is_expanded)
+    is_expanded = buffer._sample_unit is not None or buffer._trl_shared.goals
+    return not (has_steps(buffer._transform) or buffer._prefetch or is_expanded)
 
 
-def _while_native(buffer: Any, handovers: Iterator[Handover], generator: Any) -> Iterator[Any]:
-    """Draws in the caller's thread, but only once unless the extension then draws ahead."""
+def _while_native(
+    buffer: Any, handovers: Iterator[Handover], generator: Any
+) -> Generator[Any, None, bool]:
+    """Draws in the caller's thread for as long as the extension draws ahead, and at least once.
+    Returns whether there may be more batches."""
     own, rows, ahead = buffer._trl_shared, buffer._storage._rows, DrawAhead()
     while True:
         before = own.thread.generator
@@ -67,7 +67,7 @@ def _while_native(buffer: Any, handovers: Iterator[Handover], generator: Any) ->
         finally:
             own.thread.generator, rows.thread.ahead = before, None
         if handover is None:
-            return
+            return False
         yield handover()
         if not ahead.is_used:
-            return
+            return True

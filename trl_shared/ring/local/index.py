@@ -24,10 +24,11 @@ from trl_shared.ring.sampler_index import (
     SamplerParams,
     answer_words,
 )
-from trl_shared.ring.schema import WORD
+from trl_shared.ring.schema import WORD, Schema
 from trl_shared.runtime import deadline as clock
 from trl_shared.runtime.deadline import Deadline
 from trl_shared.runtime.hooks import renew_after_fork
+from trl_shared.runtime.tasks import outcome_of
 
 _NO_ADDRESSES = [0] * 4
 _T = TypeVar("_T")
@@ -71,9 +72,7 @@ class LocalIndex(SamplerIndex):
         def draw() -> tuple[int, int]:
             if not self._draw(params, count, seed, output, options.min_weight)[0]:
                 return 0, 0
-            if output.has_lengths and not options.padded:
-                return count, int(packed.integers_at(output.allocate()[-1], count).sum())
-            return count, count * params.length
+            return count, _steps(params, count, output, options)
 
         def read_queue(tickets: Integers) -> int:
             (*columns, cells, generations, _, _), rows = output.allocate(), tickets.size
@@ -92,21 +91,30 @@ class LocalIndex(SamplerIndex):
         arguments = self._arguments(output, min_weight)
         return self._call(self.store.native.sample, params, count, seed, *arguments)
 
+    def can_begin(self, schema: Schema) -> bool:
+        return self.store.is_unlimited
+
     def begin(
-        self, params: SamplerParams, count: int, seed: int, output: Output
+        self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
     ) -> Callable[[], bool]:
-        """Starts an uncounted draw. The result waits for it, and says whether it worked."""
-        handle, arguments = self.store.native, (*self._arguments(output, math.inf), output)
+        handle = self.store.native
+        arguments: tuple[Any, ...] = *self._arguments(output, options.min_weight), output
         with self._lock:
             index = self._take_native(handle)
             task = handle.sample(index, params, count, seed, *arguments)
             self._begun, self.last_params = (task, index), params
-        return lambda: core.finish(task) == core.DONE
+
+        def finish() -> bool:
+            if (is_done := outcome_of(task) == core.DONE) and options.takes:
+                handle.count_sample(_steps(params, count, output, options), options.calls)
+            return is_done
+
+        return finish
 
     def _take_native(self, handle: core.Core) -> object:
         """It is put back only if its call ends well, as a failed one may leave it half changed."""
         index, begun, self._native, self._begun = self._native, self._begun, None, None
-        if begun and core.finish(begun[0]) not in (core.DAMAGED, core.FAILED):
+        if begun and outcome_of(begun[0]) not in (core.DAMAGED, core.FAILED):
             return begun[1]
         return index or handle.new_index(*self.kind)
 
@@ -152,3 +160,10 @@ class LocalIndex(SamplerIndex):
                     f"for {deadline.timeout} s, writers replaced or edited rows faster than they "
                     "could be drawn; use a larger buffer"
                 )
+
+
+def _steps(params: SamplerParams, count: int, output: Output, options: DrawOptions) -> int:
+    """The transitions that a draw counts as."""
+    if output.has_lengths and not options.padded:
+        return int(packed.integers_at(output.allocate()[-1], count).sum())
+    return count * params.length

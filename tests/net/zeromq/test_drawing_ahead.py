@@ -1,0 +1,73 @@
+"""`batches()` on an address, whose next request travels while the caller works."""
+
+import signal
+import threading
+
+import pytest
+import torch
+from torchrl.data import RandomSampler
+
+import trl_shared
+from tests.interrupts import at_each_point
+from tests.net.zeromq.conftest import connect
+from tests.net.zeromq.test_signals import leaking_nothing
+from tests.replay.episodes import steps
+from tests.replay.rows import assert_same, batch, ids_in
+from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer, SharedSliceSampler
+
+
+@pytest.mark.parametrize("encrypt", [False, True])
+@pytest.mark.parametrize(
+    "sampler", [RandomSampler, SharedPrioritizedSampler, lambda: SharedSliceSampler(4)]
+)
+def test_batches_are_the_samples(serve, sampler, encrypt):
+    address = serve(local := SharedReplayBuffer(64), encrypt=encrypt).address
+    local.extend(steps(1, range(40)))
+    ours, twin = (
+        connect(address, sampler=sampler(), generator=torch.Generator().manual_seed(0))
+        for _ in "ab"
+    )
+    batches = ours.batches(8)
+    for _ in range(6):
+        assert_same(next(batches), twin.sample(8))
+        assert len(ours) == 40
+    assert any(thread.name == "trl_shared batches" for thread in threading.enumerate()) == encrypt
+    batches.close()
+
+
+@pytest.fixture
+def served(command):
+    served = command("run", "--max-size=8")
+    trl_shared.attach("run").extend(batch([1, 2]))
+    return served
+
+
+def test_loop_outlasts_a_restart_and_times_out_on_a_paused_server(served):
+    batches = connect(served.address).batches(4, timeout=1)
+    next(batches)
+    served.kill()
+    served.start()
+    assert {row for _ in range(20) for row in ids_in(next(batches))} == {1, 2}
+    served.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(TimeoutError, match="paused"):
+        list(batches)
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_any_point_and_leaving_a_paused_server_leak_nothing(served):
+    with leaking_nothing(), connect(served.address) as rb:
+        for place in at_each_point(lambda: len(list(rb.batches(4, num_batches=2)))):
+            assert len(rb) == 2, place
+        next(batches := rb.batches(4))
+        served.process.send_signal(signal.SIGSTOP)
+        batches.close()
+
+
+def test_forked_child_goes_on_with_a_connection_of_its_own(served, processes):
+    next(batches := connect(served.address).batches(4))
+
+    def draw():
+        return {row for _ in range(200) for row in ids_in(next(batches))}
+
+    child = processes.start(draw)
+    assert draw() == child.result() == {1, 2}
