@@ -304,6 +304,30 @@ REMOVALS = {
         "net/zeromq/test_restarts.py::test_client_waits_for_a_closed_server_whose_port_still_answers"
         "[True]",
     ),
+    "network: the receipt in the extension's answer": (
+        "_native/net/answer.c",
+        "set_receipt(&request, writer,",
+        "set_receipt(&request, 0,",
+        "net/zeromq/test_workers.py::test_write_whose_worker_dies_before_it_replies_goes_in_once",
+    ),
+    "network: the extension lets go of a closed server's ring": (
+        "net/server/listener.py",
+        'self._inner.send(b"")\n                self._heard.get()',
+        "pass",
+        "net/zeromq/test_workers.py::test_objects_share_the_workers_and_leave_one_by_one[1]",
+    ),
+    "network: reused memory": (
+        "ring/packed.py",
+        " and sys.getrefcount(spare) == _alone()",
+        "",
+        "net/test_answers.py::test_reused_memory_is_never_that_of_a_live_array",
+    ),
+    "episodes: an edit that changes a flag is noted": (
+        "_native/protocol/journal.c",
+        "column->width)) return false;",
+        "column->width)) return true;",
+        "replay/test_native_edits.py::test_only_an_edit_that_changes_a_flag_makes_samplers_rebuild",
+    ),
     "network: spare descriptors": (
         "net/server/listener.py",
         "resources.free_descriptors() < _reserve()",

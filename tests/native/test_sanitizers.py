@@ -22,6 +22,14 @@ SELECTIONS = {
         "-k",
         "any_shapes or damaged or padding or queue or native_edits",
     ),
+    "network": (
+        "tests/net/test_answers.py",
+        "tests/net/zeromq/test_stream.py",
+        "tests/net/zeromq/test_drawing_ahead.py::test_batches_are_the_samples",
+        "tests/replay/test_loading.py",
+        "-k",
+        "test_answers or test_stream or ahead",
+    ),
     "calls": (
         "tests/layout/test_input.py",
         "tests/layout/test_native_casts.py",

@@ -149,6 +149,8 @@ def test_indexing_is_that_of_a_tensordict(make, index):
     plain = index.astype(np.int64) if getattr(index, "dtype", None) == np.uint8 else index
     expected = batch(range(5)).set("index", torch.arange(5))
     assert_same(rb[index], expected[plain])
+    for key in ("id", ("next", "observation"), "index"):
+        assert torch.equal(rb.get_at(key, index), expected[plain][key])
 
     value = expected[plain].apply(lambda column: torch.ones_like(column))
     rb[index] = value

@@ -148,7 +148,7 @@ class SharedBuffer(Handle):
 
         Args:
             device: by default the one that the buffer was given, or else the CPU.
-            prefetch: how many a thread draws ahead; they are dropped if you leave the loop. By
+            prefetch: how many are drawn ahead, at most; they are dropped if you leave the loop. By
                 default 2, or 0 from a queue.
             timeout: seconds to wait for any one batch.
         """

@@ -63,18 +63,20 @@ def test_clients_are_spread_and_see_one_buffer(serve, encrypt):
             len(rb)
 
 
-def test_objects_share_the_workers_and_leave_one_by_one(serve):
-    first = serve(workers=2)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_objects_share_the_workers_and_leave_one_by_one(serve, workers):
+    first = serve(workers=workers)
     second = serve(SharedParameters(source := torch.nn.Linear(2, 2)), first.address)
     with pytest.raises(ValueError, match="workers="):
         serve(address=first.address, workers=3)
     rb = connect(first.address, kind="buffer", timeout=1)
+    rb.add(batch(0))
     first.close()
     with pytest.raises(ConnectionError, match="closed"):
         rb.add(batch(1))
     connect(second.address, kind="parameters").pull(target := torch.nn.Linear(2, 2))
     assert torch.equal(source.weight, target.weight)
-    assert len(workers_of(os.getpid())) == 2
+    assert len(workers_of(os.getpid())) == (0 if workers == 1 else workers)
 
 
 def test_write_on_one_worker_wakes_readers_on_all(serve):
