@@ -20,6 +20,16 @@ OURS, PEER = "trl_shared", "the faster peer"
 REWARD = "next", "reward"
 
 
+def target(case: str) -> float:
+    """How many times as fast as its peer a call must be."""
+    if case.startswith("`stats`"):  # ours also measures the buffer's files
+        return 0
+    if case.endswith("small"):
+        return 1 if case.startswith("`set_at_`") else 2
+    # Here the peer makes one contiguous copy, where an atomic write makes two.
+    return 0.5 if case.startswith(("`rb[i:j] =", "`extend` of arrays")) else 1
+
+
 def _by_index(rb: Any, workload: Workload, is_ours: bool) -> dict[str, Call]:
     size, generator = workload.batch_size, torch.Generator().manual_seed(0)
     index = torch.randint(workload.capacity, [size], generator=generator)
