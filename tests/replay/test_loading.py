@@ -355,3 +355,14 @@ def test_drawing_ahead_follows_other_calls_new_columns_and_forks(sampler, proces
     rb.close()
     with pytest.raises(ValueError, match="closed"):
         next(batches)
+
+
+def test_loop_that_first_waits_counts_every_batch_and_shares_none_with_a_child(processes):
+    rb = SharedReplayBuffer(1000, batch_size=16)
+    (writer := threading.Timer(0.05, rb.extend, [batch(range(1000))])).start()
+    batches = rb.batches(timeout=DEADLINE)
+    for _ in range(5):
+        next(batches)
+    writer.join(DEADLINE)
+    assert rb.stats()["sample_calls"] == 5
+    assert processes.call(lambda: ids_in(next(batches))) != ids_in(next(batches))

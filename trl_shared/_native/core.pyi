@@ -132,7 +132,10 @@ def exchange(
     """
 
 def begin_exchange(fd: int, start: bytes, reply: Any, into: Any, owner: object, /) -> object:
-    """A task that sends a message of one part. It is done if the reply fills `reply` and `into`."""
+    """A task that sends a message of one part. It is done if the reply fills `reply` and `into`.
+
+    Its outcome is NOTHING if the reply has no payload, and is left for `exchange` to read.
+    """
 
 def use_zeromq(functions: list[int], /) -> None:
     """Takes the addresses of the functions in `ZeroMQ` of listen.h."""

@@ -26,7 +26,7 @@ FULL = "has no file descriptors to spare; raise `ulimit -n` there, or use fewer 
 Frame = tuple[bytes, Bytes | None]
 Payload = Bytes | Pieces | None
 Reply = tuple[bytes, Payload]
-# Waits at most so many seconds for a reply, and returns its header; or None if it was unexpected.
+# Waits at most so many seconds for a reply, and returns its header; or None if it is lost.
 Begun = Callable[[float], bytes | None]
 
 _MAGIC = b"TRLS"

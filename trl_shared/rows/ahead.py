@@ -32,19 +32,10 @@ class DrawAhead:
 
 
 def begin_draw(
-    ring: Any, template: Any, count: int, generator: torch.Generator | None, is_counted: bool
+    ring: Any, template: Any, count: int, generator: torch.Generator | None
 ) -> Finish | None:
-    if not (begun := ring.native.draw(DRAW_TOOLS, template, count, generator, False, True)):
-        return None
-
-    def finish() -> Any:
-        if outcome_of(begun[1]) != core.DONE:
-            return None
-        if is_counted:
-            ring.count_sample(count)
-        return begun[0]
-
-    return finish
+    begun = ring.native.draw(DRAW_TOOLS, template, count, generator, False, True)
+    return begun and (lambda: begun[0] if outcome_of(begun[1]) == core.DONE else None)
 
 
 def begin_sample(

@@ -215,8 +215,10 @@ class Rows(Appender[TensorLayout]):
                 else None
             )
         if ahead := self.thread.ahead:
-            begin = partial(begin_draw, ring, template, count, generator, is_counted)
-            return ahead.take((self._layout, count, keys), begin)
+            begin = partial(begin_draw, ring, template, count, generator)
+            if (data := ahead.take((self._layout, count, keys), begin)) is not None and is_counted:
+                ring.count_sample(count)
+            return data
         return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
@@ -274,7 +276,7 @@ class Rows(Appender[TensorLayout]):
         if (ahead := self.thread.ahead) and index.can_begin(layout.schema):
             # A batch that is one step ahead may go by the exponents of the step before.
             drawn: Drawn | None = ahead.take(
-                (index, layout, shape, dtype, params._replace(alpha=0, beta=0)),
+                (index, layout, shape, dtype, options, params._replace(alpha=0, beta=0)),
                 lambda: begin_sample(index, params, seed(), new_output(), options),
             )
             if drawn:

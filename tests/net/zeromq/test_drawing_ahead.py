@@ -1,6 +1,7 @@
 """`batches()` on an address, whose next request travels while the caller works."""
 
 import signal
+import socket
 import threading
 
 import pytest
@@ -71,3 +72,28 @@ def test_forked_child_goes_on_with_a_connection_of_its_own(served, processes):
 
     child = processes.start(draw)
     assert draw() == child.result() == {1, 2}
+
+
+@pytest.mark.parametrize("steps_before", [1, 2, 3])
+def test_loop_ends_when_the_buffer_is_shut_down_and_its_server_closes(serve, steps_before):
+    (local := SharedReplayBuffer(8)).add(batch(1))
+    batches = (rb := connect((server := serve(local)).address, timeout=5)).batches(4)
+    for _ in range(steps_before):
+        next(batches)
+    local.shutdown()
+    server.close()
+    assert len(list(batches)) <= 2
+    with pytest.raises(RuntimeError, match="shut down"):
+        len(rb)
+
+
+def test_batch_that_was_drawn_ahead_does_not_turn_the_known_counts_back(served):
+    next(batches := (rb := connect(served.address)).batches(4))
+    rb.extend(batch([3, 4]))
+    next(batches)
+    assert rb.storage._rows.store.counts(cached=True).size == 4
+
+
+def test_idle_connection_notices_that_a_machine_has_gone(served):
+    (connection,) = (rb := connect(served.address)).storage._rows.store.session.link._idle
+    assert (len(rb), connection._tcp.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)) == (2, 1)

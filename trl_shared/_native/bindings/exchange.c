@@ -154,7 +154,7 @@ PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-/* A request with no payload, whose reply is of known sizes or else is not read. */
+/* A request with no payload, whose reply is of known sizes. A refusal is left unread. */
 typedef struct {
     Stream stream;
     Task *task;
@@ -181,8 +181,8 @@ static Outcome run_errand(Task *task) {
     Stream *stream = &errand->stream;
     Pieces *into = &errand->into, nothing = {.runs = (struct iovec[PREFIX_RUNS]){{0}}, PREFIX_RUNS};
     errand->task = task;
-    bool is_answered = send_frame(stream, errand->start, &nothing) &&
-                       receive_exactly(stream, &errand->reply, 1, errand->reply.iov_len, false) &&
+    if (!send_frame(stream, errand->start, &nothing) || !next_part_has_more(stream)) return NOTHING;
+    bool is_answered = receive_exactly(stream, &errand->reply, 1, errand->reply.iov_len, false) &&
                        receive_exactly(stream, into->runs, into->count, into->bytes, true);
     return is_answered ? DONE : FAILED;
 }

@@ -62,6 +62,7 @@ PyObject *start_task(const Task *task, PyObject *owners) {
 PyObject *finish(PyObject *Py_UNUSED(module), PyObject *capsule) {
     Running *running = PyCapsule_GetPointer(capsule, TASK);
     if (!running) return NULL;
-    if (is_lost(running)) return PyLong_FromLong(FAILED);
+    /* G6: even a finished batch is the parent's alone. */
+    if (running->pid != os_pid()) return PyLong_FromLong(FAILED);
     return PyLong_FromLong(await_end(running, LOOK_SECONDS) ? running->outcome : BLOCKED);
 }

@@ -38,6 +38,11 @@ bool stream_receive(Stream *stream, struct iovec *runs, size_t count) {
     return transfer(stream, runs, count, os_receive);
 }
 
+bool next_part_has_more(Stream *stream) {
+    unsigned char flags;
+    return transfer(stream, &(struct iovec){&flags, 1}, 1, os_peek) && flags & MORE;
+}
+
 bool receive_part_prefix(Stream *stream, uint64_t *size, bool *has_more) {
     unsigned char bytes[MAX_PART_PREFIX];
     if (!stream_receive(stream, &(struct iovec){bytes, 2}, 1) || bytes[0] & ~(MORE | LONG))

@@ -23,6 +23,8 @@ struct iovec part_prefix(unsigned char *room, uint64_t size, bool has_more);
 /* These return false if the stream has ended or failed, or may not go on. They use up `runs`. */
 bool stream_send(Stream *stream, struct iovec *runs, size_t count);
 bool stream_receive(Stream *stream, struct iovec *runs, size_t count);
+/* Waits for the next part, and reads none of it. */
+bool next_part_has_more(Stream *stream);
 bool receive_part_prefix(Stream *stream, uint64_t *size, bool *has_more);
 
 #endif

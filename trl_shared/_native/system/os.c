@@ -161,6 +161,11 @@ int64_t os_receive(int fd, struct iovec *runs, size_t count) {
     return recvmsg(fd, &message, MSG_WAITALL);
 }
 
+int64_t os_peek(int fd, struct iovec *runs, size_t count) {
+    struct msghdr message = message_of(runs, count);
+    return recvmsg(fd, &message, MSG_PEEK);
+}
+
 bool os_is_readable(int fd) { return poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) > 0; }
 
 double os_seconds(void) {

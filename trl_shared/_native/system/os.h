@@ -48,6 +48,7 @@ void os_wake_all(_Atomic uint32_t *word);
 /* These move what they can before the socket's timeout. They return how many bytes, or -1. */
 int64_t os_send(int fd, struct iovec *runs, size_t count);
 int64_t os_receive(int fd, struct iovec *runs, size_t count);
+int64_t os_peek(int fd, struct iovec *runs, size_t count);
 bool os_is_readable(int fd);
 /* By the clock of Python's `time.monotonic`. */
 double os_seconds(void);

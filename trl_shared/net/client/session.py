@@ -1,5 +1,6 @@
 """One client's requests to one served buffer: their timeouts, and what their failures mean."""
 
+import contextlib
 import math
 import secrets
 import time
@@ -145,10 +146,9 @@ class Session:
             finally:
                 if self.closed:
                     self.link.close()
-            if header is None:
-                return False
-            status, self._state, found = frames.parse_reply(header)
-            return (status, found) == (frames.OK, result)
+            with contextlib.suppress(ConnectionError, _Refusal):  # the next attempt meets it too
+                return header is not None and self._parse(header)[::2] == (frames.OK, result)
+            return False
 
         return finish
 
@@ -168,6 +168,11 @@ class Session:
         finally:
             if self.closed:  # close() left this call's connection open
                 self.link.close()
+        status, state, result = self._parse(header)
+        self._state = state
+        return status, state, result, data
+
+    def _parse(self, header: bytes) -> tuple[int, list[int], Any]:
         try:
             status, state, result = frames.parse_reply(header)
         except frames.WrongVersion as error:
@@ -182,8 +187,7 @@ class Session:
             if type(cause) is ConnectionError:
                 raise _NotServed(f"{self.link}: {cause}")
             raise cause if isinstance(cause, ReceiptExpired | frames.NoAnswer) else _Refusal(cause)
-        self._state = state
-        return status, state, result, data
+        return status, state, result
 
 
 class _Refusal(Exception):

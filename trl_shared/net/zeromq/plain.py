@@ -3,6 +3,7 @@
 libzmq would copy each batch, and pass each message through a thread of its own.
 """
 
+import contextlib
 import socket
 import struct
 import time
@@ -24,6 +25,12 @@ _MECHANISM = slice(12, 17)
 _COMMAND = b"\x04"
 _PROPERTIES = b"\x0bSocket-Type" + (6).to_bytes(4, "big") + b"DEALER"
 _LOOK = struct.pack("ll", 0, 1000 * wire.LOOK_MS)
+_TCP_OPTIONS = {
+    socket.TCP_NODELAY: True,
+    socket.TCP_KEEPIDLE: wire.IDLE_SECONDS,
+    socket.TCP_KEEPINTVL: wire.PROBE_SECONDS,
+    socket.TCP_KEEPCNT: wire.PROBES,
+}
 _UNSENT, _UNANSWERED, _LATE, _ANSWERED = range(4)
 
 
@@ -54,7 +61,9 @@ class PlainConnection:
         self._tcp.settimeout(None)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._tcp.setsockopt(socket.SOL_SOCKET, option, _LOOK)
-        self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for option, value in _TCP_OPTIONS.items():
+            self._tcp.setsockopt(socket.IPPROTO_TCP, option, value)
         return wire.ADMITTED
 
     def _command(self, name: bytes, body: bytes) -> bytes:
@@ -86,6 +95,9 @@ class PlainConnection:
         def finish(end: float) -> bytes | None:
             if (outcome := outcome_of(task, end)) == core.BLOCKED:
                 raise wire.Late()
+            if outcome == core.NOTHING:  # the server has spoken, so nothing is sent again
+                with contextlib.suppress(wire.HungUp):
+                    return self.exchange(header, None, None, end)[0]
             return wire.header_in(reply.tobytes()) if outcome == core.DONE else None
 
         return finish

@@ -24,16 +24,18 @@ CONTEXT_DESCRIPTORS, CONTEXT_THREADS = 12, 2
 # How a handshake ends. A CURVE server hangs up on a wrong key, as one that dies does.
 ADMITTED, REFUSED, FULL, PERHAPS_REFUSED = 200, 400, 500, -1
 
+# A peer whose machine has gone is forgotten after about a minute.
+IDLE_SECONDS, PROBE_SECONDS, PROBES = 30, 5, 6
+
 _OPTIONS = {
     zmq.MAXMSGSIZE: MAX_PAYLOAD,
     # Our clients have one request under way on a connection. This bounds what others can queue.
     zmq.SNDHWM: 4,
     zmq.RCVHWM: 4,
-    # A peer whose machine has gone is forgotten after about a minute.
     zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 30,
-    zmq.TCP_KEEPALIVE_INTVL: 5,
-    zmq.TCP_KEEPALIVE_CNT: 6,
+    zmq.TCP_KEEPALIVE_IDLE: IDLE_SECONDS,
+    zmq.TCP_KEEPALIVE_INTVL: PROBE_SECONDS,
+    zmq.TCP_KEEPALIVE_CNT: PROBES,
     zmq.LINGER: 0,
 }
 
