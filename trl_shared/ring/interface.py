@@ -20,7 +20,7 @@ from trl_shared.ring.blobs import NO_BLOBS, Blobs
 from trl_shared.ring.limits import NO_LIMIT, Limit, Ranking
 from trl_shared.ring.sampler_index import EpisodeColumns, Integers, SamplerIndex
 from trl_shared.ring.schema import Schema, Settings
-from trl_shared.ring.streams import Streams
+from trl_shared.ring.streams import Streams, stream_id
 
 ANY_SLOT = -1
 BUFFER, PARAMETERS = "buffer", "parameter set"  # what a ring is for
@@ -434,7 +434,7 @@ class Ring(Store):
         return newest, state.cursor % capacity
 
     def new_stream(self) -> int:
-        return self.count(core.STREAMS, 1)
+        return stream_id(self.count(core.STREAMS, 1), not self.is_local)
 
     def edit_version(self) -> Any:
         return self.state().operation

@@ -31,6 +31,7 @@ class RemoteRing(ConnectedRing):
 
     def _after_fork(self) -> None:
         self._pipeline = None  # the parent sends what it holds
+        self._lost = 0  # the child's streams are new, and their ids may be lower
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteRing, (self.session, self.readonly, self._pipeline is not None)

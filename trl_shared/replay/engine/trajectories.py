@@ -14,6 +14,7 @@ from trl_shared.replay.compat.unsupported import refusal_of_episodes
 from trl_shared.replay.samplers.episode_keys import find_episode_columns, step_column
 from trl_shared.replay.samplers.episode_slices import in_order
 from trl_shared.ring.sampler_index import EpisodeColumns, Integers, SamplerParams
+from trl_shared.ring.streams import number_of
 from trl_shared.rows.backend import as_bits
 from trl_shared.rows.containers import spread
 from trl_shared.rows.episodes import read_steps
@@ -60,7 +61,7 @@ def export(rows: Rows, trajectory_key: Any, step_key: Any) -> Any:
         steps -= listed[:, 4] - 1
         slots, lanes = np.divmod(listed[:, 0], layout.lane_count)
         shards = np.searchsorted(getattr(rows.store, "offsets", [0]), slots, "right")
-        keys = np.stack([ids, shards, streams, lanes], 1)
+        keys = np.stack([ids, shards, number_of(streams), streams, lanes], 1)
         uses, use = np.unique(keys, axis=0, return_inverse=True)
         earlier_uses = np.arange(len(uses)) - np.searchsorted(uses[:, 0], uses[:, 0])
         order = np.lexsort([slots, listed[:, 1], steps, ids, earlier_uses[use.ravel()]])
