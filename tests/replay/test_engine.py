@@ -24,7 +24,11 @@ ORDINARY_NAMES = "_seed", "_source", "_rows", "_fields", "_rate", "_label", "_dr
 
 
 def private_names(names):
-    return {name for name in names if name[0] == "_" and not name.startswith(("__", "_trl_shared"))}
+    return {
+        name
+        for name in names
+        if name[0] == "_" and not name.startswith(("__", "_trl_shared", "_repr_html_"))
+    }
 
 
 def own_names(cls):

@@ -477,3 +477,19 @@ def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler, transpo
         assert ids_in(watcher.sample(20, wait=True, timeout=10))
     assert rb.stats()["sample_budget"] == before == len(rb.sample(before))
     assert ids_in(watcher.sample(20, wait=True, timeout=10))
+
+
+def test_min_size_of_a_storage_binds_every_process(processes):
+    rb = TensorDictReplayBuffer(storage=SharedStorage(10, name="run", min_size=4), batch_size=2)
+    rb.extend(batch(range(3)))
+    with pytest.raises(TimeoutError, match="min_size=4"):
+        TensorDictReplayBuffer(storage=SharedStorage(10, name="run")).sample(
+            2, wait=True, timeout=0
+        )
+    with pytest.raises(ValueError, match="has min_size=4, not min_size=5"):
+        SharedStorage(10, name="run", min_size=5)
+    with pytest.raises(ValueError, match="never hold more than max_size"):
+        SharedStorage(10, min_size=11)
+    learner = processes.start(lambda: (len(rb.sample(wait=True)), len(rb)))
+    rb.add(batch(3))
+    assert learner.result() == (2, 4)

@@ -16,7 +16,7 @@ from trl_shared.layout.settings import Wanted
 from trl_shared.layout.tuples import checked_fields, name_row, name_rows
 from trl_shared.numpy.backend import NUMPY
 from trl_shared.numpy.rows import ArrayRows
-from trl_shared.ring import queues, stats
+from trl_shared.ring import notebook, queues, stats
 from trl_shared.ring.interface import Store
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.local.opening import Opener, find
@@ -266,6 +266,9 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         size = "closed" if self._store.closed else f"len={len(self)}"
         return f"{type(self).__name__}({size}, name={self._store.name!r})"
+
+    def _repr_html_(self) -> str | None:
+        return notebook.as_html(type(self).__name__, self._store)
 
 
 def attach(

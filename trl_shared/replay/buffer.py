@@ -24,7 +24,7 @@ from trl_shared.replay.loading.batches import batches
 from trl_shared.replay.loading.stream import BatchStream
 from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.writer import SharedWriter
-from trl_shared.ring import queues
+from trl_shared.ring import notebook, queues
 from trl_shared.ring.errors import NoRows, ShutDown
 from trl_shared.ring.stats import stats
 from trl_shared.rows import edits, priority_updates, update_if_present
@@ -55,6 +55,9 @@ class SharedBuffer(Handle):
     def stats(self) -> dict[str, Any]:
         """TorchRL's figures, counted over all processes."""
         return stats(self._trl_shared_rows.store, len(self._prefetch_queue))
+
+    def _repr_html_(self) -> str | None:
+        return notebook.as_html(type(self).__name__, self._trl_shared_rows.store)
 
     # Appending
 

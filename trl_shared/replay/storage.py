@@ -24,8 +24,10 @@ from trl_shared.replay.persistence import torch_save
 from trl_shared.replay.persistence.methods import Checkpointed
 from trl_shared.replay.persistence.opening import Opener
 from trl_shared.replay.samplers.epochs import ALONE
+from trl_shared.ring import notebook
 from trl_shared.ring.errors import Conflict
 from trl_shared.ring.interface import Store
+from trl_shared.ring.limits import Limit
 from trl_shared.ring.local.clone import clone
 from trl_shared.ring.sharded.shard_set import join
 from trl_shared.rows import edits, indexing
@@ -57,6 +59,8 @@ class SharedStorage(Checkpointed, TensorStorage):
             come from any device.
         path: opens the buffer in this folder, or creates it. It may be on a disk and larger than
             memory, and lasts until you remove it.
+        min_size: no process can sample until so many transitions have been written, and
+            `sample(wait=True)` waits for them. For a rate limit too, use `SharedReplayBuffer`.
         force: open it even though a power cut may have torn its rows.
         exclusive: raise `FileExistsError` if the name or the path is taken.
         resume_from: the folder that `dumps` saves to. If there is no buffer of this name or path,
@@ -117,6 +121,7 @@ class SharedStorage(Checkpointed, TensorStorage):
         new_keys: str | None = None,
         optional: Any = None,
         dtypes: Any = None,
+        min_size: int | None = None,
         force: bool = False,
         exclusive: bool = False,
         resume_from: str | os.PathLike[str] | None = None,
@@ -151,7 +156,8 @@ class SharedStorage(Checkpointed, TensorStorage):
             device, ragged_as, padding_side, padding_value, rank, world_size
         )
         opener = Opener(name, path, scratch_dir, force, exclusive, resume_from, timeout)
-        self._use(opener.open(wanted), options)
+        limit = None if min_size is None else Limit.checked(wanted.settings, min_size=min_size)
+        self._use(opener.open(wanted, limit=limit), options)
         self._resumed = opener.resumed
         self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
 
@@ -397,6 +403,9 @@ class SharedStorage(Checkpointed, TensorStorage):
     def __repr__(self) -> str:
         size = "closed" if self._rows.store.closed else f"len={len(self)}, max_size={self.max_size}"
         return f"{type(self).__name__}({size}, ndim={self.ndim}, name={self.name!r})"
+
+    def _repr_html_(self) -> str | None:
+        return notebook.as_html(type(self).__name__, self._rows.store)
 
 
 adopt_at_construction(SharedStorage)
