@@ -67,6 +67,11 @@ class Listener:
             auth_socket.bind("inproc://zeromq.zap.01")
             self._socket = new_socket(zmq.ROUTER)
             token.guard(self._socket, encrypt)
+            watched = [auth_socket]
+            if encrypt:  # a wrong key then ends the handshake before ZeroMQ asks about it
+                self._socket.monitor("inproc://failures", zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+                watched.append(new_socket(zmq.PAIR))
+                watched[1].connect("inproc://failures")
             self._socket.bind("inproc://replies")
             self._socket.use_fd = tcp.detach()
             self._socket.bind(f"tcp://{self.address}")
@@ -79,20 +84,38 @@ class Listener:
             undo.pop_all()
         self._thread = threading.Thread(target=self._answer, name="trl_shared server", daemon=True)
         self._thread.start()
-        self._admitter = threading.Thread(target=self._admit, args=[auth_socket], daemon=True)
+        self._admitter = threading.Thread(target=self._watch, args=watched, daemon=True)
         self._admitter.start()
 
-    def _admit(self, auth_socket: wire.Socket) -> None:
-        """Answers ZeroMQ's question about each new connection (RFC 27)."""
-        with auth_socket, contextlib.suppress(zmq.ContextTerminated):
+    def _watch(self, auth_socket: wire.Socket, *monitors: wire.Socket) -> None:
+        with contextlib.ExitStack() as undo, contextlib.suppress(zmq.ContextTerminated):
+            poller = zmq.Poller()
+            for each in (auth_socket, *monitors):
+                poller.register(undo.enter_context(each), zmq.POLLIN)
             while True:
-                version, number, _, _, _, *given = auth_socket.recv_multipart()
-                is_right = hmac.compare_digest(b"\0".join(given), b"\0".join(self._credentials))
-                status = wire.ADMITTED if is_right else wire.REFUSED
-                if is_right and resources.free_descriptors() < _reserve():
-                    status = wire.FULL
-                    self._warn_of_refusal()
-                auth_socket.send_multipart([version, number, b"%d" % status, b"", b"", b""])
+                for ready, _ in poller.poll():
+                    if ready is auth_socket:
+                        self._admit(auth_socket)
+                    else:
+                        ready.recv_multipart()
+                        self._log_wrong_token("a client that could not finish the handshake")
+
+    def _admit(self, auth_socket: wire.Socket) -> None:
+        """Answers ZeroMQ's question about a new connection (RFC 27)."""
+        version, number, _, host, _, *given = auth_socket.recv_multipart()
+        is_right = hmac.compare_digest(b"\0".join(given), b"\0".join(self._credentials))
+        status = wire.ADMITTED if is_right else wire.REFUSED
+        if status == wire.REFUSED:
+            self._log_wrong_token(host.decode())
+        elif resources.free_descriptors() < _reserve():
+            status = wire.FULL
+            self._warn_of_refusal()
+        else:
+            _log.info("The server at %s accepted a connection from %s", self.address, host.decode())
+        auth_socket.send_multipart([version, number, b"%d" % status, b"", b"", b""])
+
+    def _log_wrong_token(self, client: str) -> None:
+        _log.warning("The server at %s refused %s: wrong token", self.address, client)
 
     def _warn_of_refusal(self) -> None:
         if time.monotonic() > self._warning_time + _WARNING_SECONDS:

@@ -1,6 +1,7 @@
 """What `serve` returns. It needs no torch, so `trl-shared serve` starts at once."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from trl_shared.shm.segment import Segment
 
 _DESCRIPTORS = 4  # to open the buffer, and for each worker
 
+_log = logging.getLogger(__name__)
 _open: list["Server"] = []
 os.register_at_fork(after_in_child=_open.clear)
 
@@ -124,6 +126,11 @@ def on_address(
         route = ring.id, partial(same_host.reduce, link, server_info(ring, defaults))
         LocalRing.routes.append(route)
         server._undo.callback(LocalRing.routes.remove, route)
+        what = f"an unnamed {ring.kind}" if ring.name is None else repr(ring.name)
+        _log.info("The server at %s started serving %s", server.address, what)
+        server._undo.callback(
+            _log.info, "The server at %s stopped serving %s", server.address, what
+        )
 
     return Server._started(start)
 

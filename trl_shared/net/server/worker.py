@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trl_shared.net.server import log_relay
 from trl_shared.net.server.listener import Listener
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.shm.segment import Segment
@@ -23,8 +24,9 @@ class Order(NamedTuple):
     defaults: dict[str, Any]
 
 
-def work(tcp: int, pipe: int) -> None:
+def work(tcp: int, pipe: int, log: int) -> None:
     """Serves the rings of the latest list from its parent, until that sends None, or dies."""
+    log_relay.send_to(log)
     served: dict[Path, contextlib.ExitStack] = {}
     with Connection(pipe) as parent, contextlib.suppress(EOFError, ConnectionError):
         pid, access = os.getppid(), parent.recv()

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from trl_shared.net.server.log_relay import LogRelay
 from trl_shared.net.server.worker import Order
 from trl_shared.net.zeromq.addresses import Address
 from trl_shared.net.zeromq.auth import Token
@@ -23,20 +24,20 @@ _PAUSE = 1.0  # seconds from a worker's start to that of its successor, at the l
 _LAST_REPLIES = 5.0  # seconds for a worker to end by itself
 # It finds this very package, and none of the user's code is imported.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from trl_shared.net.server.worker import work; work(*map(int, sys.argv[1:3]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from trl_shared.net.server.worker import work; work(*map(int, sys.argv[1:4]))"
 )
 
 _log = logging.getLogger(__name__)
 
 
 class _Worker:
-    def __init__(self, tcp: socket.socket, token: Token, encrypt: bool) -> None:
+    def __init__(self, tcp: socket.socket, relay: LogRelay, token: Token, encrypt: bool) -> None:
         self.start_time = time.monotonic()
         ours, theirs = Pipe()
         self.pipe: Connection = ours
         with theirs:
-            descriptors = tcp.fileno(), theirs.fileno()
+            descriptors = tcp.fileno(), theirs.fileno(), relay.inlet.fileno()
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *map(str, [*descriptors, *sys.path])],
                 stdin=subprocess.DEVNULL,
@@ -77,9 +78,10 @@ class Workers:
         self._lock, self._is_closed = threading.Lock(), threading.Event()
         self._orders: dict[str, Order] = {}
         self._workers: list[_Worker] = []
+        self._relay = LogRelay()
         self._watcher = threading.Thread(target=self._watch, name="trl_shared workers", daemon=True)
         try:
-            self._workers.extend(_Worker(tcp, token, encrypt) for tcp in sockets)
+            self._workers.extend(_Worker(tcp, self._relay, token, encrypt) for tcp in sockets)
             self._watcher.start()
         except BaseException:
             self.close()
@@ -110,6 +112,7 @@ class Workers:
 
     def _watch(self) -> None:
         while not self._is_closed.wait(POLL_INTERVAL):
+            self._relay.pass_on()
             for number, worker in enumerate(self._workers):
                 is_due = time.monotonic() > worker.start_time + _PAUSE
                 if is_due and worker.process.poll() is not None:
@@ -124,7 +127,7 @@ class Workers:
             *(dead.process.pid, self.address, dead.process.returncode),
         )
         try:
-            self._workers[number] = _Worker(self._sockets[number], *self._access)
+            self._workers[number] = _Worker(self._sockets[number], self._relay, *self._access)
             dead.join()
             errors = self._update([self._workers[number]])
         except OSError as error:
@@ -140,5 +143,6 @@ class Workers:
             worker.tell(None)
         for worker in self._workers:
             worker.join()
+        self._relay.close()
         for tcp in self._sockets:
             tcp.close()
