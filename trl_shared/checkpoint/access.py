@@ -59,7 +59,7 @@ def open_state_dict(state: dict[str, Any], labelled: bool, hints: Hints = NO_HIN
 def read_checkpoint(
     path: PathLike,
     labelled: bool,
-    deadline: Deadline,
+    deadline: Deadline | None,
     use: Callable[[Checkpoint], _T],
     hints: Hints = NO_HINTS,
 ) -> _T:

@@ -1,7 +1,7 @@
 """What restoring needs of a checkpoint, whoever wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,3 +59,10 @@ class Checkpoint(ABC):
 
         Rows count from the oldest of the first part.
         """
+
+    def read_some(
+        self, numbers: Sequence[int], start: int, stop: int
+    ) -> tuple[list[Any], Any, Any]:
+        """`read`, for only these columns."""
+        tensors, streams, priorities = self.read(start, stop)
+        return [tensors[number] for number in numbers], streams, priorities

@@ -151,10 +151,11 @@ def replace(path: Path, deadline: Deadline, write: Callable[[FolderFiles], None]
     _alone(path, deadline, save)
 
 
-def read(path: Path, deadline: Deadline, use: Callable[[FolderFiles], _T]) -> _T:
+def read(path: Path, deadline: Deadline | None, use: Callable[[FolderFiles], _T]) -> _T:
     """Calls `use` with the latest complete checkpoint in `path`.
 
     `path` may be the storage's own folder or file too, as a stock storage saves straight to it.
+    With no `deadline` it takes no lock, so it holds up no saver, and fails if one overtakes it.
     """
     if path.name == CURRENT and _latest(path) == path:
         path = path.parent
@@ -170,7 +171,7 @@ def read(path: Path, deadline: Deadline, use: Callable[[FolderFiles], _T]) -> _T
             files.check_unchanged()
             raise
 
-    return _alone(path, deadline, load) if path.is_dir() else load()
+    return _alone(path, deadline, load) if deadline and path.is_dir() else load()
 
 
 def was_ever_saved(path: Path) -> bool:

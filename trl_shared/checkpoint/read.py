@@ -49,9 +49,14 @@ class OwnCheckpoint(Checkpoint):
         return self.names[column] if self.version == 1 else VALUES
 
     def read(self, start: int, stop: int) -> tuple[list[Any], Any, Any]:
+        return self.read_some(range(len(self.names)), start, stop)
+
+    def read_some(
+        self, numbers: Sequence[int], start: int, stop: int
+    ) -> tuple[list[Any], Any, Any]:
         assert self.layout
         lanes, count = self.layout.lane_count, stop - start
-        tensors = self.columns(range(len(self.names)), start, stop)
+        tensors = self.columns(numbers, start, stop)
         priorities = _array(self.files, PRIORITIES, start * lanes, count * lanes, np.float32)
         return tensors, _array(self.files, STREAMS, start, count, np.int64), priorities
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trl_shared._native import core
-from trl_shared.ring.growth import columns_by_key
-from trl_shared.ring.interface import BUFFER, PARAMETERS, State
+from trl_shared.ring.description import columns_of, printable
+from trl_shared.ring.interface import BUFFER, PARAMETERS, Counts, Ring, State
+from trl_shared.ring.limits import Limit
 from trl_shared.ring.local import files
 from trl_shared.ring.schema import Schema, Settings
 from trl_shared.ring.waiting import waits_of
@@ -69,32 +72,55 @@ def _of_ring(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
         raise damaged(folder, "the control file")
     state, limit = State._make(native.state()), files.read_limit(folder, settings)
     schema = [None, *(schema for schema, _ in files.read_schemas(folder, settings))][-1]
-    lanes = schema.lane_count if schema else 1
-    is_queue = limit and limit.queue_size
+    return figures(settings, limit, schema, Counts.of(state), lambda name: native.count(name, 0))
+
+
+def summary_of(ring: Ring) -> dict[str, Any]:
+    """For one that is open, here or on a server."""
+    ring.refresh()
     return {
-        "size": state.inserted - state.taken if is_queue else (state.cursor - state.floor) * lanes,
-        "capacity": schema.capacity * lanes if schema else settings.max_size,
-        "write_count": state.written,
-        "sample_calls": native.count(core.SAMPLE_CALLS, 0),
-        "samples_returned": native.count(core.SAMPLED_ROWS, 0),
-        "evicted_rows": native.count(core.EVICTED, 0),
-        "shut_down": bool(state.shut_down),
-        "limit": limit and asdict(limit),
-        "columns": _columns(schema) if schema else [],
+        "name": ring.name,
+        "id": ring.id[-12:],
+        "kind": ring.kind,
+        "status": "served",
+        "bytes": ring.memory().files,
+        **figures(ring.settings, ring.limit, ring.schema, ring.counts(), ring.count),
     }
 
 
-def _columns(schema: Schema) -> list[dict[str, Any]]:
-    if isinstance(schema.structure, list):  # of parameters
-        columns = {
-            (name,): column for name, column in zip(schema.structure, schema.columns, strict=True)
-        }
-    else:
-        columns = {key: schema.columns[number] for key, number in columns_by_key(schema).items()}
-    return [
-        {"key": key, "dtype": c.dtype, "shape": c.shape + (-1,) * c.rank, "codec": c.codec}
-        for key, c in columns.items()
-    ]
+def figures(
+    settings: Settings,
+    limit: Limit | None,
+    schema: Schema | None,
+    counts: Counts,
+    count: Callable[[int], int],
+) -> dict[str, Any]:
+    """What is shown of a buffer, wherever it is. `count` reads one of its counters."""
+    lanes = schema.lane_count if schema else 1
+    return {
+        "size": counts.waiting if limit and limit.queue_size else counts.size * lanes,
+        "capacity": schema.capacity * lanes if schema else settings.max_size,
+        "write_count": counts.written,
+        "sample_calls": count(core.SAMPLE_CALLS),
+        "samples_returned": count(core.SAMPLED_ROWS),
+        "evicted_rows": count(core.EVICTED),
+        "shut_down": bool(counts.shut_down),
+        "limit": limit and asdict(limit),
+        "columns": columns_of(schema),
+    }
+
+
+def summaries(folders: list[Path]) -> dict[Path, dict[str, Any]]:
+    """One that cannot be read is reported, and left out."""
+    found = {}
+    for folder in folders:
+        try:
+            found[folder] = summary(folder)
+        except FileNotFoundError:  # it is being made, or removed
+            continue
+        except OSError as error:
+            print(printable(f"trl-shared: {error}"), file=sys.stderr)
+    return found
 
 
 def processes(folder: Path) -> list[dict[str, Any]]:

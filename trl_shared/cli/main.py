@@ -17,14 +17,18 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     target = "a name, an id from ls, or with a / in it the path of a buffer on a disk"
+    live = "a name, an id from ls, a buffer's path, or a server's [name@]host:port"
     ls = command("ls", "status", "list this user's shared buffers, datasets and the like")
     info = command("info", "status", "show one's settings, keys and processes")
-    info.add_argument("target", help=target)
-    for each in (ls, info):
+    peek = command("peek", "peek", "summarise a buffer's values, episodes, priorities and age")
+    for each in (info, peek):
+        each.add_argument("target", help=f"{live}; or a checkpoint's folder")
+    for each in (ls, info, peek):
         each.add_argument("--json", action="store_true")
+    peek.add_argument("--image", metavar="FILE", help="draw an episode's frames, as in frames.png")
 
-    top = command("top", "status", "watch fill, rates and who waits for whom, until Ctrl-C")
-    top.add_argument("targets", nargs="*", metavar="target", help=f"{target}; by default, all")
+    top = command("top", "top", "watch fill, rates, writers and who waits for whom, until Ctrl-C")
+    top.add_argument("targets", nargs="*", metavar="target", help=f"{live}; by default, all here")
     top.add_argument("--interval", type=float, default=1.0, help="seconds between two updates")
     top.add_argument("-n", "--count", type=int, help="end after so many")
 
@@ -48,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--max-size", type=int, help="create a buffer that is not there")
     serve.add_argument("--encrypt", action="store_true", help="hide the token and the rows")
     serve.add_argument("--workers", type=int, default=1, help="how many processes answer")
+    serve.add_argument(
+        "--metrics", metavar="ADDRESS", help="serve Prometheus there too; a port for loopback"
+    )
     return parser
 
 
@@ -62,5 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"trl-shared {name}: {error}")
     except ModuleNotFoundError as error:
         sys.exit(f"trl-shared {name}: {error}; install trl-shared with its dependencies for this")
+    except ImportError as error:
+        sys.exit(f"trl-shared {name}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,7 +4,7 @@ import contextlib
 import errno
 
 from trl_shared.cli import inspection
-from trl_shared.cli.status import in_units
+from trl_shared.ring.description import in_units
 from trl_shared.shm import segment
 from trl_shared.shm.folder import RECORD, is_held, is_persistent, is_published, remove_if_unneeded
 from trl_shared.shm.records import read_record

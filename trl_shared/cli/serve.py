@@ -1,7 +1,9 @@
 """`trl-shared serve`."""
 
 import contextlib
+import logging
 import time
+from typing import TYPE_CHECKING
 
 from trl_shared.cli import inspection
 from trl_shared.net.server.server import on_address
@@ -10,14 +12,28 @@ from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.schema import Settings
 from trl_shared.shm.segment import Segment, remove_persistent, unlink
 
+if TYPE_CHECKING:
+    from trl_shared.cli.metrics import Metrics
+
+_log = logging.getLogger(__name__)
+
 
 def serve(
-    targets: list[str], address: str, max_size: int | None, encrypt: bool, workers: int
+    targets: list[str],
+    address: str,
+    max_size: int | None,
+    encrypt: bool,
+    workers: int,
+    metrics: str | None,
 ) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("trl_shared").setLevel(logging.INFO)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as servers:
+        exporter = None if metrics is None else servers.enter_context(_exporter(metrics))
+        rings = {}
         with contextlib.ExitStack() as on_error:  # G5: a refusal leaves no new buffer
             for target in targets:
-                ring = _open(target, max_size)
+                ring = rings[target] = _open(target, max_size)
                 if ring.is_creator and ring.name is None:
                     on_error.callback(remove_persistent, ring.segment.path)
                 elif ring.is_creator:
@@ -26,11 +42,30 @@ def serve(
                 server = on_address(ring, defaults, address, None, encrypt, workers)
                 servers.enter_context(server)
                 address = str(server.address)  # with the port that was chosen for 0
+                if exporter:
+                    exporter.add(target, ring)
             on_error.pop_all()
-        for target in targets:
-            print(f"Serving {target!r} on {address}", flush=True)
-        while True:  # after a shutdown too, as the rows stay readable
-            time.sleep(0.2)  # a signal that goes to another thread does not end a longer sleep
+        lines = [f"Serving {target!r} on {address}" for target in targets]
+        lines += [f"Metrics on http://{exporter.address}/metrics"] if exporter else []
+        print("\n".join(lines), flush=True)
+        _wait(rings, exporter)
+
+
+def _exporter(address: str) -> "contextlib.closing[Metrics]":
+    from trl_shared.cli.metrics import Metrics  # it needs an extra
+
+    return contextlib.closing(Metrics(address))
+
+
+def _wait(running: dict[str, LocalRing], exporter: "Metrics | None") -> None:
+    """Until Ctrl-C or SIGTERM; after a shutdown too, as the rows stay readable."""
+    while True:
+        time.sleep(0.2)  # a signal that goes to another thread does not end a longer sleep
+        for target in [target for target, ring in running.items() if ring.state().shut_down]:
+            _log.info("%r has been shut down; its rows can still be read", target)
+            del running[target]
+        if exporter:
+            exporter.follow_writers()
 
 
 def _open(target: str, max_size: int | None) -> LocalRing:

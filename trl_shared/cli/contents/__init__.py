@@ -1,0 +1,1 @@
+"""What `trl-shared peek` finds in a buffer's rows. None of it needs torch."""
