@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ import pytest
 
 import trl_shared
 from tests.conftest import ROOT
-from tests.processes import output_of, wait_for, warm_python
+from tests.processes import DEADLINE, output_of, wait_for, warm_python
 from tests.test_docs import RUN_AS_SCRIPT
 
 
@@ -24,6 +26,41 @@ def run(tmp_path, shared_dir):
         return done.stdout
 
     return run
+
+
+def test_producers_go_on_when_one_is_killed(run, shared_dir):
+    assert re.findall(r"\[.*]", run("producers.py")) == ["[0, 1, 2]", "[1, 2]"]
+    assert not os.listdir(shared_dir)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_hogwild_workers_fit_the_parents_model(run, optimizer):
+    _, error, _, steps, _ = run("hogwild.py", f"--optimizer={optimizer}").split()
+    assert float(error) < 0.05
+    assert steps == "800"
+
+
+def test_actors_feed_stable_baselines3(run, shared_dir):
+    assert run("sb3_actors.py", "--steps=110").startswith("330 steps")
+    assert not os.listdir(shared_dir)
+
+
+def test_preempted_job_goes_on_from_its_checkpoint(run, processes, tmp_path, shared_dir):
+    script, folder = ROOT / "examples/preempted.py", tmp_path / "job"
+    job = processes.program(RUN_AS_SCRIPT, script, folder, "--updates=10000000", warm=True)
+    with trl_shared.attach("job", timeout=DEADLINE) as rb:
+        wait_for(lambda: len(rb) > 20)
+    job.terminate()
+    output, errors = job.communicate(timeout=DEADLINE)
+    assert job.returncode == 128 + signal.SIGTERM, errors
+    assert not os.listdir(shared_dir)
+
+    saved = int(output.split()[-2])
+    assert saved > 20
+    assert run("preempted.py", folder, f"--updates={saved + 5}").splitlines() == [
+        f"Starting at update {saved} with {saved} rows",
+        f"Saved at update {saved + 5} with {saved + 5} rows",
+    ]
 
 
 @pytest.mark.slow
