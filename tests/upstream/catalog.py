@@ -1,4 +1,8 @@
-"""The scripts to run, each shrunk to a few batches, but past its first update."""
+"""The scripts to run, each shrunk to a few batches, but past its first update.
+
+`multi_weight_updates`, `ppo_trainer`, `discrete_cql_online` and `mappo_vmas` are left out, as they
+fail on the stock storages too.
+"""
 
 from tests.upstream.scripts import Script
 

@@ -46,6 +46,12 @@ class SharedDataset(Dataset[Any]):
 
     Passing it to another process shares it. Reads return copies, so nothing can alter it.
 
+    In a `DataLoader`, a `collate_fn` of your own gets the whole batch, and not a list of rows.
+
+    Made from a checkpoint, it has only the written rows: ours with the oldest first, and a stock
+    buffer's by slot. With `ndim` above 1, a row is one time step of all environments; a bare stock
+    storage does not save its `ndim`, so save the whole buffer.
+
     Example:
         >>> import numpy as np
         >>> from trl_shared import SharedDataset
@@ -155,6 +161,8 @@ class SharedDataset(Dataset[Any]):
 
         `path` may be a TensorDict memmap folder or a buffer's checkpoint too. It is used in place,
         unless it is compressed or compact: each process then unpacks a copy, so prefer `create`.
+
+        Each process has its own copy of text too. Do not save over a folder that is in use.
 
         Raises:
             FileNotFoundError: there is none, and none appeared within `timeout` seconds.

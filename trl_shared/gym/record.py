@@ -22,6 +22,12 @@ class Record:
     A step that only resets an environment is left out, and an episode's last row has its final
     observation. `flush()` and `close()` write the rows that are still held.
 
+    A row has "observation" and "action", in their spaces' dtypes; under "next", "observation", and
+    with the shape `[1]`, "reward", "terminated", "truncated" and "done"; and in `("collector",
+    "traj_ids")` a random id for each episode. A Tuple's parts go under "0", "1" and so on. Graph,
+    Sequence and OneOf spaces are refused, and the buffer's `ndim` must be 1. A copy of the wrapper
+    writes its own steps to the same buffer.
+
     Args:
         rb: a buffer of either kind, with or without torch. `close()` leaves it open.
         batch_size: how many rows to hold for one write. A step writes those that are a second old.

@@ -195,6 +195,13 @@ class SharedAdam(_Shared, torch.optim.Adam):
     in every process that gets the optimizer. Gradients and settings, such as `lr`, are each
     process's own.
 
+    Parameters must be on the CPU. A module's buffers, such as batch norm's, are shared only after
+    `model.share_memory()`. In one process it matches torch's step for step, and each loads the
+    other's `state_dict`.
+
+    With Ray or a plain pickle, send `(model, optimizer)` as one object, as a model that is pickled
+    alone is a copy. The process that made the pickle must live until it is loaded.
+
     Example:
         >>> import pickle, torch
         >>> from trl_shared.hogwild import SharedAdam

@@ -28,6 +28,9 @@ class SharedParameters:
 
     Passing it to another process shares it, and `trl_shared.rpc.serve` takes it too.
 
+    A publisher that is killed leaves the last version readable. The tensors are stored twice, and
+    once more for each publish that overlaps another.
+
     Args:
         module: its tensors are version 0, and fix the names, shapes and dtypes.
         name: opens this user's parameters of that name, which keep their version, or creates them.
@@ -96,6 +99,10 @@ class SharedParameters:
 
     def pull(self, module: nn.Module, *, force: bool = False, timeout: float | None = None) -> int:
         """Copies the latest version into the module, in place, and returns that version.
+
+        It copies nothing if the module has that version. A pull that raises may leave the module
+        half written, which the next one repairs. A remote pull is one round trip, or two for a new
+        version.
 
         Args:
             force: copy even if the module was last given this version, as you have changed it.

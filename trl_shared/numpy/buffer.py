@@ -80,6 +80,9 @@ class ReplayBuffer:
         ragged_as: "stack" for arrays of objects, or "padded".
         generator: one of NumPy's, to repeat the draws. Its copies in other processes repeat them.
 
+    A sample is nested dicts of arrays, with text as arrays of objects. A "td_error" in a write is
+    the row's priority.
+
     Example:
         >>> import numpy as np
         >>> import trl_shared.numpy as shared

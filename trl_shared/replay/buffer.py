@@ -53,7 +53,10 @@ class SharedBuffer(Handle):
         return self._trl_shared_rows.store.counts().written
 
     def stats(self) -> dict[str, Any]:
-        """TorchRL's figures, counted over all processes."""
+        """TorchRL's figures, counted over all processes, and "memory_bytes".
+
+        It is a flat dict of numbers, so a TorchRL logger's `log_metrics` takes it.
+        """
         return stats(self._trl_shared_rows.store, len(self._prefetch_queue))
 
     # Appending
@@ -86,7 +89,7 @@ class SharedBuffer(Handle):
             self._writer._streams.end()
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Drops every row, for all processes. The schema stays."""
+        """Drops every row, for all processes. The keys and their shapes stay."""
         self._writer._empty(empty_write_count=empty_write_count)
         self._sampler._empty()
 
@@ -146,6 +149,15 @@ class SharedBuffer(Handle):
     ) -> Iterator[Any]:
         """Batches on a device. It waits for rows, and ends when a shutdown leaves none to draw.
 
+        On the CPU, with no transform or limit, the next batch is gathered without the GIL.
+        Otherwise a thread draws it, with your current device and grad mode. It has a random stream
+        of its own, so a seeded run repeats, unless a transform uses torch's global generator.
+
+        A batch is ready on the CUDA stream that is current when you take it. For another stream,
+        call `wait_stream` and each tensor's `record_stream`. For CUDA graphs, copy each batch into
+        your static tensors. The thread's calls would break a capture, so capture before the loop,
+        or with `capture_error_mode="thread_local"`.
+
         Args:
             device: by default the one that the buffer was given, or else the CPU.
             prefetch: how many are drawn ahead, at most; they are dropped if you leave the loop. By
@@ -160,6 +172,7 @@ class SharedBuffer(Handle):
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
+        """Whether a batch can be drawn within `timeout`."""
         size = sampling.size_of_batch(self, min_items)
         return sampling.wait(self, size, size, Deadline(timeout), cancel_event)
 
@@ -203,9 +216,11 @@ class SharedBuffer(Handle):
         edits.assign(self._trl_shared_rows, index, value, self._dim_extend)
 
     def set_(self: _Self, key: Any, value: Any) -> _Self:
+        """Edits one key of every row."""
         return self.set_at_(key, value, slice(None))
 
     def set_at_(self: _Self, key: Any, value: Any, index: Any) -> _Self:
+        """Edits one key of these rows."""
         edits.assign_key(self._trl_shared_rows, as_key(key) or (key,), index, value)
         return self
 
@@ -216,6 +231,7 @@ class SharedBuffer(Handle):
         *,
         keys_to_update: Sequence[Any] | None = None,
     ) -> _Self:
+        """Edits these keys of every row."""
         keys = keys_to_update and [as_key(key) or (key,) for key in keys_to_update]
         edits.update(self._trl_shared_rows, input_dict_or_td, keys)
         return self
@@ -230,7 +246,10 @@ class SharedBuffer(Handle):
         version: Any = None,
         require_newer: bool = False,
     ) -> Any:
-        """Patches the rows that still have these generations, whichever process wrote them."""
+        """Patches the rows that still have these generations, whichever process wrote them.
+
+        With versions, the patch can be at most 256 MiB.
+        """
         updated, rejected = update_if_present.update_if_present(
             self._trl_shared_rows, index, generation, patch, version_key, version, require_newer
         )

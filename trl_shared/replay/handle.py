@@ -116,7 +116,7 @@ class Handle(Checkpointed, ReplayBuffer):
     # Its copies
 
     def share(self: _Self, shared: bool = True) -> _Self:
-        """The rows are shared already. Unlike TorchRL's, this adds no lock (G3)."""
+        """The rows are shared already. Unlike TorchRL's, this adds no lock."""
         self.shared = shared
         if shared and self._initialized:
             self._share_replay_buffer_transform()
@@ -159,6 +159,7 @@ class Handle(Checkpointed, ReplayBuffer):
 
     @property
     def is_alive(self) -> bool:
+        """False once the buffer is shut down, or this handle is closed."""
         store = self._trl_shared_rows.store
         try:
             return not store.closed and store.counts().shut_down < len(store.rings)
@@ -190,7 +191,11 @@ class Handle(Checkpointed, ReplayBuffer):
         self._trl_shared_rows.store.shutdown()
 
     def close(self) -> None:
-        """Detaches this handle. Other processes go on."""
+        """Detaches this handle. Other processes go on.
+
+        Pipelined writes are flushed first, though Ctrl-C meanwhile drops them. Calls in other
+        threads raise `ValueError`.
+        """
         self._prefetch = False  # so that samples in other threads get the "closed" error
         for executor in (self._update_executor, self._prefetch_executor):
             if executor is not None:

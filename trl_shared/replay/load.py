@@ -56,6 +56,23 @@ def load(
             size, the sampler and the generator, unless you do. A transform gets its saved state.
             With a smaller `max_size`, the newest rows are kept.
 
+    For a sampler class of your own, it builds the base class and warns.
+
+    **What a stock buffer saved** has no checksums, and its pickles are never run.
+
+    - The Flat, Nested and H5 checkpointers: keys that end in "done", "terminated", "truncated" or
+      "reward" go back under "next". For other keys, call `loads` on a buffer that has the same
+      checkpointer, or a row with those keys. H5 needs `h5py`, and room in `TMPDIR`.
+    - `ListStorage`, `LazyStackStorage`, and `CompressedListStorage` with its default codec: pass
+      `max_size`, and `ragged` for rows of different shapes.
+    - A pytree: keys that count from 0 become a tuple, other digits an integer, and a slash a level
+      of nesting. To keep other containers, write one row and call `loads`.
+    - A bare storage does not save its `ndim`. Make a buffer with it, and call `loads`.
+    - A consuming buffer becomes a queue of the rows that have uses left. An epoch without
+      replacement starts anew, and other samplers' state but priorities is dropped with a warning.
+    - Text is not in a compact checkpoint, or in a tensor storage's state dict.
+    - Each member of an ensemble loads from `storage/<number>`.
+
     Example:
         >>> import tempfile, trl_shared
         >>> rb = trl_shared.SharedReplayBuffer(1000)

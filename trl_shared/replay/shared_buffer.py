@@ -43,6 +43,24 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
         consume_after_n_samples: makes a queue: rows come out in order, each so many times, and
             writers wait when it is full.
 
+    **Under a rate limit:**
+
+    - `min_size` is 0 by default. The write that reaches it is accepted even if it overshoots the
+      tolerance. `empty()` resets both counts.
+    - The constructor raises `ValueError` if `min_size` is above `max_size`, or if even single rows
+      would deadlock with `batch_size`. So does a call whose batch is wider than twice the
+      tolerance, unless it is a write that fits now.
+    - If writers and samplers wait for each other, a writer warns after 20 seconds, and waits on.
+    - `attach` and `SharedStorage` take the limit that the buffer has. Here another limit, or none,
+      raises `ValueError`.
+
+    **In a queue,** `len` counts the rows that are still to be given out, though indexing reaches
+    the others until they are overwritten. `for batch in rb` stops when there is no batch, without
+    waiting. A `sample` that keeps losing its rows to other readers raises `TimeoutError`.
+
+    The methods below are those of every buffer on a `SharedStorage`, and of one from `connect`.
+    TorchRL's other methods work too.
+
     Example:
         >>> import numpy as np
         >>> from trl_shared import SharedReplayBuffer
@@ -165,6 +183,10 @@ def attach(
     **kwargs: Any,
 ) -> SharedReplayBuffer:
     """Opens a buffer that some process of this user has named, or has made in the folder `path`.
+
+    `fields`, `dim_extend`, `priority_key` and `reduction` default to those of the
+    `SharedReplayBuffer` that made it. Under a rate limit, a read-only handle, such as an
+    evaluator's, waits only for `min_size`, and its samples do not count.
 
     Args:
         timeout: seconds to wait for the name to appear.

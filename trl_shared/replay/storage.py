@@ -41,7 +41,7 @@ class SharedStorage(Checkpointed, TensorStorage):
     """A storage that any number of processes on one machine write and read at once.
 
     The first write of a key, in any process, fixes its shape and dtype. Passing the storage, or
-    a buffer that holds it, to another process shares it; only `copy.deepcopy` copies it. Reads
+    a buffer that holds it, to another process shares it; `copy.deepcopy` copies it. Reads
     return copies, so changing what `rb[:]` returned does not change the buffer.
 
     With a name or a path, settings that are left out take the stored values.
@@ -81,6 +81,22 @@ class SharedStorage(Checkpointed, TensorStorage):
         dtypes: columns' dtypes by key. `object` stores the whole value as one non-tensor value.
         existsok, compilable, shared_init, auto_cleanup, consolidated, cleanup_memmap: accepted as
             the keywords of TorchRL's lazy storages, and have no effect.
+
+    **Ragged tensors.** `ragged=True` leaves out scalars, the keys of `dedup` and `compress`, and
+    the flags and ids of episodes. Boolean masks are padded with False unless a dict of
+    `padding_value` names them. A padded batch has one length for each row, or one for each
+    dimension if others than the first vary. Agents whose keys differ need `optional`.
+
+    **With a `heap_size`:**
+
+    - The first eviction warns, and `stats()` has "evicted_rows" and "heap_bytes". Writes in
+      progress come on top of the bound.
+    - The rows that are left need not start at slot 0. A slice, a mask or a negative index counts
+      those rows. Any other index is a slot, and an empty one raises `IndexError`.
+    - A queue evicts only rows that were taken. Its writers wait, and an edit that would not fit
+      raises `ValueError`, as does any batch that is larger than the bound.
+    - Values that edits have replaced count for at most a 32nd of the bound. With no bound, they can
+      take up to one and a half times as much again as the live values.
 
     Example:
         >>> import torch

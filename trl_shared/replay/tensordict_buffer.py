@@ -32,6 +32,10 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     ) -> Tensor:
         """Writes a batch atomically, and returns its indices.
 
+        "index", "index_generation" and "priority_weight" are ignored in the input. A TensorDict
+        gets its "index", unless it is locked, is backed by a file, or came through TorchRL's replay
+        service.
+
         Args:
             tensordicts: a TensorDict, a dict of arrays or a list of rows; with `fields`, also a
                 tuple of arrays.
@@ -50,6 +54,8 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         """Sets the priorities of a sampled batch to its "td_error", for every process.
 
         Rows that were overwritten since the sample are skipped, and counted in `stats()`.
+
+        Rows from `rb[index]` have no generation, so they update whichever row now has the slot.
         """
         is_overridden = type(self).update_priority is not SharedBuffer.update_priority
         priorities.update_from_batch(self, data, is_overridden)
@@ -61,12 +67,14 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
         return super().__getitem__(index)
 
     def get_at(self, key: Any, index: Any) -> Any:
+        """`rb[index][key]`, without reading the other keys."""
         is_usual = not self._dim_extend and _leaves_reads_alone(self)
         if is_usual and (values := try_get(self._storage._rows, index, key)) is not None:
             return values
         return super().get_at(key, index)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether a batch can be drawn now."""
         store = self._storage._rows.store
         if store.is_unlimited and _usual_size(self, batch_size):
             return bool(store.size())
@@ -92,6 +100,15 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
         With `wait`, sleeps until some process has written enough to draw one. With `max_tokens`, it
         has as many rows or whole groups as fit in so many of the tokens under `length_key`.
+
+        `length_key` may name a column of lengths too; for TorchRL's `Tokens` it is `("tokens",
+        "full")`. Every element of an integer tensor counts, and the first size of a float one. A
+        row or group above the budget raises `ValueError`. A queue gives what it has, without
+        waiting to fill the budget. A budget takes no slices, sample units, hindsight or `prefetch`.
+
+        Each `rank` gets the whole budget. Without replacement, ranks divide the rows, which must
+        not change meanwhile, into about equally many tokens. An epoch's last batch may then be
+        empty on one rank, and a checkpoint does not keep the place in the epoch.
         """
         if include_info is not None:
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)

@@ -52,6 +52,19 @@ def connect(
         readonly: make every write through this handle raise `PermissionError`.
         kwargs: the keywords that belong to one process: `batch_size`, `sampler`, `transform`...
 
+    **Over the network:**
+
+    - The server draws from a seed that the client sends, so a seeded `generator` repeats its draws,
+      though they are not TorchRL's. A copy of the handle gets a random stream.
+    - A prefetched batch counts in `stats()` when it is drawn, and may be from before an `empty()`.
+    - `dumps`, `loads` and `copy.deepcopy` use the client's disk and memory.
+
+    **With `pipeline`,** one request is in flight, and the batches written meanwhile go together in
+    the next. Once 4 MiB or 1,024 batches are waiting, a write waits too. Edits, priority updates,
+    `empty()` and `shutdown()` flush first; reads do not. A failure is raised in each thread that
+    lost rows. A pickled copy is pipelined too, but not a forked child's, as such a child often ends
+    without closing its handle.
+
     Example:
         >>> import trl_shared
         >>> with trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(1000), 0) as server:

@@ -33,6 +33,12 @@ _BYTES_WORTH_SHARING = 128  # a row needs 16 to say where a frame is, and a hint
 class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class` for DQN, SAC and TD3. Its pickle holds the rows.
 
+    It takes Dict observations, timeouts, `VecNormalize` and several environments, also with n-step
+    returns and `optimize_memory_usage`. A subclass overrides `sample`, and not `_get_samples`.
+
+    `load_replay_buffer` puts the saved rows back under the buffer's name. If that has rows already,
+    it warns, and loads them into a buffer of the model's own.
+
     Args:
         optimize_memory_usage: stores each observation, or each frame of a stack, once.
         n_steps, gamma: for n-step returns. An algorithm does not pass its own on.

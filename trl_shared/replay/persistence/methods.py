@@ -55,6 +55,12 @@ class Checkpointed:
 
         The checkpoint that is there stays whole until the new one is on the disk.
 
+        Only `storage/` in the folder is replaced. Prefetched batches, and the steps that an n-step
+        transform holds, are not saved. If writers overtake the copy, it starts again with fewer of
+        the oldest rows. A signal handler may call this, even during another save. Where `flock`
+        fails, as on some clusters, saves do not wait for each other, the last to finish wins, and a
+        load whose checkpoint is replaced raises `OSError`.
+
         Args:
             timeout: seconds to wait for another process that is saving or loading that folder.
         """
@@ -66,6 +72,17 @@ class Checkpointed:
         """Replaces the rows, for every process, by those that this or a stock buffer saved.
 
         A checkpoint that is damaged, or has other keys, is refused with nothing changed.
+
+        - A full buffer of the same size keeps its slots. Otherwise rows start at slot 0, and a
+          smaller buffer keeps the newest. Earlier indices go stale, and no later step joins a saved
+          episode.
+        - Saved counts are moved to the nearest that this buffer's limit allows.
+        - Readers see the buffer fill, and writers' rows mix in. A load that fails midway leaves the
+          oldest rows.
+        - A queue gets only the unconsumed rows. Pause its writers first: if they fill it, the load
+          raises `TimeoutError`.
+        - All shards are in one checkpoint, which loads into any number of them; a queue needs the
+          same number. A buffer that is too small keeps the last shards' rows.
         """
         rows, deadline = self._trl_shared_rows, Deadline(timeout)
         use, hints = self._trl_shared_restore, _hints(rows, self._trl_shared_checkpointer)

@@ -34,6 +34,20 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
             sampler's last draw or update, rather than the largest ever.
         max_capacity, device: accepted as TorchRL's keywords, and have no effect.
 
+    **Priorities:**
+
+    - The largest so far is at least 1, and `empty()` resets it. An edit keeps a row's priority.
+      With `ndim` above 1, each environment's step has its own.
+    - NaN, infinity and negative values raise `ValueError`, and change nothing. With `eps=0`, a row
+      of priority 0 is never drawn, and plays no part in the weights.
+    - `alpha` is at most 7, which keeps every sum finite. After it changes, the next draw weighs
+      every row anew.
+    - Once any process has this sampler, a batch may lack "td_error". It is a column only if the
+      first write had it, and a batch without it then stores the largest so far. Until then it is
+      ordinary data, and a row whose value is no valid priority gets the largest so far.
+    - A learner that is killed during an update leaves each row its old or its new priority. Running
+      samplers may need `len(rb) / 256` batches to notice that update.
+
     Example:
         >>> import torch
         >>> from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer

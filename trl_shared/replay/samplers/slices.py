@@ -33,7 +33,17 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
     `[envs, time]` to a storage with `ndim=2`. With `cross_resets=True`, slices go by `traj_key`
     alone, across done flags and "is_init", but still never join two writers or environments.
 
-    `cache_values`, `compile` and `use_gpu` have no effect. `ends` and `trajectories` are refused.
+    Unlike in TorchRL:
+
+    - Ids and done flags both count, whichever key you pass. A stock `SliceSampler` warns once if a
+      flag splits the rows of one id. They cannot be keys of `dedup` or `compress`, and there are at
+      most 8 `end_keys`.
+    - With `span=i`, a slice keeps at least `slice_len - i` steps, at either end.
+    - `("collector", "mask")` is there whenever the settings allow padding.
+    - `fragmented=True` also splits an episode where `step_key` does not go up by one, so write
+      steps in order.
+    - `cache_values`, `compile` and `use_gpu` have no effect. `ends`, `trajectories` and
+      `replacement=False` are refused.
 
     Example:
         >>> from trl_shared import SharedReplayBuffer, SharedSliceSampler
@@ -156,6 +166,9 @@ class SharedPrioritizedSliceSampler(
 
     It takes the keywords of that class and of `SharedPrioritizedSampler`. Every step of a slice
     has the slice's "priority_weight". As in TorchRL, `span` acts on the right only.
+
+    An update from a flat batch sets each step's priority. One from a `[slices, time]` batch sets
+    each first step's to the `reduction` of its slice's errors. Padding is left out.
 
     Example:
         >>> from trl_shared import SharedPrioritizedSliceSampler, SharedReplayBuffer

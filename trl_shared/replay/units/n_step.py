@@ -27,6 +27,8 @@ class NStep(SampleUnit):
     So writers need no transform, and each learner can have its own `n_steps`. A step is drawn only
     once its successors, or the end of its episode, have been written.
 
+    Its rewards cannot be ragged.
+
     Args:
         reward_keys, done_key, done_keys, mask_key: as in `MultiStepTransform`.
 
