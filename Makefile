@@ -23,6 +23,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+.PHONY: docs
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m mkdocs build --strict
+
 bench: $(VENV)/.has-bench $(VENV)/.tried-reverb $(CORE)
 	$(BIN)/python -m benchmarks
 

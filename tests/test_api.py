@@ -82,11 +82,15 @@ def test_completion_and_type_checkers_see_the_pinned_names(package):
 
 
 def test_reference_has_every_name_and_keyword():
-    words = set(re.findall(r"[\w-]+", (ROOT / "docs/api.md").read_text()))
+    """The site draws each name's keywords from its signature."""
+    drawn = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M)
+    public = [f"{package.__name__}.{name}" for package in PACKAGES for name in package.__all__]
+    assert sorted(drawn) == sorted(public)
+
+    words = set(re.findall(r"[\w-]+", (ROOT / "docs/inspecting.md").read_text()))
     for line in surface():
-        if line.startswith(("trl_shared.", "trl-shared", "SharedDataset", "SharedParameters")):
-            names = re.findall(r"[a-zA-Z-][\w-]*", re.sub(r"=[^,)]*|: \w+|\*\*\w+", "", line))
-            assert set(names) <= words, line
+        if line.startswith("trl-shared"):
+            assert {line.split()[1], *re.findall(r"--[\w-]+", line)} <= words, line
 
 
 def test_importing_the_package_imports_no_torch():

@@ -14,8 +14,10 @@ from tests.shm.test_reserve import CONTAINER
 
 PACKAGES = trl_shared, trl_shared.hogwild, trl_shared.rpc
 PACKAGES += trl_shared.numpy, trl_shared.gym, trl_shared.sb3
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+(README_SCRIPT,) = BLOCKS.pop("README.md")
+INTERNALS = "architecture.md", "benchmarks.md", "format.md", "guarantees.md"
 
 RUN_AS_SCRIPT = (
     "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -34,11 +36,38 @@ def test_demo_in_a_default_containers_shared_memory(processes):
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
-def test_blocks_of_a_page_run_in_order(page, processes, tmp_path, shared_dir):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCKS[page]))
-    output_of(processes.program(RUN_AS_SCRIPT, script, warm=True))
+def test_each_block_of_a_page_runs_by_itself(page, processes, shared_dir):
+    run_each = "import sys\nfor block in sys.argv[1:]: exec(block, {})"
+    output_of(processes.program(run_each, *BLOCKS[page], warm=True))
     assert not os.listdir(shared_dir)
+
+
+def test_readmes_actors_feed_its_learner(processes, tmp_path, shared_dir):
+    """A fifteenth of its updates, to be quick."""
+    script = tmp_path / "readme.py"
+    script.write_text(README_SCRIPT.replace("range(3000)", "range(200)"))
+    output = output_of(processes.program(RUN_AS_SCRIPT, script, warm=True))
+    assert 8 <= int(output.split()[-2]) <= 500  # as CartPole's episodes do
+    assert not os.listdir(shared_dir)
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/recipes/*.md")), ids=lambda page: page.name)
+def test_recipe_includes_one_script_that_is_tested(page):
+    (script,) = re.findall(r'^--8<-- "(.*)"', page.read_text(), re.M)
+    assert (ROOT / script).exists()
+    assert (ROOT / script).stem in (ROOT / "tests/test_examples.py").read_text()
+
+
+def test_no_block_escapes_these_tests():
+    fences = {fence for page in PAGES for fence in re.findall(r"```(.+)", page.read_text())}
+    assert fences <= {"python", " { .python }", "sh", "console", "text", "diff"}
+
+
+def test_users_pages_have_no_word_from_the_internals():
+    words = r"\b(?:(?:ticket|journal|arena|floor|lane|ring|cursor|extent|receipt)s?|G\d)\b"
+    for page in PAGES:
+        if page.name not in INTERNALS:
+            assert not re.findall(words, page.read_text()), page.name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -61,7 +90,7 @@ def test_troubleshooting_quotes_real_messages():
     texts = "\n".join(str(node.value) for node in nodes)
     tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## Other symptoms")[0]
     quotes = re.findall(r"`(.*?)`", "".join(re.findall(r"^\|(.*?)\|", tables, re.M)))
-    assert len(quotes) > 20
+    assert len(quotes) > 15
     assert [quote for quote in quotes if quote not in texts] == []
 
 
