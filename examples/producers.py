@@ -1,6 +1,7 @@
 """Three processes write while this one samples. One of them is killed, and the rest go on."""
 
 import multiprocessing as mp
+import time
 
 import torch
 from tensordict import TensorDict
@@ -20,9 +21,13 @@ def produce(rb, number):
             return  # the sampler has ended the run
 
 
-def producers_among(rb, batches):
-    samples = [rb.sample(wait=True, timeout=60) for _ in range(batches)]
-    return torch.cat(samples)["producer"].unique().tolist()
+def sample_until(rb, expected):
+    """Samples until 100 batches have rows of just these producers, or for a minute at most."""
+    seen, deadline = [], time.monotonic() + 60
+    while seen != expected and time.monotonic() < deadline:
+        batches = [rb.sample(wait=True, timeout=60) for _ in range(100)]
+        seen = torch.cat(batches)["producer"].unique().tolist()
+    print(f"Sampling the rows of producers {seen}")
 
 
 if __name__ == "__main__":
@@ -31,14 +36,9 @@ if __name__ == "__main__":
     for process in producers:
         process.start()
 
-    while (seen := producers_among(rb, 100)) != [0, 1, 2]:
-        pass
-    print(f"Sampling the rows of producers {seen}")
-
+    sample_until(rb, [0, 1, 2])
     producers[0].kill()
-    while (seen := producers_among(rb, 100)) != [1, 2]:  # until its rows are overwritten
-        pass
-    print(f"Sampling the rows of producers {seen}")
+    sample_until(rb, [1, 2])  # they overwrite its rows
 
     rb.shutdown()
     for process in producers:

@@ -46,7 +46,7 @@ class SharedReplayBuffer(SharedTensorDictBuffer):
     **Under a rate limit:**
 
     - `min_size` is 0 by default. The write that reaches it is accepted even if it overshoots the
-      tolerance. `empty()` resets both counts.
+      tolerance. `empty()` resets both counts. A batch that its reader loses still counts.
     - The constructor raises `ValueError` if `min_size` is above `max_size`, or if even single rows
       would deadlock with `batch_size`. So does a call whose batch is wider than twice the
       tolerance, unless it is a write that fits now.
