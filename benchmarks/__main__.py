@@ -3,7 +3,6 @@
 import argparse
 import collections
 import sys
-from functools import partial
 
 import torch
 from torchrl.data import LazyTensorStorage
@@ -197,7 +196,7 @@ def reverb(workloads: list[Workload], seconds: float) -> list[str]:
     if not (on_reverb.PYTHON.exists() and can_go_offline()):
         print("\nSkipped: Reverb needs the environment that make bench builds, and a namespace.")
         return []
-    times = on_ray.offline(partial(on_reverb.run, workloads), seconds)
+    times = on_ray.offline(on_reverb.run, [each.name for each in workloads], seconds)
     peers = list(next(iter(times.values())))[1:]
     return too_slow(times, [("trl_shared", 1.0, peer, tuple(WORKLOADS)) for peer in peers])
 

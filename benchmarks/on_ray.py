@@ -64,9 +64,9 @@ class Pusher:
         return times
 
 
-def offline(function: Callable[[float], Table], seconds: float) -> Table:
+def offline(function: Callable[..., Table], *arguments: object) -> Table:
     """Measures in a program of its own, which has no route out."""
-    call = f"m.{function.__name__}({seconds})"
+    call = f"m.{function.__name__}(*{arguments!r})"
     source = f"import json, {function.__module__} as m; print(json.dumps({call}))"
     done = run_offline([sys.executable, "-c", source], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])

@@ -6,17 +6,22 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from benchmarks import contenders, measure, network, on_address
 from benchmarks.report import Table
-from benchmarks.workloads import EXTEND_ROWS, Workload
+from benchmarks.workloads import EXTEND_ROWS, WORKLOADS, Workload
+from tests.offline import check_offline
 
 # Reverb needs an old TensorFlow and NumPy, so `make bench` gives it an environment of its own.
 PYTHON = Path(sys.prefix, "reverb/bin/python")
 
 
-def run(workloads: list[Workload], seconds: float) -> Table:
+def run(names: list[str], seconds: float) -> Table:
+    check_offline()
+    torch.set_num_threads(1)
     table: Table = {}
-    for workload in workloads:
+    for workload in map(WORKLOADS.get, names):
         command = [PYTHON, "-m", "benchmarks.reverb_peer", workload.name, str(seconds / 2)]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         theirs = json.loads(output)
