@@ -22,8 +22,6 @@ REWARD = "next", "reward"
 
 def target(case: str) -> float:
     """How many times as fast as its peer a call must be."""
-    if case.startswith("`stats`"):  # ours also measures the buffer's files
-        return 0
     if case.endswith("small"):
         return 1 if case.startswith("`set_at_`") else 2
     # Here the peer makes one contiguous copy, where an atomic write makes two.

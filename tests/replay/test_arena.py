@@ -355,3 +355,22 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     steady.kill()
     rb.extend(rows(range(8)))
     assert rb.stats()["heap_bytes"] <= 1 << 14
+
+
+def test_memory_bytes_follow_every_file_that_another_process_adds_or_enlarges(processes):
+    rb, sizes = SharedReplayBuffer(100, new_keys="add"), []
+    store = rb.storage._rows.store
+    for change in (
+        lambda: None,
+        lambda: rb.add({"x": torch.zeros(2000)}),
+        lambda: rb.extend({"x": torch.zeros(50, 2000)}),
+        lambda: rb.add({"x": torch.zeros(2000), "late": 1.0}),
+        lambda: rb.add({"x": torch.zeros(2000), "text": "a"}),
+        lambda: rb.add({"x": torch.zeros(2000), "text": "a" * 100_000}),
+        store.new_writer,
+    ):
+        processes.call(lambda change=change: change() is None)
+        sizes.append(rb.stats()["memory_bytes"])
+        files = [path for path in store.folder.rglob("*") if path.is_file()]
+        assert rb.stats()["memory_bytes"] == sum(512 * path.stat().st_blocks for path in files)
+    assert sizes == sorted(set(sizes))

@@ -374,6 +374,9 @@ class Core:
         """The fields of `ring.interface.State`, all of one moment."""
 
     def size(self) -> int: ...
+    def usage(self) -> tuple[int, int, int, int, int]:
+        """As `Store.usage`, but the last number only changes whenever the files' bytes do."""
+
     def count(self, counter: int, amount: int, /) -> int:
         """Adds to a counter, and returns its new value."""
 

@@ -229,6 +229,13 @@ class Store(ABC):
     @abstractmethod
     def memory(self) -> Memory: ...
 
+    def usage(self) -> tuple[int, int, int, int, int]:
+        """The rows held and written, the samples and their transitions, and the files' bytes."""
+        if self.schema:
+            self.refresh()  # a late column may have brought an arena
+        counts, calls = self.counts(), self.count(core.SAMPLE_CALLS)
+        return counts.size, counts.written, calls, self.count(core.SAMPLED_ROWS), self.memory().files
+
     def has_evicted(self) -> bool:
         """Whether `heap_size` has cost any rows. It asks a server only if some are missing."""
         for ring in self.rings:

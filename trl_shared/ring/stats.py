@@ -5,37 +5,43 @@ from typing import Any
 from trl_shared._native import core
 from trl_shared.ring import queues
 from trl_shared.ring.interface import Store
-from trl_shared.ring.limits import NO_LIMIT
+from trl_shared.ring.limits import NO_LIMIT, Limit
 
 
 def stats(store: Store, prefetched: int = 0) -> dict[str, Any]:
-    if store.schema:
-        store.refresh()  # a late column may have brought an arena
-    memory = store.memory()
-    counts, limit = store.counts(), store.limit or NO_LIMIT
-    size, schema = store.transitions(counts.size), store.schema
-    capacity = store.transitions(schema.capacity) if schema else store.settings.max_size
-    calls, returned = store.count(core.SAMPLE_CALLS), store.count(core.SAMPLED_ROWS)
-    sampleable = queues.length(store) if limit.queue_size else size
-    is_out_of_order = limit.uses > 1 or store.has_groups()
+    rows, written, calls, returned, files = store.usage()
+    size, schema = store.transitions(rows), store.schema
+    capacity = schema.capacity * schema.lane_count if schema else store.settings.max_size
     found = {
-        "size": sampleable,
+        "size": size,
         "storage_size": size,
-        "sampleable_size": sampleable,
-        "write_count": counts.written,
+        "sampleable_size": size,
+        "write_count": written,
         "sample_calls": calls,
-        "samples_returned": returned if limit == NO_LIMIT or is_out_of_order else counts.taken,
+        "samples_returned": returned,
         "prefetch_queue_size": prefetched,
         "initialized": True,
         "capacity": capacity,
         "utilization": size / capacity,
-        "memory_bytes": memory.files,
+        "memory_bytes": files,
     }
     if schema and schema.coded:
-        found["heap_bytes"], found["heap_size"] = memory.values, memory.room
+        _, found["heap_bytes"], found["heap_size"] = store.memory()
         found["evicted_rows"] = store.count(core.EVICTED)
     if store.has_priorities():
         found["stale_priority_updates"] = store.count(core.STALE_UPDATES)
+    if not store.is_unlimited and (limit := store.limit or NO_LIMIT) != NO_LIMIT:
+        found |= _under_limit(store, limit)
+    return found
+
+
+def _under_limit(store: Store, limit: Limit) -> dict[str, Any]:
+    counts = store.counts()
+    found: dict[str, Any] = {}
+    if limit.queue_size:
+        found["size"] = found["sampleable_size"] = queues.length(store)
+    if limit.uses <= 1 and not store.has_groups():  # so rows are taken in order
+        found["samples_returned"] = counts.taken
     if limit.samples_per_insert is not None:
         inserted = store.transitions(counts.inserted)
         found |= {

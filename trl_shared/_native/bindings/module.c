@@ -313,6 +313,27 @@ static PyObject *core_size(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromUnsignedLong(state.cursor - state.floor);
 }
 
+/* Each of these words only grows, and does so once a file has been added or enlarged. */
+static uint64_t files_version(const Ring *ring) {
+    const Control *control = ring->control;
+    const Arena *arena = atomic_load(&ring->arena);
+    uint64_t used = atomic_load(&control->journals_used), sum = atomic_load(&control->late);
+    for (size_t j = 0; j <= used && j < MAX_JOURNALS; j++)
+        sum += atomic_load(&control->journals[j].size);
+    sum += atomic_load(&control->more_counters[REMOTE_WRITERS - COUNTERS]) > 0;
+    return sum + (arena ? atomic_load(&arena->shared->size) : 0);
+}
+
+static PyObject *core_usage(PyObject *self, PyObject *Py_UNUSED(args)) {
+    Control *control = ring_of(self)->control;
+    State state;
+    read_state(control, &state);
+    return Py_BuildValue("kkkkk", state.cursor - state.floor, state.written,
+                         atomic_load(&control->counters[SAMPLE_CALLS]),
+                         atomic_load(&control->counters[SAMPLED_ROWS]),
+                         files_version(ring_of(self)));
+}
+
 static PyObject *core_count(PyObject *self, PyObject *args) {
     unsigned counter;
     uint64_t amount;
@@ -542,6 +563,7 @@ static PyMethodDef core_methods[] = {
     {"draw", core_draw, METH_VARARGS, NULL},
     {"state", core_state, METH_NOARGS, NULL},
     {"size", core_size, METH_NOARGS, NULL},
+    {"usage", core_usage, METH_NOARGS, NULL},
     {"count", core_count, METH_VARARGS, NULL},
     {"count_sample", core_count_sample, METH_VARARGS, NULL},
     {"file_grew", core_file_grew, METH_VARARGS, NULL},

@@ -73,6 +73,7 @@ class MappedRing(Ring):
         self._limit: Limit | None = None
         self._streams = Streams()
         self._has_receipts = False
+        self._measured = -1, 0  # a version of the files, and their bytes
         self.arena: Arena | None = None  # known with the schema
         self._ranking: Ranking | None = None  # likewise
         self.native = core.Core()
@@ -384,6 +385,14 @@ class MappedRing(Ring):
         used, *_, reserved = self.arena_state()
         size = self.settings.heap_size or max(reserved, core.BLOCK_UNIT)
         return Memory(memory_of(self.segment.path), used, size)
+
+    def usage(self) -> tuple[int, int, int, int, int]:
+        size, written, calls, sampled, version = self.native.usage()
+        measured = self._measured
+        if measured[0] != version:  # measuring takes a system call for each file
+            version = -1 if self._schema is None else version
+            measured = self._measured = version, self.memory().files
+        return size, written, calls, sampled, measured[1]
 
     def count_sample(self, transitions: int, calls: int = 1) -> None:
         self.native.count_sample(transitions, calls)
