@@ -67,6 +67,7 @@ MAX_IDLE = 1  # per cent of a core
 MAX_MORE_BYTES_PER_ROW = 32
 MAX_RECOVERY_MS = 100
 KILLS = 50
+MOST_STOLEN = 0.05
 MAX_FRAMES_PER_ROW = 1.15
 DEDUP_TARGETS = {"sample 32": 1.15, "sample 256": 1.15, "extend": 1, "remote extend": 0.5}
 NO_NAMESPACE = "\nSkipped: Ray starts only in a network namespace, and none can be made."
@@ -362,7 +363,11 @@ def main() -> None:
     workloads, missed = [WORKLOADS[name] for name in options.workload or WORKLOADS], []
     for part in options.part or PARTS:
         print(f"\n## {part}", flush=True)
+        before = measure.processor_ticks()
         missed += PARTS[part](workloads, options.seconds)
+        busy, stolen = measure.processor_ticks() - before
+        if stolen > MOST_STOLEN * busy:
+            print(f"\nUnreliable: the host withheld {stolen / (busy + stolen):.0%} of the time.")
     if missed:
         sys.exit("\nMissed:\n" + "\n".join(missed))
     print("\nEvery target is met.")

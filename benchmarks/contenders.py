@@ -1,5 +1,6 @@
 """Each buffer behind one interface, given its data in the form that it likes best."""
 
+import itertools
 import logging
 import tempfile
 from collections.abc import Callable
@@ -75,11 +76,13 @@ class Cpprb:
 
 
 class PlainCopy:
-    """The limit: one contiguous copy of as many bytes, to or from a moving place in a ring."""
+    """The limit: one NumPy copy, to the next rows of one array, or from random rows of it."""
 
     def __init__(self, workload: Workload) -> None:
         self.ring = np.zeros((workload.capacity, workload.row_bytes), np.uint8)
         self.batch = np.zeros((workload.batch_size, workload.row_bytes), np.uint8)
+        shape = 8 * workload.capacity // workload.batch_size, workload.batch_size
+        self.slots = itertools.cycle(np.random.default_rng(0).integers(0, len(self.ring), shape))
         self.cursor = 0
         self.workload = workload
 
@@ -89,7 +92,7 @@ class PlainCopy:
         return self.ring[start : self.cursor]
 
     def sample(self) -> None:
-        self.batch[:] = self._next(len(self.batch))
+        self.ring.take(next(self.slots), 0, self.batch, "clip")
 
     def extend(self, rows: int) -> Call:
         batch = np.ones((rows, self.ring.shape[1]), np.uint8)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,12 @@ def _resident() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
+def _in_new_process(function: Callable[[], int]) -> int:
+    """This one has freed memory, which it would use again unseen."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function)
+
+
 def _cpprb_bytes() -> int:
     """It takes one writer's steps, with channels last."""
     import cpprb
@@ -137,7 +143,7 @@ def _times(buffers: dict[str, Any], seconds: float, channels_last: bool = False)
 
 def local(seconds: float) -> tuple[Table, Table]:
     """The times, and the memory."""
-    sizes = {"cpprb": _cpprb_bytes(), "Stable-Baselines3": _sb3_bytes()}
+    sizes = {"cpprb": _in_new_process(_cpprb_bytes), "Stable-Baselines3": _sb3_bytes()}
     buffers = {kind: _filled(**settings) for kind, settings in KINDS.items()}
     sizes = {kind: rb.stats()["memory_bytes"] for kind, rb in buffers.items()} | sizes
     memory = {

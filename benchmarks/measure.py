@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.contenders import Call, ours
 from benchmarks.workloads import EXTEND_ROWS, Workload
 
@@ -37,6 +39,12 @@ def medians(calls: dict[str, Call], seconds: float, turn: int = CALLS_PER_TURN) 
         for name in order.sample(list(calls), len(calls)):
             times[name] += microseconds(calls[name], turn)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def processor_ticks() -> np.ndarray:
+    """Those that this machine has used, and those for which its host ran others instead."""
+    user, nice, system, *_, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return np.array([user + nice + system, stolen])
 
 
 def _write(extend: Call, stop: Any, batches: Any, number: int) -> None:

@@ -143,7 +143,7 @@ def test_it_takes_and_counts_nothing(cli, limit):
         before = rb.stats()
         for target in ("run", server.address):
             found = cli("peek", target, "--json")
-            assert (ends(by_key(found)["n"]), found["priorities"]) == ((0, 2.5, 5), None)
+            assert (by_key(found)["n"]["max"], found["priorities"]) == (5, None)
         assert rb.stats() == before
     assert len(rb.sample(4)) == 4
 
@@ -311,3 +311,11 @@ def test_sheet_thins_out_one_lane_of_rows_with_no_episodes(cli, target_of, tmp_p
     found = cli("peek", target_of(rb), "--json", "--image", tmp_path / "sheet.png")["image"]
     assert (found["key"], found["frames"], found["steps"]) == (["observation"], 64, 127)
     assert colours(tmp_path / "sheet.png", 64)[:, 0].tolist() == list(range(0, 127, 2))
+
+
+def test_queue_shows_only_the_rows_that_wait(cli, target_of):
+    rb = SharedReplayBuffer(100, name="run", consume_after_n_samples=1)
+    rb.extend({"x": np.arange(50)})
+    rb.sample(45)
+    found = cli("peek", target_of(rb), "--json")
+    assert (found["size"], found["rows_read"], by_key(found)["x"]["min"]) == (5, 5, 45)

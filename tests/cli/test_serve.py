@@ -1,5 +1,6 @@
 """What a server logs, and its metrics."""
 
+import fcntl
 import logging
 import os
 import socket
@@ -83,3 +84,38 @@ def test_refused_metrics_leave_no_buffer(processes, shared_dir):
         assert "give --metrics a free port" in busy.communicate(timeout=DEADLINE)[1]
         assert "trl-shared[metrics]" in lacking.communicate(timeout=DEADLINE)[1]
     assert not os.listdir(shared_dir)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_handler_that_raises_and_then_hangs_keeps_no_client_out(caplog, workers):
+    seen, is_over = [], threading.Event()
+
+    def fail(record):
+        if "accepted" in record.getMessage():
+            seen.append(record)
+            if len(seen) == 1:
+                raise ZeroDivisionError
+            is_over.wait(DEADLINE)
+        return False
+
+    caplog.set_level(logging.INFO, "trl_shared")
+    caplog.handler.addFilter(fail)
+    try:
+        with trl_shared.rpc.serve(trl_shared.SharedReplayBuffer(8), 0, workers=workers) as server:
+            for _ in range(4):
+                shared.connect(server.address, transport="network", timeout=5).close()
+            wait_for(lambda: len(seen) == 2)
+            is_over.set()
+    finally:
+        is_over.set()
+        caplog.handler.removeFilter(fail)
+
+
+def test_command_ends_though_nobody_reads_its_log(processes):
+    server = processes.program(COMMAND, "serve", "run", 0, "--max-size=8")
+    fcntl.fcntl(server.stderr, fcntl.F_SETPIPE_SZ, 4096)
+    address = server.stdout.readline().split()[-1]
+    for _ in range(100):
+        shared.connect(address, transport="network", timeout=5).close()
+    server.terminate()
+    assert server.wait(DEADLINE) == 0

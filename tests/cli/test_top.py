@@ -11,6 +11,7 @@ import pytest
 import trl_shared
 import trl_shared.numpy as shared
 from tests.processes import DEADLINE, wait_for
+from trl_shared.cli.top import _Screen
 from trl_shared.cli.writers import Writers
 from trl_shared.ring.streams import Origin, number_of, origin_of, stream_id
 
@@ -102,3 +103,32 @@ def test_stream_ids_stay_distinct_and_in_order_when_numbers_grow_large():
     assert ids == sorted(set(ids))
     assert list(map(origin_of, ids)) == [Origin(os.getpid(), True)] * 2 + [Origin(0, False)] * 2
     assert number_of(ids[1]) == 2**39 - 1
+
+
+def test_writers_with_one_pid_are_told_apart_once_both_have_written_again():
+    first, second = shared.ReplayBuffer(100, name="run"), shared.attach("run")
+    writers = Writers(first._store)
+    for handle, rows in [(first, 10), (second, 0), (first, 1), (second, 2)]:
+        handle.extend({"n": np.zeros(max(1, rows))})
+        writers.update()
+    assert [(writer.number, writer.rows) for writer in writers.all()] == [(1, 12), (2, 2)]
+
+
+def test_rows_of_a_checkpoint_count_as_one_writers(tmp_path):
+    rb = trl_shared.SharedReplayBuffer(100)
+    for _ in range(50):
+        rb.add({"n": 0})
+        rb.end_streams()
+    rb.dumps(tmp_path)
+    (writer,) = Writers(trl_shared.load(tmp_path).storage._rows.store).all()
+    assert writer.origin.pid == 0
+
+
+def test_top_follows_a_name_to_the_next_runs_buffer():
+    shared.ReplayBuffer(8, name="run").close()
+    screen = _Screen(["run"])
+    trl_shared.unlink("run")
+    shared.ReplayBuffer(9, name="run").close()
+    screen.report()
+    screen.watch(0.01)
+    assert screen.report().startswith("run: 0 of 9")

@@ -3,6 +3,7 @@
 import array
 import collections
 import dataclasses
+import itertools
 
 import gymnasium as gym
 import h5py
@@ -266,3 +267,16 @@ def test_value_that_would_hang_or_crash_is_refused(processes, cls, bad, is_first
         with pytest.raises((TypeError, ValueError), match="'x'"):
             processes.call(lambda write=write: write({"x": bad()}))
     assert len(rb) == (not is_first)
+
+
+@pytest.mark.parametrize("other", [{}, {"note": "text has no fast path"}])
+def test_rows_may_mix_unsigned_arrays_with_tensors(other):
+    rb = SharedReplayBuffer(4)
+    rb.extend([{"n": torch.tensor([-1]), **other}, {"n": np.array([65535], np.uint16), **other}])
+    assert rb[:]["n"].tolist() == [[-1], [65535]]
+
+
+def test_rows_of_a_list_may_have_their_keys_in_any_order():
+    (rb := SharedReplayBuffer(8)).add({"a": 0, "b": 0, "c": 0})
+    rb.extend([{key: "abc".index(key) for key in keys} for keys in itertools.permutations("abc")])
+    assert [rb[1:][key].tolist() for key in "abc"] == [[0] * 6, [1] * 6, [2] * 6]

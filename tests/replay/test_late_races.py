@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torchrl.data import TensorDictMaxValueWriter
 
 from tests import interrupts
 from tests.processes import DEADLINE
@@ -194,3 +195,21 @@ def test_write_with_no_room_for_its_journal_adds_no_key(monkeypatch, write, is_r
     with serve(rb, 0) as server, pytest.raises(OSError, match="needs"):
         WRITES[write](connect(server.address, transport="network") if is_remote else rb, values)
     assert "loc" not in rb[:]
+
+
+def test_ranked_writer_sees_an_edit_that_zeroes_one_of_a_widened_keys_integers():
+    rb = SharedReplayBuffer(3, writer=TensorDictMaxValueWriter(rank_key="score"))
+    for score in (10, 20, 5.5, 1.0, 6.5):
+        rb.add({"score": score})
+    rb.set_at_("score", 0.0, 1)
+    rb.add({"score": 3.0})
+    assert rb[:]["score"].tolist() == [10, 3, 6.5]
+
+
+def test_slices_see_an_edit_that_zeroes_one_of_a_widened_keys_integers():
+    rb = SharedReplayBuffer(100, sampler=SharedSliceSampler(slice_len=4, end_key="done"))
+    for step, done in enumerate([0, 0, 1, 0.0, 0.0, 0.0, 1.0]):
+        rb.add({"done": done, "step": step})
+    assert set(rb.sample(800)["step"][::4].tolist()) == {3}
+    rb.set_at_("done", 0.0, 2)
+    assert set(rb.sample(800)["step"][::4].tolist()) == {0, 1, 2, 3}

@@ -366,3 +366,11 @@ def test_loop_that_first_waits_counts_every_batch_and_shares_none_with_a_child(p
     writer.join(DEADLINE)
     assert rb.stats()["sample_calls"] == 5
     assert processes.call(lambda: ids_in(next(batches))) != ids_in(next(batches))
+
+
+def test_batch_after_an_evaluation_can_be_trained_on():
+    (rb := SharedReplayBuffer(100)).extend({"x": torch.ones(100)})
+    batches = rb.batches(8)
+    with torch.inference_mode():
+        next(batches)
+    assert not next(batches)["x"].is_inference()

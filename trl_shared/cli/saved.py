@@ -65,10 +65,11 @@ class SavedSource(Source):
         self.schema = checkpoint.layout.schema if checkpoint.layout else None
         self.limit = checkpoint.limit
         ends = itertools.accumulate(part.rows for part in parts)
-        self._spans = [
-            Span(range(end - part.rows, end), part.rows >= part.inserted)
-            for part, end in zip(parts, ends, strict=True)
-        ]
+        self._spans = []
+        for part, end in zip(parts, ends, strict=True):
+            waiting = max(0, part.inserted - part.taken) if self.limit.queue_size else part.rows
+            rows = min(part.rows, waiting)
+            self._spans.append(Span(range(end - rows, end), rows >= part.inserted))
 
     def spans(self) -> list[Span]:
         return self._spans

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import select
 import time
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,8 @@ def serve(
     workers: int,
     metrics: str | None,
 ) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    (handler := logging.StreamHandler()).addFilter(_has_room)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     logging.getLogger("trl_shared").setLevel(logging.INFO)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as servers:
         exporter = None if metrics is None else servers.enter_context(_exporter(metrics))
@@ -49,6 +51,11 @@ def serve(
         lines += [f"Metrics on http://{exporter.address}/metrics"] if exporter else []
         print("\n".join(lines), flush=True)
         _wait(rings, exporter)
+
+
+def _has_room(_: logging.LogRecord) -> bool:
+    """A write to a pipe that nobody reads would keep the command from ending."""
+    return bool(select.select([], [2], [], 1)[1])
 
 
 def _exporter(address: str) -> "contextlib.closing[Metrics]":

@@ -87,13 +87,17 @@ class _Watch:
 class _Screen:
     """The buffers that are watched. One that fails is tried again at the next update."""
 
-    def __init__(self, chosen: list[Path | Served]) -> None:
-        self._chosen = chosen
-        self._watches = {place: _Watch(place) for place in chosen}
+    def __init__(self, targets: list[str]) -> None:
+        self._targets = {_live(target): target for target in targets}
+        self._watches = {place: _Watch(place) for place in self._targets}
         self._errors: dict[Path | Served, Exception] = {}
 
     def _follow(self) -> None:
-        for place in self._chosen or all_segments():
+        for place in self._targets.keys() - self._watches.keys():
+            with contextlib.suppress(OSError, ValueError):  # a new buffer may have that name now
+                renewed = _live(self._targets[place])
+                self._targets[renewed] = self._targets.pop(place)
+        for place in self._targets or all_segments():
             if place not in self._watches:
                 try:
                     self._watches[place] = _Watch(place)
@@ -134,7 +138,7 @@ def top(targets: list[str], interval: float, count: int | None) -> None:
         raise ValueError(f"--interval must be above 0 and at most 3600 seconds, not {interval}")
     if count is not None and count < 1:
         raise ValueError(f"--count must be at least 1, not {count}")
-    screen = _Screen(list(map(_live, targets)))
+    screen = _Screen(targets)
     with contextlib.suppress(KeyboardInterrupt):
         for _ in itertools.islice(itertools.count(), count):
             screen.watch(interval)

@@ -1,6 +1,7 @@
 """Follows who writes to a ring by its rows' stream ids, which costs the writers nothing."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,11 +33,12 @@ class Writers:
         self.start = time.monotonic()
         self.cursor = 0  # as of the last look
         self._ring = ring
-        self._by_stream: dict[int, Writer] = {}
+        self._by_origin: dict[Origin, dict[int, Writer]] = defaultdict(dict)  # and by stream
         self._look(None)
 
     def all(self) -> list[Writer]:
-        return sorted(self._by_stream.values(), key=lambda writer: writer.number)
+        writers = (writer for each in self._by_origin.values() for writer in each.values())
+        return sorted(writers, key=lambda writer: writer.number)
 
     def update(self) -> None:
         self._look(time.monotonic())
@@ -56,25 +58,31 @@ class Writers:
         # Rows that came and went between two looks are shared out as those that were seen.
         came = cursor - max(self.cursor, state.cursor - state.inserted)
         weight, self.cursor = came / max(1, rows.tickets.size), cursor
+        rows.streams[rows.streams == number_of(rows.streams)] = 0  # a checkpoint's rows are as one
         streams, firsts, counts = np.unique(rows.streams, return_index=True, return_counts=True)
         lasts = rows.streams.size - 1 - np.unique(rows.streams[::-1], return_index=True)[1]
         for n in np.argsort(firsts):
             writer = self._writer_of(int(streams[n]), int(rows.tickets[firsts[n]]))
             writer.ticket, writer.time = int(rows.tickets[lasts[n]]), now
             writer.rows += 0 if now is None else int(counts[n]) * weight
-        newest_first = sorted(self._by_stream, key=lambda stream: -self._by_stream[stream].ticket)
-        for stream in newest_first[_MOST_WRITERS:]:
-            del self._by_stream[stream]
+        for writer in sorted(self.all(), key=lambda writer: -writer.ticket)[_MOST_WRITERS:]:
+            peers = self._by_origin.pop(writer.origin)
+            if others := {stream: peer for stream, peer in peers.items() if peer is not writer}:
+                self._by_origin[writer.origin] = others
 
     def _writer_of(self, stream: int, first: int) -> Writer:
         """A new stream continues the one of its process that fell silent last before it began."""
-        writers, origin = self._by_stream, origin_of(stream)
-        if stream not in writers:
-            earlier = [
-                (writer.ticket, other)
-                for other, writer in writers.items()
-                if writer.origin == origin and other < stream and writer.ticket < first
-            ]
-            new = Writer(number_of(stream), origin)
-            writers[stream] = writers.pop(max(earlier)[1]) if earlier else new
-        return writers[stream]
+        peers = self._by_origin[origin := origin_of(stream)]
+        if stream in peers:
+            return peers[stream]
+        writer = Writer(number_of(stream), origin)
+        if heir := next((s for s, peer in peers.items() if peer.number == writer.number), None):
+            # It was only pausing, so the stream that seemed to continue it is another writer.
+            writer = peers[heir]
+            peers[heir] = Writer(number_of(heir), origin, writer.ticket, time=writer.time)
+        elif earlier := [
+            (p.ticket, s) for s, p in peers.items() if s < stream and p.ticket < first
+        ]:
+            writer = peers.pop(max(earlier)[1])
+        peers[stream] = writer
+        return writer

@@ -3,6 +3,7 @@
 A fast path only ever says yes or "not sure"; slower code converts the rest and explains errors.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,12 +33,21 @@ def fast_match(root: tree.Node, dtypes: list[Any], shapes: list[Shape]) -> FastM
 
     def plan(node: Any) -> Any:
         if isinstance(node, tree.Keyed):
-            return {key: plan(child) for key, child in node.children.items()}
+            return {_interned(key): plan(child) for key, child in node.children.items()}
         return leaf_plan(root.backend, node.column, dtypes[node.column], shapes[node.column])
 
     plans = [plan(root)]
     if isinstance(root, tree.Keyed) and any(len(leaf.key) > 1 for leaf in root.leaves):
         # A dict may have paths for its nested keys, or for all.
-        plans.append({n.key if len(n.key) > 1 else n.key[0]: plan(n) for n in root.leaves})
-        plans.append({leaf.key: plan(leaf) for leaf in root.leaves})
+        plans.append(
+            {_interned(n.key if len(n.key) > 1 else n.key[0]): plan(n) for n in root.leaves}
+        )
+        plans.append({_interned(leaf.key): plan(leaf) for leaf in root.leaves})
     return partial(core.match_batch, root.backend.match_kinds, plans, len(dtypes))
+
+
+def _interned(key: Any) -> Any:
+    """As users' literals are, so that a lookup compares no text."""
+    if isinstance(key, tuple):
+        return tuple(map(_interned, key))
+    return sys.intern(key) if type(key) is str else key

@@ -234,7 +234,13 @@ class Store(ABC):
         if self.schema:
             self.refresh()  # a late column may have brought an arena
         counts, calls = self.counts(), self.count(core.SAMPLE_CALLS)
-        return counts.size, counts.written, calls, self.count(core.SAMPLED_ROWS), self.memory().files
+        return (
+            counts.size,
+            counts.written,
+            calls,
+            self.count(core.SAMPLED_ROWS),
+            self.memory().files,
+        )
 
     def has_evicted(self) -> bool:
         """Whether `heap_size` has cost any rows. It asks a server only if some are missing."""

@@ -22,6 +22,7 @@ class DrawAhead:
 
     def take(self, kind: object, begin: Callable[[], Finish | None]) -> Any:
         """The draw that is under way, if it is of this kind, or else a new one. Begins the next."""
+        kind = kind, torch.is_inference_mode_enabled()  # its tensors are made beforehand
         (begun, finish), self._next = self._next, (None, None)
         finish = finish if finish and begun == kind else begin()
         self.is_used = finish is not None

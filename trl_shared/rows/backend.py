@@ -43,6 +43,8 @@ from trl_shared.tensors.torch_private import CPU, DLPACK_EXCHANGE, empty_strided
 
 __all__ = ["TORCH", "as_bits", "as_tensor"]
 
+_UNPROMOTED = torch.uint16, torch.uint32, torch.uint64  # torch mixes these with no other integers
+
 
 class TorchBackend(Backend):
     values, containers = TensorCodec(), ContainerCodec()
@@ -123,7 +125,8 @@ class TorchBackend(Backend):
         if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
             raise casts.ragged(key, f"its shapes are {sorted(shapes)[:4]}")
         if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
-            common = functools.reduce(torch.promote_types, dtypes)
+            known = (torch.int64 if dtype in _UNPROMOTED else dtype for dtype in dtypes)
+            common = functools.reduce(torch.promote_types, known)
             try:
                 tensors = [self.conform(t, common, (*t.shape,), key, ()) for t in tensors]
             except ValueError:  # an integer that a narrow float would round, or make infinite

@@ -295,21 +295,39 @@ static void release(PyObject **objects, size_t count) {
         Py_CLEAR(objects[i]);
 }
 
+/* Sets `values` to new references. A list's rows tend to have the very same keys in the stored
+ * order, and those need no hashing. `positions` are how far each has been read. */
+static bool look_up(PyObject *const *entries, Py_ssize_t *positions, size_t count, PyObject *key,
+                    PyObject **values) {
+    PyObject *same = NULL, *next, *value;
+    if (count > 1 && PyDict_Next(entries[0], &positions[0], &same, NULL)) Py_INCREF(same);
+    int is_equal = same ? PyObject_RichCompareBool(same, key, Py_EQ) : 0;
+    bool has_all = is_equal >= 0;
+    for (size_t v = 0; has_all && v < count; v++) {
+        if (!(v && is_equal && PyDict_Next(entries[v], &positions[v], &next, &value) &&
+              next == same))
+            value = PyDict_GetItemWithError(entries[v], key);
+        has_all = (values[v] = Py_XNewRef(value));
+    }
+    Py_XDECREF(same);
+    return has_all;
+}
+
 /* It goes column by column through a list's rows, so that each leaf is parsed once. */
 static bool match_node(Match *match, PyObject *node, PyObject *const *data, PyObject *ignored) {
     if (PyTuple_CheckExact(node)) return match_leaf(match, node, data);
 
     size_t count = match->listed;
-    PyObject **entries = PyMem_Calloc(2 * count, sizeof *entries), *key, *child;
+    PyObject **entries = PyMem_Calloc(3 * count, sizeof *entries), *key, *child;
     if (!entries) return false;
     PyObject **values = entries + count;
+    Py_ssize_t *positions = (void *)(values + count);
     bool matches = true;
     for (size_t v = 0; matches && v < count; v++)
         matches = (entries[v] = entries_of(match, node, data[v], ignored));
     for (Py_ssize_t position = 0; matches && PyDict_Next(node, &position, &key, &child);) {
-        for (size_t v = 0; matches && v < count; v++)
-            matches = (values[v] = Py_XNewRef(PyDict_GetItemWithError(entries[v], key)));
-        matches = matches && match_node(match, child, values, Py_None);
+        matches = look_up(entries, positions, count, key, values) &&
+                  match_node(match, child, values, Py_None);
         release(values, count);
     }
     release(entries, count);
@@ -388,7 +406,8 @@ PyObject *name_rows(PyObject *Py_UNUSED(module), PyObject *args) {
             Py_DECREF(named);
             return Py_BuildValue("");
         }
-        PyObject *dict = PyDict_New();
+        /* A copy has room for the keys. */
+        PyObject *dict = r ? PyDict_Copy(PyList_GetItem(named, 0)) : PyDict_New();
         for (Py_ssize_t f = 0; dict && f < count; f++)
             if (PyDict_SetItem(dict, PyTuple_GetItem(fields, f), PyTuple_GetItem(row, f)) < 0)
                 Py_CLEAR(dict);

@@ -293,6 +293,11 @@ static void find_changed(const Table *table, const Request *request, const Chang
                          const char *journal, bool *changed) {
     for (size_t c = 0; c < table->count + request->late; c++)
         changed[c] = !request->replaces && !is_unchanged(table, change, journal, c);
+    /* A widened key has two columns, and a sampler follows only one of them. */
+    for (size_t c = table->count; c < table->count + request->late; c++) {
+        size_t integers = table->columns[c].integers;
+        if (integers) changed[c] = changed[integers - 1] = changed[c] || changed[integers - 1];
+    }
 }
 
 /* Runs before the commit, so that a sampler that sees the edit also sees which columns changed. */

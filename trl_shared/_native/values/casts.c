@@ -4,13 +4,19 @@
 #include <math.h>
 #include <stdint.h>
 
-static bool narrow(float *to, const double *from, size_t count) {
-    bool overflows = false;
-    for (size_t i = 0; i < count; i++) {
-        overflows |= (fabs(from[i]) > FLT_MAX) & (fabs(from[i]) <= DBL_MAX);
+static bool narrow(float *restrict to, const double *restrict from, size_t count) {
+    /* Groups of four are what compilers vectorize at -O2. */
+    size_t whole = count & ~(size_t)3;
+    int32_t is_large = 0;
+    for (size_t i = 0; i < whole; i++) {
+        to[i] = (float)from[i];
+        is_large |= fabsf(to[i]) >= FLT_MAX;
+    }
+    for (size_t i = is_large ? 0 : whole; i < count; i++) {
+        if (fabs(from[i]) > FLT_MAX && fabs(from[i]) <= DBL_MAX) return false;
         to[i] = (float)from[i];
     }
-    return !overflows;
+    return true;
 }
 
 static int64_t integer_at(const void *from, Dtype dtype, size_t i) {

@@ -21,7 +21,8 @@ class LiveSource(Source):
 
     def spans(self) -> list[Span]:
         state = self._ring.state()
-        tickets = range(state.floor, state.cursor) if self.schema else range(0)
+        first = state.head if self.limit.queue_size else state.floor
+        tickets = range(first, state.cursor) if self.schema else range(0)
         return [Span(tickets, len(tickets) >= state.inserted)]
 
     def has_priorities(self) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_shared.net.server.listener import Listener
+from trl_shared.net.server.log import Log, RelayedLog
 from trl_shared.net.server.workers import Workers
 from trl_shared.net.zeromq.addresses import WILDCARDS, Address, resolve
 from trl_shared.net.zeromq.auth import Token
@@ -20,6 +21,7 @@ _BACKLOG = 4096
 @dataclass
 class _Use:
     endpoint: Listener | Workers
+    log: RelayedLog
     credentials: list[bytes]
     workers: int
     users: int = 0
@@ -37,9 +39,7 @@ def endpoint_on(
     family, place = resolve(address)
     address, credentials = Address.of(place), token.credentials(encrypt)
     with _lock:
-        use = _uses.get(address) or _Use(
-            _open(family, place, token, encrypt, workers), credentials, workers
-        )
+        use = _uses.get(address) or _start(family, place, token, encrypt, workers)
         if use.credentials != credentials or workers not in (1, use.workers):
             raise ValueError(
                 f"this process serves on {address} with another token, encrypt= or workers=; pass "
@@ -54,19 +54,30 @@ def endpoint_on(
             use.users -= 1
             if not use.users:
                 _uses.pop(use.endpoint.address, None)
-                use.endpoint.close()
+                with contextlib.closing(use.log):
+                    use.endpoint.close()
 
 
-def _open(family: int, place: Any, token: Token, encrypt: bool, workers: int) -> Listener | Workers:
+def _start(family: int, place: Any, token: Token, encrypt: bool, workers: int) -> _Use:
+    with contextlib.ExitStack() as on_error:
+        log = on_error.enter_context(contextlib.closing(RelayedLog()))
+        endpoint = _open(family, place, token, encrypt, workers, log)
+        on_error.pop_all()
+    return _Use(endpoint, log, token.credentials(encrypt), workers)
+
+
+def _open(
+    family: int, place: Any, token: Token, encrypt: bool, workers: int, log: Log
+) -> Listener | Workers:
     with contextlib.ExitStack() as on_error:
         first = on_error.enter_context(_listen(family, place))
         if workers == 1:
-            return Listener(first, token, encrypt)
+            return Listener(first, token, encrypt, log)
         # The kernel spreads connections over these. The first shares its port only now, so that
         # it was refused if another server has it.
         first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
         others = (_listen(family, first.getsockname(), True) for _ in range(1, workers))
-        endpoint = Workers([first, *map(on_error.enter_context, others)], token, encrypt)
+        endpoint = Workers([first, *map(on_error.enter_context, others)], token, encrypt, log)
         on_error.pop_all()
         return endpoint
 

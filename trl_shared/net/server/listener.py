@@ -21,6 +21,7 @@ from zmq.backend.cython import _zmq
 
 from trl_shared._native import core
 from trl_shared.net.frames import Frame
+from trl_shared.net.server.log import Log
 from trl_shared.net.server.router import Router
 from trl_shared.net.server.service import Service
 from trl_shared.net.zeromq import wire
@@ -33,12 +34,12 @@ from trl_shared.runtime import resources
 _LINGER_MS = 1000  # for the last replies to leave
 _THREADS = 3  # the listener's two, and its first service's
 _WARNING_SECONDS = 60  # between two warnings
+_FAILED_HANDSHAKE = "refused a client that could not finish the handshake: wrong token"
 _FUNCTIONS = (  # in the order of `ZeroMQ` in _native/net/listen.h
     *("msg_init", "msg_init_size", "msg_init_data", "msg_close", "msg_move", "msg_data"),
     *("msg_size", "msg_more", "msg_recv", "msg_send", "send", "getsockopt"),
 )
 
-_log = logging.getLogger(__name__)
 _libzmq = ctypes.CDLL(_zmq.__file__)
 core.use_zeromq([ctypes.cast(_libzmq[f"zmq_{f}"], ctypes.c_void_p).value or 0 for f in _FUNCTIONS])
 
@@ -46,8 +47,8 @@ core.use_zeromq([ctypes.cast(_libzmq[f"zmq_{f}"], ctypes.c_void_p).value or 0 fo
 class Listener:
     """It takes over `tcp`, a socket that listens."""
 
-    def __init__(self, tcp: socket.socket, token: Token, encrypt: bool) -> None:
-        self._services = Router()
+    def __init__(self, tcp: socket.socket, token: Token, encrypt: bool, log: Log) -> None:
+        self._services, self._log = Router(), log
         self._credentials = token.credentials(encrypt)
         self._warning_time = -math.inf
         self._is_closing = False
@@ -98,7 +99,7 @@ class Listener:
                         self._admit(auth_socket)
                     else:
                         ready.recv_multipart()
-                        self._log_wrong_token("a client that could not finish the handshake")
+                        self._tell(logging.WARNING, _FAILED_HANDSHAKE)
 
     def _admit(self, auth_socket: wire.Socket) -> None:
         """Answers ZeroMQ's question about a new connection (RFC 27)."""
@@ -106,25 +107,24 @@ class Listener:
         is_right = hmac.compare_digest(b"\0".join(given), b"\0".join(self._credentials))
         status = wire.ADMITTED if is_right else wire.REFUSED
         if status == wire.REFUSED:
-            self._log_wrong_token(host.decode())
+            self._tell(logging.WARNING, f"refused {host.decode()}: wrong token")
         elif resources.free_descriptors() < _reserve():
             status = wire.FULL
             self._warn_of_refusal()
         else:
-            _log.info("The server at %s accepted a connection from %s", self.address, host.decode())
+            self._tell(logging.INFO, f"accepted a connection from {host.decode()}")
         auth_socket.send_multipart([version, number, b"%d" % status, b"", b"", b""])
 
-    def _log_wrong_token(self, client: str) -> None:
-        _log.warning("The server at %s refused %s: wrong token", self.address, client)
+    def _tell(self, level: int, event: str) -> None:
+        self._log.write(level, f"The server at {self.address} {event}")
 
     def _warn_of_refusal(self) -> None:
         if time.monotonic() > self._warning_time + _WARNING_SECONDS:
-            self._warning_time = time.monotonic()
-            _log.warning(
-                "The server at %s refuses new connections, as it is near its limit of %d file "
-                "descriptors; raise `ulimit -Hn`, or use fewer clients",
-                self.address,
-                resources.descriptor_limit(),
+            self._warning_time, limit = time.monotonic(), resources.descriptor_limit()
+            self._tell(
+                logging.WARNING,
+                f"refuses new connections, as it is near its limit of {limit} file descriptors; "
+                "raise `ulimit -Hn`, or use fewer clients",
             )
 
     def _answer(self) -> None:

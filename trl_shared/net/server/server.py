@@ -24,9 +24,9 @@ from trl_shared.runtime.hooks import at_exit
 from trl_shared.runtime.threads import Notifier, uninterrupted
 from trl_shared.shm.segment import Segment
 
-_DESCRIPTORS = 4  # to open the buffer, and for each worker
+_DESCRIPTORS = 4  # to open the buffer and the log, and for each worker
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("trl_shared.server")
 _open: list["Server"] = []
 os.register_at_fork(after_in_child=_open.clear)
 
@@ -117,7 +117,7 @@ def on_address(
     def start(server: Server) -> None:
         place = addresses.parse(address)
         resources.raise_descriptor_limit()
-        resources.require(_DESCRIPTORS * workers, threads=1)
+        resources.require(_DESCRIPTORS * (1 + workers), threads=2)
         secret = auth.given_token(token) or auth.store_token()
         endpoint = server._undo.enter_context(endpoint_on(place, secret, bool(encrypt), workers))
         server._serve(ring, defaults, endpoint)

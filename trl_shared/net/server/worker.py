@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trl_shared.net.server import log_relay
 from trl_shared.net.server.listener import Listener
+from trl_shared.net.server.log import Log
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.shm.segment import Segment
 
@@ -26,12 +26,13 @@ class Order(NamedTuple):
 
 def work(tcp: int, pipe: int, log: int) -> None:
     """Serves the rings of the latest list from its parent, until that sends None, or dies."""
-    log_relay.send_to(log)
     served: dict[Path, contextlib.ExitStack] = {}
     with Connection(pipe) as parent, contextlib.suppress(EOFError, ConnectionError):
-        pid, access = os.getppid(), parent.recv()
+        pid, (token, encrypt) = os.getppid(), parent.recv()
         orders = _next_orders(parent, pid)  # first, so that no client finds its ring missing
-        listener = Listener(socket.socket(fileno=tcp), *access)
+        listener = Listener(
+            socket.socket(fileno=tcp), token, encrypt, Log(socket.socket(fileno=log))
+        )
         try:
             while orders is not None:
                 parent.send(_follow(orders, served, listener))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from trl_shared.net.server.log_relay import LogRelay
+from trl_shared.net.server.log import Log
 from trl_shared.net.server.worker import Order
 from trl_shared.net.zeromq.addresses import Address
 from trl_shared.net.zeromq.auth import Token
@@ -28,16 +28,14 @@ _PROGRAM = (
     "from trl_shared.net.server.worker import work; work(*map(int, sys.argv[1:4]))"
 )
 
-_log = logging.getLogger(__name__)
-
 
 class _Worker:
-    def __init__(self, tcp: socket.socket, relay: LogRelay, token: Token, encrypt: bool) -> None:
+    def __init__(self, tcp: socket.socket, token: Token, encrypt: bool, log: Log) -> None:
         self.start_time = time.monotonic()
         ours, theirs = Pipe()
         self.pipe: Connection = ours
         with theirs:
-            descriptors = tcp.fileno(), theirs.fileno(), relay.inlet.fileno()
+            descriptors = tcp.fileno(), theirs.fileno(), log.inlet.fileno()
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *map(str, [*descriptors, *sys.path])],
                 stdin=subprocess.DEVNULL,
@@ -72,16 +70,16 @@ class _Worker:
 class Workers:
     """Each has one of the `sockets`. While it is dead, new connections wait there."""
 
-    def __init__(self, sockets: list[socket.socket], token: Token, encrypt: bool) -> None:
+    def __init__(self, sockets: list[socket.socket], token: Token, encrypt: bool, log: Log) -> None:
         self.address = Address.of(sockets[0].getsockname())
-        self._sockets, self._access = sockets, (token, encrypt)
+        self._sockets, self._access = sockets, (token, encrypt, log)
         self._lock, self._is_closed = threading.Lock(), threading.Event()
         self._orders: dict[str, Order] = {}
         self._workers: list[_Worker] = []
-        self._relay = LogRelay()
+        self._log = log
         self._watcher = threading.Thread(target=self._watch, name="trl_shared workers", daemon=True)
         try:
-            self._workers.extend(_Worker(tcp, self._relay, token, encrypt) for tcp in sockets)
+            self._workers.extend(_Worker(tcp, *self._access) for tcp in sockets)
             self._watcher.start()
         except BaseException:
             self.close()
@@ -112,7 +110,6 @@ class Workers:
 
     def _watch(self) -> None:
         while not self._is_closed.wait(POLL_INTERVAL):
-            self._relay.pass_on()
             for number, worker in enumerate(self._workers):
                 is_due = time.monotonic() > worker.start_time + _PAUSE
                 if is_due and worker.process.poll() is not None:
@@ -122,18 +119,19 @@ class Workers:
     def _replace(self, number: int) -> None:
         dead = self._workers[number]
         dead.start_time = time.monotonic()
-        _log.warning(
-            "Worker %d of the server at %s ended with status %d; starting another",
-            *(dead.process.pid, self.address, dead.process.returncode),
+        self._log.write(
+            logging.WARNING,
+            f"Worker {dead.process.pid} of the server at {self.address} ended with status "
+            f"{dead.process.returncode}; starting another",
         )
         try:
-            self._workers[number] = _Worker(self._sockets[number], self._relay, *self._access)
+            self._workers[number] = _Worker(self._sockets[number], *self._access)
             dead.join()
             errors = self._update([self._workers[number]])
         except OSError as error:
             errors = [error]
         for cause in errors:
-            _log.error("A new worker of the server at %s failed: %s", self.address, cause)
+            self._log.write(logging.ERROR, f"A new worker of {self.address} failed: {cause}")
 
     def close(self) -> None:
         self._is_closed.set()
@@ -143,6 +141,5 @@ class Workers:
             worker.tell(None)
         for worker in self._workers:
             worker.join()
-        self._relay.close()
         for tcp in self._sockets:
             tcp.close()

@@ -42,6 +42,9 @@ class PlainConnection:
 
     def greet(self) -> bytes:
         """Returns the name of the server's mechanism."""
+        self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for option, value in _TCP_OPTIONS.items():  # now, or logging in waits for a delayed ACK
+            self._tcp.setsockopt(socket.IPPROTO_TCP, option, value)
         self._tcp.sendall(_SIGNATURE)
         return self._read(len(_SIGNATURE + _REST_OF_GREETING))[_MECHANISM]
 
@@ -61,9 +64,6 @@ class PlainConnection:
         self._tcp.settimeout(None)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._tcp.setsockopt(socket.SOL_SOCKET, option, _LOOK)
-        self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-        for option, value in _TCP_OPTIONS.items():
-            self._tcp.setsockopt(socket.IPPROTO_TCP, option, value)
         return wire.ADMITTED
 
     def _command(self, name: bytes, body: bytes) -> bytes:
