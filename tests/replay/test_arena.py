@@ -357,16 +357,17 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     assert rb.stats()["heap_bytes"] <= 1 << 14
 
 
+@pytest.mark.local_only
 def test_memory_bytes_follow_every_file_that_another_process_adds_or_enlarges(processes):
-    rb, sizes = SharedReplayBuffer(100, new_keys="add"), []
+    rb, sizes = SharedReplayBuffer(100), []
     store = rb.storage._rows.store
     for change in (
         lambda: None,
-        lambda: rb.add({"x": torch.zeros(2000)}),
-        lambda: rb.extend({"x": torch.zeros(50, 2000)}),
-        lambda: rb.add({"x": torch.zeros(2000), "late": 1.0}),
-        lambda: rb.add({"x": torch.zeros(2000), "text": "a"}),
-        lambda: rb.add({"x": torch.zeros(2000), "text": "a" * 100_000}),
+        lambda: rb.add({"x": np.zeros(2000)}),
+        lambda: rb.extend({"x": np.zeros((50, 2000))}),
+        lambda: rb.add({"x": np.zeros(2000), "late": 1.0}),
+        lambda: rb.add({"x": np.zeros(2000), "text": "a"}),
+        lambda: rb.add({"x": np.zeros(2000), "text": "a" * 100_000}),
         store.new_writer,
     ):
         processes.call(lambda change=change: change() is None)

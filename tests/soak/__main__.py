@@ -45,6 +45,8 @@ class Worker:
         """Reaping frees its memory before it has ended, as the killers of greedy processes do.
         Returns whether that happened."""
         assert self.process.is_alive(), f"a {self.role} of {self.roles.name} has failed"
+        with contextlib.suppress(PermissionError):  # it ends sooner with a full share of a core
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, 0)
         handle = os.pidfd_open(self.process.pid)
         self.process.kill()
         is_reaped = reaps and ctypes.CDLL(None).syscall(SYS_PROCESS_MRELEASE, handle, 0) == 0

@@ -4,12 +4,16 @@ from typing import Any
 
 from trl_shared._native import core
 from trl_shared.ring import queues
-from trl_shared.ring.interface import Store
+from trl_shared.ring.interface import Counts, Store
 from trl_shared.ring.limits import NO_LIMIT, Limit
 
 
 def stats(store: Store, prefetched: int = 0) -> dict[str, Any]:
     rows, written, calls, returned, files = store.usage()
+    limit = None if store.is_unlimited or store.limit == NO_LIMIT else store.limit
+    if limit:  # what it bounds must be of one moment
+        counts = store.counts()
+        rows, written = counts.size, counts.written
     size, schema = store.transitions(rows), store.schema
     capacity = schema.capacity * schema.lane_count if schema else store.settings.max_size
     found = {
@@ -30,13 +34,12 @@ def stats(store: Store, prefetched: int = 0) -> dict[str, Any]:
         found["evicted_rows"] = store.count(core.EVICTED)
     if store.has_priorities():
         found["stale_priority_updates"] = store.count(core.STALE_UPDATES)
-    if not store.is_unlimited and (limit := store.limit or NO_LIMIT) != NO_LIMIT:
-        found |= _under_limit(store, limit)
+    if limit:
+        found |= _under_limit(store, limit, counts)
     return found
 
 
-def _under_limit(store: Store, limit: Limit) -> dict[str, Any]:
-    counts = store.counts()
+def _under_limit(store: Store, limit: Limit, counts: Counts) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if limit.queue_size:
         found["size"] = found["sampleable_size"] = queues.length(store)
