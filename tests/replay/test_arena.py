@@ -357,7 +357,7 @@ def test_rows_are_whole_though_writers_are_killed_and_paused(processes, size):
     assert rb.stats()["heap_bytes"] <= 1 << 14
 
 
-@pytest.mark.local_only
+@pytest.mark.local_only("it looks at the files")
 def test_memory_bytes_follow_every_file_that_another_process_adds_or_enlarges(processes):
     rb, sizes = SharedReplayBuffer(100), []
     store = rb.storage._rows.store

@@ -479,7 +479,7 @@ def test_read_only_handle_waits_for_min_size_and_spends_nothing(sampler, transpo
     assert ids_in(watcher.sample(20, wait=True, timeout=10))
 
 
-@pytest.mark.local_only
+@pytest.mark.local_only("it builds its own storage")
 def test_min_size_of_a_storage_binds_every_process(processes):
     rb = TensorDictReplayBuffer(storage=SharedStorage(10, name="run", min_size=4), batch_size=2)
     rb.extend(batch(range(3)))
