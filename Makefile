@@ -6,7 +6,7 @@ SCHEDULES ?= 2000000
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 CORE := trl_shared/_native/core.abi3.so
 
-.PHONY: demo test test-slow lint bench explore fuzz soak upstream
+.PHONY: demo test test-slow lint docs bench explore fuzz soak upstream
 
 demo: $(VENV)/.has-demo $(CORE)
 	$(BIN)/python examples/demo.py
@@ -23,7 +23,6 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-.PHONY: docs
 docs: $(VENV)/.has-docs
 	$(BIN)/python -m mkdocs build --strict
 
