@@ -308,7 +308,7 @@ const char *find_part(Ring *ring, const Table *table, const Gather *gather, cons
 bool has_left_its_journal(const Control *control, const Row *row);
 
 /* read_parallel.c: the same contract as ring_read. */
-#define BYTES_WORTH_A_THREAD (4 << 20)
+#define BYTES_WORTH_A_THREAD (4 << 20) /* less gains little on an idle core, and loses on a busy */
 Outcome ring_read_parallel(Ring *ring, const Gather *gather, uint64_t *done);
 
 /* event.c */

@@ -86,7 +86,8 @@ void copy_before(char *to, const char *from, size_t bytes, const char *next) {
     memcpy(to + done, from + done, bytes - done);
 }
 
-/* Streaming stores save the processor from fetching each cache line before overwriting it. */
+/* Streaming stores save the processor from fetching each cache line before overwriting it,
+ * which offsets the journal's copy. They would slow the first use of a sample, so it has none. */
 void copy_past_cache(char *to, const char *from, size_t bytes) {
 #ifdef __SSE2__
     if (bytes >= STREAMING_BYTES) {

@@ -24,7 +24,8 @@ void os_expect_writes(void *address, size_t length);
 int os_memory_file(const char *name);
 /* Returns the file system's magic number, or 0. */
 uint32_t os_file_system(const char *path);
-/* Best effort. `offset` is a multiple of 2 MiB. */
+/* Best effort. They save a gather misses of the TLB, and a new process most of its page faults.
+ * `offset` is a multiple of 2 MiB. */
 void os_prefer_huge_pages(int fd, size_t offset, size_t length);
 
 /* Opens for reading and writing. Returns a file descriptor, or -1. */
