@@ -346,8 +346,8 @@ PARTS = {
     for part in (
         *(uniform, other_calls, scaling, recovery, priorities, slices, stock_parts, waiting),
         *(prefetch, loader, gpu, dataset, ray, parameters, remote, crowd, reverb),
-        *(checkpoints, compression, dedup, breakout),
-        *(ragged, grpo_samplers, transfer_queue, numpy_actors, sb3),
+        *(checkpoints, compression, dedup),
+        *(ragged, grpo_samplers, transfer_queue, numpy_actors, sb3, breakout),
     )
 }
 

@@ -39,7 +39,8 @@ class Worker:
         arguments = self.number, self.done
         self.process = fork.Process(target=getattr(roles, role), args=arguments, daemon=True)
         self.process.start()
-        os.setpriority(os.PRIO_PROCESS, self.process.pid, 10)  # or few kills would get their turn
+        if role != "server":  # whose clients are waiting for it
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, 10)  # so that kills get their turn
 
     def kill(self, reaps=False):
         """Reaping frees its memory before it has ended, as the killers of greedy processes do.
@@ -103,7 +104,8 @@ def soak(seconds, seed, buffers):
                 assert written >= victim.done.value, "a write was lost"
             work[victim.role] += victim.done.value
             victims[place], kills = Worker(victim.roles, victim.role), kills + 1
-        assert all(worker.process.is_alive() for worker in steady), "a steady worker has failed"
+        failed = [worker.role for worker in steady + victims if not worker.process.is_alive()]
+        assert not failed, f"these have failed: {failed}"
         if elapsed > seconds * (len(marks) + 1) / 21:
             marks.append(footprint(steady, buffers))
             figures = ", ".join(f"{value:,.0f} {name}" for name, value in marks[-1].items())

@@ -51,7 +51,7 @@ class Roles:
         self.audited.value = end
 
     def _connect(self, face=trl_shared.rpc):
-        return face.connect(self.port.value, token=TOKEN, transport="network", **PADDED)
+        return face.connect(self.port.value, token=TOKEN, transport="network", timeout=60, **PADDED)
 
     def server(self, *_):
         server = trl_shared.rpc.serve(self.rb, self.port.value, TOKEN)
