@@ -1,7 +1,7 @@
 """Gives a large sample the memory of an earlier one that nobody holds any more.
 
-malloc would hand out other memory each time, which is cold in the cache, or has no pages yet. This is
-also why `sample` has no `out=`, where a failed read would leave torn rows in the caller's batch.
+malloc would hand out other memory each time, which is cold in the cache, or has no pages yet. This
+replaces a `sample(out=)`, in which a failed read would leave torn rows in the caller's batch.
 """
 
 import math

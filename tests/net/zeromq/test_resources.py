@@ -113,11 +113,9 @@ def test_request_that_finds_no_descriptor_is_retried(host):
 def test_shortage_is_an_error_with_a_remedy_and_leaks_nothing(processes, command, leave, call):
     if leave is leave_threads and (call == "serve" or os.geteuid()):
         pytest.skip("needs another user, who could not open the buffer to serve it")
-    address = command("run", "--max-size=8").address
-    rb, row = (
-        trl_shared.attach("run"),
-        {"pixels": np.zeros(1_200_000, np.uint8)},
-    )  # sent with no copy
+    address = command("run", "--max-size=8", "--encrypt").address  # so clients use libzmq
+    rb = trl_shared.attach("run")
+    row = {"pixels": np.zeros(1_200_000, np.uint8)}  # sent with no copy
     connect(address).add(row)
 
     def attempt(spare):
