@@ -93,7 +93,8 @@ def leave_early(rb):
 
 @pytest.mark.parametrize("consume", [run_out, leave_early])
 def test_ctrl_c_ends_the_thread_of_batches(consume):
-    (rb := SharedReplayBuffer(4, batch_size=2)).extend({"id": [1, 2]})
+    rb = SharedReplayBuffer(4, batch_size=2, transform=lambda rows: rows)  # which needs the thread
+    rb.extend({"id": [1, 2]})
     threads = set(threading.enumerate())  # those of earlier tests may yet end
     for place in at_each_point(lambda: consume(rb), only_ours=True):
         wait_for(lambda: threads.issuperset(threading.enumerate()), 10)

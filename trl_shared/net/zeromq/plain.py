@@ -7,7 +7,6 @@ import contextlib
 import socket
 import struct
 import time
-import weakref
 
 import numpy as np
 
@@ -34,11 +33,17 @@ _TCP_OPTIONS = {
 _UNSENT, _UNANSWERED, _LATE, _ANSWERED = range(4)
 
 
+class _SelfClosingSocket(socket.socket):
+    """Closes without a warning when it is dropped. It does so in C, which Ctrl-C cannot skip."""
+
+    __slots__ = ()
+    __del__ = socket.SocketType.close
+
+
 class PlainConnection:
     def __init__(self, tcp: socket.socket) -> None:
-        self._tcp, self._fd = tcp, tcp.fileno()
-        self.close = weakref.finalize(self, tcp.close)
-        self.close.atexit = False  # a thread may still be using it
+        tcp.__class__ = _SelfClosingSocket
+        self._tcp, self._fd, self.close = tcp, tcp.fileno(), tcp.close
 
     def greet(self) -> bytes:
         """Returns the name of the server's mechanism."""
