@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from benchmarks.contenders import Call
 from benchmarks.long_runs import atari_steps
 from benchmarks.report import Table
 from benchmarks.workloads import EXTEND_ROWS
+from tests.offline import check_offline
 from trl_shared import SharedReplayBuffer
 
 STACK, SIDE = 4, 84
@@ -172,6 +174,15 @@ def remote(seconds: float) -> Table:
             for rb in buffers.values():
                 rb.extend(batch)
         return {f"remote {name}": row for name, row in _times(buffers, seconds).items()}
+
+
+def on_a_link(seconds: float) -> Table:
+    """Loopback is as fast as memory, so this slows it to 10 Gbit/s, in a namespace of our own."""
+    check_offline()
+    torch.set_num_threads(1)
+    shaping = "tc qdisc add dev lo root tbf rate 10gbit burst 256k latency 50ms"
+    subprocess.run(shaping.split(), check=True)
+    return {f"{name}, at 10 Gbit/s": row for name, row in remote(seconds).items()}
 
 
 def _play_breakout(rb: Any, seed: int) -> None:

@@ -251,8 +251,8 @@ REMOVALS = {
     ),
     "episodes: checking generations after locating": (
         "rows/episodes.py",
-        "found.numpy().reshape(cells.shape) == generations",
-        "found.numpy() >= generations",
+        "found.reshape(cells.shape) == generations",
+        "found.reshape(cells.shape) >= generations",
         "replay/test_units.py::test_sequence_that_loses_a_step_after_it_is_located_is_drawn_anew",
     ),
     "network: a new stream after a lost write": (

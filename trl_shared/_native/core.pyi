@@ -103,6 +103,19 @@ def fill_slots(address: int, ticket: int, count: int, capacity: int, /) -> None:
 def add_to(address: int, amount: int, /) -> int:
     """Adds to a signed 64-bit integer atomically, and returns the sum."""
 
+def discount(
+    rewards: int,
+    are_doubles: bool,
+    shape: tuple[int, int, int],
+    later: int,
+    gamma: float,
+    firsts: int,
+    sums: int,
+    /,
+) -> None:
+    """For rewards of the `shape` (count, steps, width), gives each first step's, and the discounted
+    sum of that and so many `later` ones, which are fewer than the steps."""
+
 def find_bad_priority(priorities: int, count: int, /) -> int:
     """The position of the first of `count` floats that is negative or not finite, or -1."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trl_shared._native import core
 from trl_shared.net.frames import check_size
 from trl_shared.ring import packed
 from trl_shared.ring import schema as schemas
@@ -74,7 +75,9 @@ def _filled(
     head = packed.packed_size(sizes)
     empty = (c for c in schema.coded if not schema.widths[c])  # such an array has no address
     extents = {c: np.zeros(sizes[c], np.uint8) for c in empty} | values.join(data[head:])
-    sources = [extents[c].ctypes.data if c in extents else at for c, at in enumerate(addresses)]
+    sources = [
+        core.address_of(extents[c]) if c in extents else at for c, at in enumerate(addresses)
+    ]
     packed.pack(sources, sizes, data[:head])
     return data
 
@@ -84,7 +87,9 @@ def unpack(data: Bytes, schema: Schema, targets: list[int], sizes: list[int], bl
     head, coded = packed.packed_size(sizes), coded_among(schema, targets)
     arrays = [c for c in coded if not (schema.is_encoded or c in schema.varying)]
     own = {c: np.empty((sizes[c] // EXTENT_BYTES, 2), np.int64) for c in arrays}
-    addresses = [own[c].ctypes.data if c in own else target for c, target in enumerate(targets)]
+    addresses = [
+        core.address_of(own[c]) if c in own else target for c, target in enumerate(targets)
+    ]
     packed.unpack(data[:head], addresses, sizes)
     for column in coded:
         blobs.point_into(data[head:], addresses[column], sizes[column] // EXTENT_BYTES)
@@ -99,7 +104,7 @@ def received(
     sources, unshared = list(sources), 0
     for column in coded_among(schema, sources):
         blobs.append(extents := extents_at(schema, column, sources[column], count).copy())
-        sources[column] = extents.ctypes.data
+        sources[column] = core.address_of(extents)
         size = blobs.point_into(values, sources[column], len(extents))
         unshared += 0 if column in schema.shared else size
     if unshared > values.size:

@@ -47,13 +47,14 @@ class Blobs(list[object]):
     def put(self, values: list[bytes]) -> Extents:
         data = np.frombuffer(b"".join(values), np.uint8)
         self.append(data)
-        starts = itertools.accumulate(lengths := list(map(len, values)), initial=data.ctypes.data)
+        lengths = list(map(len, values))
+        starts = itertools.accumulate(lengths, initial=core.address_of(data))
         return np.array([*zip(starts, lengths, strict=False)], np.int64).reshape(-1, 2)
 
     def point_into(self, data: Bytes, extents: int, count: int) -> int:
         """Turns offsets in `data` into addresses, as `core.rebase` does."""
         self.append(data)
-        return core.rebase(extents, count, 0, data.ctypes.data, data.size)
+        return core.rebase(extents, count, 0, core.address_of(data), data.size)
 
     def values_of(self, extents: Extents) -> list[bytes]:
         return [core.view(address, length).tobytes() for address, length in extents.tolist()]
@@ -120,12 +121,12 @@ class Values:
     def join(self, data: Bytes) -> dict[int, Extents]:
         """Fills `data`, which has `size` bytes. Returns each column's extents, as offsets in it."""
         found = [np.empty((count, 2), np.int64) for count in self._counts]
-        core.join(self.native, [extents.ctypes.data for extents in found], data.ctypes.data)
+        core.join(self.native, list(map(core.address_of, found)), core.address_of(data))
         return dict(zip(self.columns, found, strict=True))
 
 
 def decode(schema: Schema, column: int, extents: Extents, arrays: int) -> None:
     """Writes the arrays that the extents of whole transitions stand for."""
-    if not core.decode(schema.codecs[column], extents.ctypes.data, len(extents), arrays):
+    if not core.decode(schema.codecs[column], core.address_of(extents), len(extents), arrays):
         message = "a compressed value or a frame is damaged; load a checkpoint, or empty()"
         raise OSError(errno.EBADMSG, message)

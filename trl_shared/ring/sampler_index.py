@@ -90,9 +90,10 @@ class Output(ABC):
 
     def widths(self, length: int, form: Schema | None = None) -> list[int]:
         """The bytes that one slice takes at each address, or would take in another form."""
-        lanes, widths = self.schema.lane_count, (form or self.schema).widths
-        per_step = *(width // lanes for width in widths), WORD, WORD, self.weight_bytes
-        return [*(length * size for size in per_step), WORD * self.has_lengths]
+        per_step = *(form or self.schema).step_widths, WORD, WORD, self.weight_bytes
+        if length > 1:
+            per_step = (*(length * size for size in per_step),)
+        return [*per_step, WORD * self.has_lengths]
 
 
 class PackedOutput(Output):

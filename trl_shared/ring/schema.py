@@ -266,6 +266,11 @@ class Schema:
         return [0 if c in self.widened else width for c, width in enumerate(widths)]
 
     @cached_property
+    def step_widths(self) -> list[int]:
+        """The same for one lane of a row."""
+        return [width // self.lane_count for width in self.widths]
+
+    @cached_property
     def encoded(self) -> "Schema":
         """For calls whose addresses hold the extents of all coded columns; see blobs.py."""
         if self.is_encoded or not self.coded:

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from trl_shared._native import core
 from trl_shared.ring.sampler_index import Integers
 from trl_shared.rows.rows import Rows
 
@@ -16,8 +13,8 @@ class Steps(NamedTuple):
     """Transitions that were read, one group of them after another."""
 
     tensors: list[Any]
-    cells: Tensor
-    generations: Tensor
+    cells: Integers
+    generations: Integers
     is_intact: Any  # per group: whether all of its steps are the ones that were located
 
 
@@ -25,9 +22,10 @@ def read_steps(
     rows: Rows, cells: Integers, generations: Integers, columns: Sequence[int] | None = None
 ) -> Steps:
     """`cells` may have a row for each group. Raises `DeadSlot` if the buffer was emptied since."""
-    indices = torch.from_numpy(cells.flatten())
-    tensors, found = rows.read(indices, columns, True, rows.pool)
-    if core.view(found.data_ptr(), found.nbytes).tobytes() == generations.tobytes():
-        return Steps(tensors, indices, found, np.full(len(cells), True))
-    is_intact = found.numpy().reshape(cells.shape) == generations
-    return Steps(tensors, indices, found, is_intact.all(1) if cells.ndim > 1 else is_intact)
+    flat = cells.astype(np.int64, "C").reshape(-1)
+    tensors, found = rows.read_cells(flat, columns)
+    if cells.ndim == 1:
+        return Steps(tensors, flat, found, found == generations)
+    if found.tobytes() == generations.tobytes():  # which is much quicker than `all`
+        return Steps(tensors, flat, found, ~np.zeros(len(cells), bool))
+    return Steps(tensors, flat, found, (found.reshape(cells.shape) == generations).all(1))

@@ -1,5 +1,6 @@
 """A store's rows as tensors."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
-from trl_shared.ring.sampler_index import DrawOptions, SamplerIndex, SamplerParams
+from trl_shared.ring.sampler_index import DrawOptions, Integers, SamplerIndex, SamplerParams
 from trl_shared.rows.ahead import DrawAhead, begin_draw, begin_sample
 from trl_shared.rows.containers import build, set_per_row, spread
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
@@ -94,27 +95,41 @@ class Rows(Appender[TensorLayout]):
         `indices` may have any shape. Raises `Outgrown` if one of `columns` has been widened.
         """
         _check_integers(indices)
-        shape = (*indices.shape,)
-        generations, blobs = new_tensor(shape), Blobs() if blobs is None else blobs
+        generations = new_tensor(shape := (*indices.shape,))
+        labels = indices.data_ptr(), generations.data_ptr(), streams
+        return self._read(shape, labels, columns, by_lane, allocator, blobs), generations
+
+    @torch.compiler.disable
+    def read_cells(
+        self, cells: Integers, columns: Sequence[int] | None
+    ) -> tuple[list[Tensor], Integers]:
+        """The same for a flat, contiguous array of transitions."""
+        generations = np.empty(len(cells), np.int64)
+        labels = core.address_of(cells), core.address_of(generations), 0
+        return self._read(cells.shape, labels, columns, True, self.pool, None), generations
+
+    def _read(
+        self,
+        shape: Shape,
+        labels: tuple[int, int, int],
+        columns: Sequence[int] | None,
+        by_lane: bool,
+        allocator: Allocator,
+        blobs: Blobs | None,
+    ) -> list[Tensor]:
+        (indices, generations, streams), count = labels, math.prod(shape)
+        blobs = Blobs() if blobs is None else blobs
         while True:
             layout = self._layout or self.layout
             tensors = layout.allocate(shape, columns, by_lane, allocator)
             targets = _addresses(layout, tensors, columns)
             parts = layout.lane_count if by_lane else 1
             try:
-                self.store.read(
-                    indices.data_ptr(),
-                    indices.numel(),
-                    targets,
-                    generations.data_ptr(),
-                    parts,
-                    blobs,
-                    streams,
-                )
+                self.store.read(indices, count, targets, generations, parts, blobs, streams)
             except Outgrown:
                 self.refresh()
             else:
-                return layout.decode(tensors, blobs, columns), generations
+                return layout.decode(tensors, blobs, columns)
 
     @torch.compiler.disable
     def streams(self, slots: Tensor) -> tuple[Tensor, Tensor]:

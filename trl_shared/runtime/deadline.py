@@ -50,6 +50,8 @@ class Deadline:
 
         The variable is set in a copy of the context, so Ctrl-C cannot leave it set for later calls.
         """
+        if self.timeout is None and current_deadline.get() is None:
+            return work(*arguments)
         (context := copy_context()).run(current_deadline.set, self)
         return context.run(work, *arguments)
 
@@ -67,7 +69,7 @@ class Deadline:
 def check_timeout(timeout: object) -> None:
     if timeout is None:
         return
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+    if isinstance(timeout, bool) or not isinstance(timeout, (float, Real)):
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if not float(timeout) >= 0:
         raise ValueError(f"timeout must be at least 0 seconds, not {timeout!r}")

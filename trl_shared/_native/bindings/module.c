@@ -617,6 +617,7 @@ static PyMethodDef functions[] = {
     {"answer_one", answer_one, METH_VARARGS, NULL},
     {"answer_all", answer_all, METH_VARARGS, NULL},
     {"find_bad_priority", find_bad_priority, METH_VARARGS, NULL},
+    {"discount", discount, METH_VARARGS, NULL},
     {0},
 };
 

@@ -33,6 +33,9 @@ PyObject *core_read_priorities(PyObject *self, PyObject *args);
 PyObject *core_running_maximum(PyObject *self, PyObject *args);
 PyObject *find_bad_priority(PyObject *module, PyObject *args);
 
+/* returns.c */
+PyObject *discount(PyObject *module, PyObject *args);
+
 /* uniform.c */
 PyObject *core_draw(PyObject *self, PyObject *args);
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trl_shared._native import core
 from trl_shared.net import payloads
 from trl_shared.net.client.connection import ConnectedRing
 from trl_shared.ring import admission, packed
@@ -114,14 +115,14 @@ class RemoteIndex(SamplerIndex):
         for start in range(0, len(questions), step):
             asked, found = questions[start : start + step], answers[start : start + step]
             arguments = session.who, self._kind, params, *asked.shape
-            payload = packed.pack([asked.ctypes.data], [asked.nbytes])
+            payload = packed.pack([core.address_of(asked)], [asked.nbytes])
             data = session.call("locate", *arguments, payload=payload)[1]
-            packed.unpack(packed.given(data), [found.ctypes.data], [found.nbytes])
+            packed.unpack(packed.given(data), [core.address_of(found)], [found.nbytes])
         return answers
 
     def list_episodes(self, params: SamplerParams, most: int) -> tuple[Integers, int, int]:
         session = self.store.session
         (count, ended), data = session.call("episodes", session.who, self._kind, params, most)
         listed = np.empty((min(most, count), LISTED_WORDS), np.int64)
-        packed.unpack(packed.given(data), [listed.ctypes.data], [listed.nbytes])
+        packed.unpack(packed.given(data), [core.address_of(listed)], [listed.nbytes])
         return listed, count, ended

@@ -34,19 +34,20 @@ class Receipts:
         """
         if not self._session.link.reconnects:
             return send([])
-        writer = _Writer()
+        writer = None
         try:
             with self._lock:
                 if self._idle:
                     writer = self._idle[-1]  # after a call to pop(), Ctrl-C could drop it (G8)
                     del self._idle[-1]
+            writer = writer or _Writer()
             writer.id = writer.id or self._session.call("enrol")[0]
             first = writer.next_sequence
             writer.next_sequence += batches
             return send([writer.id, first])
         except ReceiptExpired:
-            writer.id = 0
+            writer = None
             raise
         finally:
-            if writer.id:
+            if writer and writer.id:
                 self._idle.append(writer)

@@ -91,7 +91,7 @@ class RemoteRing(ConnectedRing):
         step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
         for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
-            batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities)
+            batch = whole if count == whole.rows else whole._replace(rows=count, at=at)
             parts, sent, payload = payloads.of_append(schema, batch), [*addresses, 0], None
             if schema.coded:
                 payload, parts[-1] = payloads.with_values(schema, addresses, parts, count)
@@ -105,7 +105,9 @@ class RemoteRing(ConnectedRing):
                 packed.integers_at(slots + WORD * start, count).fill(-1)
             elif slots:
                 core.fill_slots(slots + WORD * start, firsts[-1], count, schema.capacity)
-            addresses = _shifted(addresses, [*(count * w for w in schema.widths), *parts[-3:-1]])
+            if start + count < whole.rows:
+                sizes = [*(count * width for width in schema.widths), *parts[-3:-1]]
+                addresses = _shifted(addresses, sizes)
         return int(firsts[0])
 
     def _send(

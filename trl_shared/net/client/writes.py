@@ -64,7 +64,7 @@ def append(
 
 
 def _request(batches: list[Batch], receipt: list[int]) -> tuple[str, Any]:
-    if len(batches) > 1 or batches[0].blob_bytes:
+    if len(batches) > 1:
         return "append", (batches, [], *receipt)
     return "append_one", (*batches[0][:-1], *(receipt or (0, 0)))
 

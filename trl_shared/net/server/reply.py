@@ -25,7 +25,7 @@ class RowsReply(EncodedBlobs):
         most = max(most, int(1.25 * usual * count))
         self._data = packed.reused(min(head + most, MAX_PAYLOAD))
         self._head, self._room = head, self._data.size - head
-        self._start = self._data.ctypes.data + head if schema.coded else 0
+        self._start = core.address_of(self._data) + head if schema.coded else 0
         self._pile = core.new_pile(self._start, self._room) if schema.coded else None
         places = core.pack(self._data[:head], [0] * len(sizes), sizes, False)
         self.addresses = [place if size else 0 for place, size in zip(places, sizes, strict=True)]

@@ -171,8 +171,12 @@ class Service:
         return tickets, None
 
     def _on_append_one(self, payload: Bytes, *arguments: int) -> _Reply:
-        *batch, writer, sequence = arguments
-        return self._on_append(payload, [[*batch, 0]], [], *((writer, sequence) if writer else ()))
+        """Its values are the rest of the payload."""
+        *fields, writer, sequence = arguments
+        batch = payloads.Batch._make([*fields, 0])
+        head = packed.packed_size(payloads.of_append(self.ring.schema_for(batch.columns), batch))
+        fields.append(max(0, payload.size - head))
+        return self._on_append(payload, [fields], [], *((writer, sequence) if writer else ()))
 
     def _receipt(self, writer: int, sequence: int) -> tuple[int, int]:
         if not 0 < writer <= self._writers:

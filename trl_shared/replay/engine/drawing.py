@@ -148,12 +148,12 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
     store = rows.store
     if is_queue := not store.is_unlimited and store.is_queue:
         unsupported.check_queue_sampler(sampler)
-    if isinstance(sampler, KeyedSampler):
+    is_uniform = type(sampler) is RandomSampler
+    if not is_uniform and isinstance(sampler, KeyedSampler):
         return sampler._read(rows, count, context, buffer._trl_shared.thread.waits)
     if type(sampler).sample is IndexedSampler.sample:
         found: Sample = sampler._read(rows, count, context)
         return found
-    is_uniform = type(sampler) is RandomSampler
     if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
         return _from_uniform_index(buffer._trl_shared, rows, count, context)
 

@@ -122,7 +122,7 @@ def _episodes(rows: Rows, columns: EpisodeColumns, ordered: Any) -> tuple[Any, t
     is_gone = ~steps.is_intact | (offsets < -found.before)
     last_gone = np.full(len(listed), -1)
     np.maximum.at(last_gone, numbers[is_gone], np.flatnonzero(is_gone))
-    tensors, cells = steps.tensors, steps.cells
+    tensors, cells = steps.tensors, torch.from_numpy(steps.cells)
     if is_gone.any():
         kept = np.flatnonzero(np.arange(numbers.size) > last_gone[numbers])
         tensors = [as_bits(tensor)[kept].view(tensor.dtype) for tensor in tensors]

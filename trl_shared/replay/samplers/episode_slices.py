@@ -63,7 +63,7 @@ def _by_slice(drawn: Drawn, length: int) -> Drawn:
 
 
 def _intact(steps: Steps, length: int, lengths: Integers | None) -> Drawn:
-    parts = [*steps.tensors, steps.cells, steps.generations]
+    parts = [*steps.tensors, torch.from_numpy(steps.cells), torch.from_numpy(steps.generations)]
     if np.count_nonzero(steps.is_intact) < len(steps.is_intact):
         kept = torch.from_numpy(np.flatnonzero(steps.is_intact.repeat(length)))
         parts = [as_bits(part)[kept].view(part.dtype) for part in parts]

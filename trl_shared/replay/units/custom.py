@@ -18,7 +18,7 @@ class Checked(Expansion):
     def expand(self, storage: Any, anchors: Anchors) -> Expanded:
         rows, rings, count = storage._rows, storage._rows.store.rings, len(anchors.cells)
         states = [ring.state() for ring in rings]
-        index, info = self._unit.expand(anchors.index, dict(anchors.info), storage)
+        index, info = self._unit.expand(anchors.labels["index"], dict(anchors.info), storage)
         data, generations = indexing.take(rows, index, rows.pool)
         places = indexing.places(rows, index, generations)
         if places is None or places.ndim != 1 or len(places) % count:

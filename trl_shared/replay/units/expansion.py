@@ -22,8 +22,8 @@ class Anchors(NamedTuple):
     """What a sampler drew."""
 
     data: Any
-    info: dict[Any, Any]  # without "index" and "index_generation"
-    index: Any
+    info: dict[Any, Any]  # without the labels
+    labels: dict[str, Any]  # "index" and "index_generation"
     cells: Integers
     generations: Integers
     generator: torch.Generator | None
@@ -31,7 +31,7 @@ class Anchors(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, sample: Sample, generator: torch.Generator | None) -> "Anchors":
         data, info, _ = sample
-        index, generations = info.pop("index"), info.pop("index_generation").numpy()
+        index, generations = info.pop("index"), info.pop("index_generation")
         cells, *lanes = (part.numpy() for part in (index if type(index) is tuple else [index]))
         if generations.ndim != 1 or len(lanes) != len(rows.layout.lanes):
             raise ValueError(
@@ -40,7 +40,8 @@ class Anchors(NamedTuple):
             )
         for lane, size in zip(lanes, rows.layout.lanes, strict=True):
             cells = cells * size + lane
-        return cls(data, info, index, cells, generations, generator)
+        labels = {"index": index, "index_generation": generations}
+        return cls(data, info, labels, cells, generations.numpy(), generator)
 
 
 class Expanded(NamedTuple):
@@ -86,13 +87,13 @@ class Expansion(IndexedSampler):
 
 def as_expanded(rows: Rows, anchors: Anchors, steps: Steps, info: dict[str, Any]) -> Expanded:
     """The arrays of `info` have the shape (anchors, steps)."""
-    cells, count = steps.cells, len(steps.cells)
+    cells, count = torch.from_numpy(steps.cells), len(steps.cells)
     found = repeated(anchors.info, count // len(anchors.cells))
     for key, value in info.items():
         found[key] = torch.from_numpy(value.reshape(count, *value.shape[2:]))
     index = rows.coordinates(cells)
     found["index"] = index if rows.layout.lanes else cells
-    found["index_generation"] = steps.generations
+    found["index_generation"] = torch.from_numpy(steps.generations)
     return Expanded(rows.build(steps.tensors, index[0], by_lane=True), found, steps.is_intact)
 
 
@@ -102,8 +103,7 @@ def repeated(info: dict[Any, Any], times: int) -> dict[Any, Any]:
 
 def unchanged(anchors: Anchors) -> dict[Any, Any]:
     """The info of a batch that has the anchors' own rows."""
-    generations = torch.from_numpy(anchors.generations)
-    return anchors.info | {"index": anchors.index, "index_generation": generations}
+    return anchors.info | anchors.labels
 
 
 def draw_expanded(
@@ -121,12 +121,12 @@ def draw_expanded(
         tops_up: whether to draw others in their place.
     """
     parts: list[Expanded] = []
-    left, deadline = count, Deadline(DEFAULT_TIMEOUT)
+    left, deadline = count, None
     while left > 0 and (tops_up or not parts):
         try:
             found = expansion.expand(storage, draw(left))
         except DeadSlot:  # emptied or evicted meanwhile
-            _check_time(deadline)
+            _check_time(deadline := deadline or Deadline(DEFAULT_TIMEOUT))
             parts, left = [], count
             continue
         if np.count_nonzero(found.is_usable) == found.is_usable.size:
@@ -140,7 +140,7 @@ def draw_expanded(
                 "No step has all of its successors yet. To wait for one, use sample(wait=True)."
             )
         else:
-            _check_time(deadline)
+            _check_time(deadline := deadline or Deadline(DEFAULT_TIMEOUT))
     data, info, _ = parts[0] if len(parts) == 1 else _joined(parts)
     expansion.finish(info, sum(part.is_usable.size for part in parts))
     return data, info, None

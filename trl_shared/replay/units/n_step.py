@@ -1,13 +1,16 @@
 """Returns over several steps, computed when a step is drawn."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data.replay_buffers import SampleUnit
 
+from trl_shared._native import core
 from trl_shared.layout import tree
 from trl_shared.layout.keys import as_key, describe
 from trl_shared.layout.leaves import Leaf
@@ -18,7 +21,9 @@ from trl_shared.rows.containers import build, set_per_row
 from trl_shared.rows.episodes import read_steps
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.rows.rows import Rows
+from trl_shared.rows.tensordict_private import set_in_new
 from trl_shared.runtime.arguments import real_number, whole_number
+from trl_shared.tensors.allocators import new_tensor
 
 
 class NStep(SampleUnit):
@@ -74,7 +79,7 @@ class Returns(Expansion):
     needs_successors = True  # or else the newest steps have shorter returns
 
     def __init__(self, unit: NStep) -> None:
-        self._unit, self._steps = unit, np.arange(unit.n_steps)
+        self._unit, self._steps, self._gamma = unit, np.arange(unit.n_steps), unit.gamma
         self._discounts = unit.gamma ** np.arange(unit.n_steps + 1)
         self._known: tuple[object, tuple[list[Leaf], list[Leaf]]] = None, ([], [])
         self._has_mask = False
@@ -93,29 +98,32 @@ class Returns(Expansion):
         return index.can_draw(params) or index.list_episodes(params, 0)[2] > 0
 
     def expand(self, storage: Any, anchors: Anchors) -> Expanded:
-        rows, unit, data = storage._rows, self._unit, anchors.data
+        rows, data, most = storage._rows, anchors.data, len(self._steps) - 1
         found = self.locate(rows, anchors, self._steps)
+        cells, generations = found.cells, found.generations
         rewarded, moved = self._leaves(rows.layout)
-        rewards = read_steps(rows, found.cells, found.generations, [n.column for n in rewarded])
-        last = read_steps(
-            rows, found.cells[:, -1], found.generations[:, -1], [n.column for n in moved]
-        )
+        rewards = read_steps(rows, cells, generations, [leaf.column for leaf in rewarded])
+        last = read_steps(rows, cells[:, -1], generations[:, -1], [leaf.column for leaf in moved])
 
-        shape, later = data.batch_size, np.minimum(found.after, unit.n_steps - 1)
+        shape, later = data.batch_size, np.minimum(found.after, most)
+        put = set_in_new if type(data) is TensorDict and len(shape) == 1 else set_per_row
         for leaf, tensor in zip(moved, last.tensors, strict=True):
-            value = tensor if type(leaf) is Leaf else build(leaf, {leaf.column: tensor}, shape)
-            set_per_row(data, leaf.key, value)
+            if type(leaf) is Leaf:
+                put(data, leaf.key, tensor)
+            else:
+                set_per_row(data, leaf.key, build(leaf, {leaf.column: tensor}, shape))
         for leaf, reward in zip(rewarded, rewards.tensors, strict=True):
-            set_per_row(data, ("next", "original_reward"), _firsts(reward, unit.n_steps))
-            set_per_row(data, leaf.key, self._discounted(reward, later))
+            own, discounted = self._discounted(reward, later)
+            put(data, ("next", "original_reward"), own)
+            put(data, leaf.key, discounted)
 
-        nonterminal = torch.from_numpy(later != 0)
+        nonterminal = torch.from_numpy(later.astype(bool))
         if self._has_mask:
-            nonterminal &= data.get(unit.mask_key).view(-1)
-        set_per_row(data, "steps_to_next_obs", torch.from_numpy(later + 1))
-        set_per_row(data, "gamma", _in_default_dtype(self._discounts[later + 1]))
-        set_per_row(data, "nonterminal", nonterminal)
-        is_complete = found.has_ended | (later >= (unit.n_steps - 1) * self.needs_successors)
+            nonterminal &= data.get(self._unit.mask_key).view(-1)
+        put(data, "steps_to_next_obs", torch.from_numpy(steps := later + 1))
+        put(data, "gamma", _in_default_dtype(self._discounts.take(steps)))
+        put(data, "nonterminal", nonterminal)
+        is_complete = found.has_ended | (later >= most * self.needs_successors)
         return Expanded(data, unchanged(anchors), is_complete & rewards.is_intact & last.is_intact)
 
     def _leaves(self, layout: TensorLayout) -> tuple[list[Leaf], list[Leaf]]:
@@ -127,26 +135,19 @@ class Returns(Expansion):
             self._has_mask = layout.column_of(unit.mask_key) is not None
         return known[1]
 
-    def _discounted(self, rewards: Tensor, later: Integers) -> Tensor:
-        """Of each anchor's own reward, and so many `later` ones."""
-        is_usual = rewards.dtype is torch.float32
-        values = (rewards if is_usual else rewards.double()).numpy()
-        steps = values.reshape(len(later), len(self._steps), -1).swapaxes(0, 1).copy()
-        # Past the end, the last reward is repeated, and may be infinite.
-        steps[self._steps[:, None] > later] = 0
-        sums = (
-            self._discounts[:-1].dot(steps.reshape(len(steps), -1)).reshape(-1, *values.shape[1:])
-        )
+    @torch.compiler.disable
+    def _discounted(self, rewards: Tensor, later: Integers) -> tuple[Tensor, Tensor]:
+        """Each anchor's own reward, and the discounted sum of that and so many `later` ones."""
+        is_usual, shape = rewards.dtype is torch.float32, (len(later), *rewards.shape[1:])
+        values = rewards if is_usual else rewards.double()
+        own, sums = new_tensor(shape, values.dtype), new_tensor(shape, values.dtype)
+        sizes = len(later), len(self._steps), math.prod(shape[1:])
+        inputs = values.data_ptr(), not is_usual, sizes, core.address_of(later), self._gamma
+        core.discount(*inputs, own.data_ptr(), sums.data_ptr())
         if is_usual:
-            return torch.from_numpy(sums.astype(np.float32))
-        is_float = rewards.is_floating_point()
-        return torch.from_numpy(sums).to(rewards.dtype) if is_float else _in_default_dtype(sums)
-
-
-def _firsts(rewards: Tensor, step: int) -> Tensor:
-    if rewards.dtype is torch.float32:  # NumPy takes a third of the time
-        return torch.from_numpy(rewards.numpy()[::step].copy())
-    return rewards[::step].contiguous()
+            return own, sums
+        dtype = rewards.dtype if rewards.is_floating_point() else torch.get_default_dtype()
+        return rewards[:: len(self._steps)].contiguous(), sums.to(dtype)
 
 
 def _in_default_dtype(values: Any) -> Tensor:

@@ -14,7 +14,7 @@ from trl_shared.tensors.torch_private import CPU
 
 def _anchor_index(rows: Rows, anchors: Anchors, size: int) -> Integers:
     """With several lanes, its coordinates lie along a last dimension."""
-    index = np.stack(anchors.index, -1) if rows.layout.lanes else anchors.cells
+    index = np.stack(anchors.labels["index"], -1) if rows.layout.lanes else anchors.cells
     return index[:, None].repeat(size, 1)
 
 
