@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from tests.ring.draws import make_ring, stored_priorities, stored_rows, write
 from trl_shared._native import core
-from trl_shared.net import frames
+from trl_shared.net import frames, payloads
 from trl_shared.net.server.router import Router
 from trl_shared.ring import packed
+from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.limits import Limit
 from trl_shared.ring.local.ring import LocalRing
+from trl_shared.ring.schema import FRAMES, TEXT, Column, Schema, Settings
 
 ODD = st.sampled_from([0, 1, 2, 3, 4, 9, 17, 2**30 + 1, 2**40, 2**61, 2**63, 2**64 - 1])
 
@@ -85,6 +87,69 @@ def test_both_give_the_same_replies_and_rows(lanes):
 
         compare()
     assert answered == {"append_one", "uniform"}
+
+
+@contextlib.contextmanager
+def served_with_values(**options):
+    """Also gives the arguments and the payload of an append of frames and text."""
+    options = Settings.checked(8, dedup=[(["frames"], 0)], **options)
+    columns = Column("uint8", 1, (2, 40), FRAMES, stack_dim=0), Column(TEXT, 0, (), TEXT)
+    ring, router, blobs = LocalRing.open(options), Router(), Blobs()
+    schema = ring.define(Schema.fitted(options, (), columns, None))
+    stacks = np.array([1, 2, 2, 3], np.uint8).repeat(40)
+    texts = blobs.put([b"sa", b"sbc"])
+    sources = [stacks.ctypes.data, texts.ctypes.data]
+    ring.append(sources, 2, blobs=blobs)
+    arguments = [2, 2, 5, -1, False, 0, 0]
+    sizes = payloads.of_append(schema, payloads.Batch(*arguments[:-1]))
+    payload, _ = payloads.with_values(schema, [*sources, 0, 0], sizes, 2)
+    with router.serving(ring, {}):
+        yield ring, router, (frame_of(ring, "append_one", arguments)[0], payload)
+
+
+def stored_values(ring):
+    slots, blobs = np.arange(ring.size()), Blobs()
+    stacks, texts = np.empty((slots.size, 80), np.uint8), np.empty((slots.size, 2), np.int64)
+    ring.read(slots.ctypes.data, slots.size, [stacks.ctypes.data, texts.ctypes.data], blobs=blobs)
+    return stacks.tolist(), blobs.values_of(texts)
+
+
+def test_both_store_the_same_frames_and_text_whatever_the_extents_say():
+    answered = set()
+    words = st.sampled_from([0, 1, 39, 40, 41, 125, 128, 129, 2**31, 2**63, 2**64 - 1])
+    with served_with_values() as (first, native, ours), served_with_values() as other:
+        second, python, theirs = other
+
+        @settings(max_examples=500)
+        @given(
+            st.dictionaries(st.integers(0, ours[1].size // 8 - 1), words, max_size=2),
+            st.sampled_from([None, None, -8, -64, -128, -192]),
+        )
+        def compare(changes, end):
+            payload, before = ours[1].copy(), first.state()
+            for place, word in changes.items():
+                payload.view(np.uint64)[place] = word
+            sent = (payload := payload[:end].copy()).tobytes()
+            if reply := natively(native, (ours[0], payload)):
+                expected = in_python(python, (theirs[0], payload))
+                assert frames.parse_reply(reply[0]) == frames.parse_reply(expected[0])
+                assert stored_values(first) == stored_values(second)
+            else:
+                assert first.state() == before
+            assert payload.tobytes() == sent
+            answered.add((bool(reply), bool(changes)))
+
+        compare()
+    assert len(answered) == 4
+
+
+def test_values_with_a_budget_and_their_samples_are_left_to_python():
+    with served_with_values(heap_size=1 << 20) as (_, router, frame):
+        assert natively(router, frame) is None
+    with served_with_values() as (ring, router, frame):
+        assert natively(router, frame)
+        assert stored_values(ring)[1] == [b"sa", b"sbc"] * 2
+        assert natively(router, frame_of(ring, "uniform", [2, 1, 0])) is None
 
 
 @pytest.mark.parametrize(

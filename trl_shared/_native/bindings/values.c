@@ -47,14 +47,8 @@ PyObject *rebase(PyObject *Py_UNUSED(module), PyObject *args) {
     uintptr_t address, from, to;
     size_t count, size, total = 0;
     if (!PyArg_ParseTuple(args, "kkkkk", &address, &count, &from, &to, &size)) return NULL;
-    for (Extent *extent = (Extent *)address; count--; extent++) {
-        uint64_t offset = extent->length ? extent->place - from : 0;
-        if (offset > size || extent->length > size - offset)
-            return PyErr_Format(PyExc_ValueError, "a value lies outside the %zu bytes of all",
-                                size);
-        extent->place = to + offset;
-        total += extent->length;
-    }
+    if (!rebase_extents((Extent *)address, count, from, to, size, &total))
+        return PyErr_Format(PyExc_ValueError, "a value lies outside the %zu bytes of all", size);
     return PyLong_FromSize_t(total);
 }
 

@@ -56,8 +56,30 @@ static bool is_enrolled(const Control *control, uint64_t writer, uint64_t sequen
            !(sequence >> SEQUENCE_BITS);
 }
 
+/* Extents arrive as offsets in `tail`. They are copied, as Python may get the payload next. */
+static bool find_values(const Served *served, char **sources, Span tail, Values *values) {
+    const Table *table = atomic_load(&served->ring->table);
+    size_t shared = 0, unshared = 0;
+    if (!(values->sources = pile_add(&values->pile, served->columns * sizeof(ValueSource))))
+        return false;
+    for (size_t c = 0; c < served->columns; c++) {
+        const Codec *codec = &table->columns[place_of(table, c)].codec;
+        size_t count = values->rows * codec->extents;
+        if (!count) continue;
+        Extent *extents = pile_add(&values->pile, count * sizeof *extents);
+        if (!extents) return false;
+        memcpy(extents, sources[place_of(table, c)], count * sizeof *extents);
+        if (!rebase_extents(extents, count, 0, (uintptr_t)tail.data, tail.size,
+                            codec->flags & SHARED ? &shared : &unshared))
+            return false;
+        values->sources[values->source_count++] =
+            (ValueSource){.column = c, .codec = *codec, .rows = (const char *)extents};
+    }
+    return unshared <= tail.size && encode_values(values, true);
+}
+
 static bool append(const Served *served, const Header *header, Span payload, char **sources,
-                   Response *response) {
+                   Values *values, Response *response) {
     const Table *table = atomic_load(&served->ring->table);
     uint64_t rows = header->append.rows, writer = header->append.writer;
     if (!rows || rows > served->most_rows || !header->append.stream || header->append.slot < -1 ||
@@ -68,7 +90,8 @@ static bool append(const Served *served, const Header *header, Span payload, cha
     size_t size = aligned(cells * sizeof(float));
     for (size_t c = 0; c < served->columns; c++)
         size += aligned(rows * table->columns[place_of(table, c)].width);
-    if (!size || size != payload.size) return false;
+    bool has_arena = atomic_load(&served->ring->arena);
+    if (!size || (has_arena ? size > payload.size : size != payload.size)) return false;
 
     char *rest = (char *)payload.data;
     for (size_t c = 0; c < served->columns; c++)
@@ -78,6 +101,7 @@ static bool append(const Served *served, const Header *header, Span payload, cha
                        .rows = rows,
                        .stream = header->append.stream,
                        .slot = header->append.slot,
+                       .values = has_arena ? values : NULL,
                        .priorities = cells ? (const float *)rest : NULL,
                        .bound = NO_BOUND};
     set_receipt(&request, writer, header->append.sequence);
@@ -86,6 +110,9 @@ static bool append(const Served *served, const Header *header, Span payload, cha
         journal_bytes(table, &request) > table->max_journal ||
         first_bad_priority(request.priorities, cells) >= 0)
         return false;
+    Span tail = {payload.data + size, payload.size - size};
+    values->rows = rows;
+    if (has_arena && !find_values(served, sources, tail, values)) return false;
 
     /* G1: rows that are committed are in, even if another process has to finish copying them. */
     Reply reply;
@@ -104,7 +131,7 @@ static bool draw_uniform(const Served *served, const Header *header, char **targ
                          Response *response) {
     const Table *table = atomic_load(&served->ring->table);
     uint64_t count = header->uniform.count;
-    if (!count || count > MAX_PAYLOAD) return false;
+    if (!count || count > MAX_PAYLOAD || atomic_load(&served->ring->arena)) return false;
     size_t size = 2 * aligned(count * sizeof(int64_t));
     for (size_t c = 0; c < served->columns && size <= MAX_PAYLOAD; c++) {
         size_t width = table->columns[place_of(table, c)].width / table->lanes;
@@ -155,7 +182,10 @@ bool answer(const Served *rings, size_t count, Span bytes, Span payload, Respons
     /* There is room for the late columns that another thread may map meanwhile. */
     char *addresses[served->columns + 1 + MAX_LATE];
     memset(addresses, 0, sizeof addresses);
-    return header.prefix.kind == APPEND_REQUEST
-               ? append(served, &header, payload, addresses, response)
-               : draw_uniform(served, &header, addresses, response);
+    if (header.prefix.kind == UNIFORM_REQUEST)
+        return draw_uniform(served, &header, addresses, response);
+    Values values = {0};
+    bool is_answered = append(served, &header, payload, addresses, &values, response);
+    pile_free(&values.pile);
+    return is_answered;
 }

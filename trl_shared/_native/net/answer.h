@@ -13,7 +13,7 @@
 
 typedef enum { NAMED_REQUEST, APPEND_REQUEST, UNIFORM_REQUEST } RequestKind;
 
-/* A ring with no limit, whose columns are all plain. */
+/* A ring with no limit, and no budget for its arena. */
 typedef struct {
     char key[KEY_BYTES];
     Ring *ring;

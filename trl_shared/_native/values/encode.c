@@ -200,6 +200,17 @@ bool encode_values(Values *values, bool encoded) {
     return is_done;
 }
 
+bool rebase_extents(Extent *extents, size_t count, uintptr_t from, uintptr_t to, size_t size,
+                    size_t *total) {
+    for (Extent *extent = extents; count--; extent++) {
+        uint64_t offset = extent->length ? extent->place - from : 0;
+        if (offset > size || extent->length > size - offset) return false;
+        extent->place = to + offset;
+        *total += extent->length;
+    }
+    return true;
+}
+
 void write_extents(const Values *values, const ValueSource *source, Extent *to) {
     for (uint64_t row = 0; row < values->rows; row++)
         for (size_t e = 0; e < source->codec.extents; e++) {

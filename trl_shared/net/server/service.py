@@ -83,7 +83,9 @@ class Service:
     def as_native(self) -> Native | None:
         """What the extension needs to answer for it, if its rows are simple enough."""
         ring, native, schema = self.ring, self._native, self.ring.known_schema
-        if not (schema and ring.is_unlimited) or schema.coded or schema.widened or ring.is_ranked:
+        if not (schema and ring.is_unlimited) or schema.widened or ring.is_ranked:
+            return None
+        if schema.coded and ring.settings.heap_size:  # only Python evicts for room
             return None
         most_rows = 0 if ring.readonly else ring.piece_rows
         return self.key, native, len(schema.columns), most_rows
