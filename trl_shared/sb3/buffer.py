@@ -227,8 +227,9 @@ class _Returns(Returns):
     needs_successors = False
     env: Any = None
 
-    def _discounted(self, rewards: Tensor, later: Any) -> Tensor:
-        return super()._discounted(_normalized_rewards(rewards, self.env), later)
+    def _discounted(self, rewards: Tensor, later: Any) -> tuple[Tensor, Tensor]:
+        own, sums = super()._discounted(_normalized_rewards(rewards, self.env), later)
+        return own, sums
 
 
 def _normalized_rewards(rewards: Tensor, env: Any) -> Tensor:

@@ -139,7 +139,7 @@ class Returns(Expansion):
     def _discounted(self, rewards: Tensor, later: Integers) -> tuple[Tensor, Tensor]:
         """Each anchor's own reward, and the discounted sum of that and so many `later` ones."""
         is_usual, shape = rewards.dtype is torch.float32, (len(later), *rewards.shape[1:])
-        values = rewards if is_usual else rewards.double()
+        values = (rewards if is_usual else rewards.double()).contiguous()
         own, sums = new_tensor(shape, values.dtype), new_tensor(shape, values.dtype)
         sizes = len(later), len(self._steps), math.prod(shape[1:])
         inputs = values.data_ptr(), not is_usual, sizes, core.address_of(later), self._gamma
