@@ -53,6 +53,7 @@ class FolderFiles(Files):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._identity = _identity(folder)
+        self._were_read: set[str] = set()
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -75,10 +76,10 @@ class FolderFiles(Files):
             if not (start := file.tell()):  # a new file changes the folder's time
                 self._identity = _identity(self.folder)
             if (start + file.write(data)) // _WRITE_BACK > start // _WRITE_BACK:
-                # This starts the disk now, so that the last sync has little left to wait for.
-                os.posix_fadvise(
-                    file.fileno(), start - start % _WRITE_BACK, 0, os.POSIX_FADV_DONTNEED
-                )
+                # This starts the disk now, so that the last sync has little left to wait for. It
+                # also frees the pages that are on the disk, unless the saver looks back at them.
+                first = start - start % _WRITE_BACK if name in self._were_read else 0
+                os.posix_fadvise(file.fileno(), first, 0, os.POSIX_FADV_DONTNEED)
 
     def truncate(self, name: str, size: int) -> None:
         os.truncate(self.folder / name, size)
@@ -87,6 +88,7 @@ class FolderFiles(Files):
         return path.stat().st_size if (path := self.path(name)).is_file() else 0
 
     def read(self, name: str, offset: int, into: Bytes) -> int:
+        self._were_read.add(name)
         with open(self.path(name), "rb") as file:
             file.seek(offset)
             count = file.readinto(into.data)
