@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import multiprocessing
 import subprocess
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import tracemalloc
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -80,23 +80,13 @@ def _filled(**settings: Any) -> Any:
     return rb
 
 
-def _resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
-
-def _in_new_process(function: Callable[[], int]) -> int:
-    """This one has freed memory, which it would use again unseen."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function)
-
-
 def _cpprb_bytes() -> int:
     """It takes one writer's steps, with channels last."""
     import cpprb
 
     batches = itertools.islice(_episodes(0, EPISODE, True), CAPACITY // EPISODE + 1)
     fields = {"obs": {"shape": (SIDE, SIDE, STACK), "dtype": np.uint8}, "rew": {}, "done": {}}
-    before = _resident()
+    tracemalloc.start()  # which sees NumPy's arrays, and not the tensors that feed them
     rb = cpprb.ReplayBuffer(CAPACITY, fields, next_of="obs", stack_compress="obs")
     for steps in batches:
         after = steps["next"].numpy()
@@ -107,7 +97,9 @@ def _cpprb_bytes() -> int:
             done=after["done"],
         )
         rb.on_episode_end()
-    return _resident() - before
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return size
 
 
 def _sb3_bytes() -> int:
@@ -145,7 +137,7 @@ def _times(buffers: dict[str, Any], seconds: float, channels_last: bool = False)
 
 def local(seconds: float) -> tuple[Table, Table]:
     """The times, and the memory."""
-    sizes = {"cpprb": _in_new_process(_cpprb_bytes), "Stable-Baselines3": _sb3_bytes()}
+    sizes = {"cpprb": _cpprb_bytes(), "Stable-Baselines3": _sb3_bytes()}
     buffers = {kind: _filled(**settings) for kind, settings in KINDS.items()}
     sizes = {kind: rb.stats()["memory_bytes"] for kind, rb in buffers.items()} | sizes
     memory = {
