@@ -35,12 +35,13 @@ MULTIAGENT_TRAINER = (
 )
 # In place of the simulator that `ppo-async` imports, which is made for GPUs.
 BATCHED_PENDULUM = """
-from functools import partial
+from functools import partial, partialmethod
 
 import torchrl.envs
-from torchrl.envs import GymEnv, SerialEnv
+from torchrl.envs import GymEnv, ObservationNorm, SerialEnv
 
-# The script leaves out an argument that the installed TorchRL requires.
+# The script leaves out arguments that the installed TorchRL requires.
+ObservationNorm.init_stats = partialmethod(ObservationNorm.init_stats, reduce_dim=(0, 1), cat_dim=1)
 truncation = partial(torchrl.envs.RandomTruncationTransform, min_horizon=10)
 torchrl.envs.RandomTruncationTransform = truncation
 ENVS = {"pendulum": lambda num_envs, **_: SerialEnv(num_envs, lambda: GymEnv("Pendulum-v1"))}
