@@ -289,7 +289,7 @@ REMOVALS = {
         "net/client/pipeline.py",
         "if lock.acquire(blocking=False):",
         "if True:",
-        SIGNALS + "ctrl_c_in_a_first_pipelined_write",
+        SIGNALS + "second_sender_that_ctrl_c_causes_sends_nothing",
     ),
     "network: closing is not interrupted": (
         "net/server/server.py",

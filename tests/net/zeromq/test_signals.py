@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,6 +110,25 @@ def test_ctrl_c_in_a_first_pipelined_write(served):
             reconnect()
         writer.rb.close()
     writer.check(local)
+
+
+def test_second_sender_that_ctrl_c_causes_sends_nothing(served, monkeypatch):
+    def transmit_late(self, sent):
+        is_sending.set()
+        time.sleep(0.5)  # for another sender to take the same writes
+        return transmit(self, sent)
+
+    local, address = served()
+    is_sending, transmit = threading.Event(), pipeline.Pipeline._transmit
+    with connect(address, pipeline=True) as rb:
+        rb.extend(batch([0]))
+        rb.flush(SOON)
+        rb.storage._rows.store._pipeline._has_sender = False  # as if Ctrl-C had come before this
+        monkeypatch.setattr(pipeline.Pipeline, "_transmit", transmit_late)
+        rb.extend(batch([1]))
+        assert is_sending.wait(SOON)
+        rb.extend(batch([2]))
+    assert ids_in(local[:]) == [0, 1, 2]
 
 
 def test_write_that_ctrl_c_left_in_a_full_pipeline_holds_up_no_other(served, monkeypatch):
