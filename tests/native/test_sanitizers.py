@@ -10,11 +10,13 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 # Starting processes is slow under ASan, so tests that start many and add no C path are out.
 LEFT_OUT = (
     "1024 or creator or small_ring or empty_is or (edit_is and finish) or recovered_by"
-    " or paused_append or during_a_pause or killed_append_is_whole"
+    " or paused_append or during_a_pause or killed_append_is_whole or sent_again_after_a_kill"
+    " or killed_writers_lose_nothing"
 )
 STEPS = "tests/native/test_steps.py", "tests/native/test_arena_steps.py"
 SELECTIONS = {
-    "ring": ("tests/ring", *STEPS, "-k", f"not ({LEFT_OUT})"),
+    "ring": ("tests/ring", "-k", f"not ({LEFT_OUT})"),
+    "steps": (*STEPS, "-k", f"not ({LEFT_OUT})"),
     "values": ("tests/replay/test_dedup.py", "tests/net/test_frames.py", "-k", "not killed"),
     "ragged and edits": (
         "tests/replay/test_ragged.py",
