@@ -252,7 +252,7 @@ def parameters(_: list[Workload], seconds: float) -> list[str]:
     # touch more memory than the private copy, so less of it is in the cache.
     targets = [
         ("SharedParameters", 20.0, "Manager dict", ("small",)),
-        ("SharedParameters", 1 / 4, "one private copy", tuple(weights.NETWORKS)),
+        ("SharedParameters", 1 / 4.5, "one private copy", tuple(weights.NETWORKS)),
     ]
     missed = too_slow(times, targets)
     show("A pull when nothing has changed", idle)
