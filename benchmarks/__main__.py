@@ -35,7 +35,8 @@ from trl_shared import SharedStorage
 # Calls that move a megabyte are bound by memory, so they are held to a plain copy, not a peer. A
 # sample's rows are scattered, and a write is two copies, of which the first stays in the cache.
 UNIFORM_TARGETS = [
-    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("small", "extend wide", "add wide", "add pixels")),
+    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("small", "add wide", "add pixels")),
+    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("extend wide",)),
     ("SharedReplayBuffer", 2.5, "cpprb MP", ("small", "add wide")),
     ("SharedReplayBuffer", 1 / 2.5, "plain copy", ("sample wide",)),
     ("SharedReplayBuffer", 1 / 1.6, "plain copy", ("sample pixels", "extend pixels")),
