@@ -31,8 +31,8 @@ def _slots(ring: Any, index: Any) -> tuple[Shape, bytes] | None:
             return None
         if index.is_neg() or not (address := index.data_ptr()):
             return None
-        slots = core.view(address, index.nbytes).tobytes()
-        return (len(slots) >> 3,), slots
+        words = core.view(address, index.nbytes).tobytes()
+        return (len(words) >> 3,), words
     if kind is np.ndarray:
         return (index.shape, index.tobytes()) if index.dtype is _WORD and index.ndim == 1 else None
     if kind not in (int, slice) or not (size := ring.size_from_slot_0()):
