@@ -491,7 +491,7 @@ EXPLORED_REMOVALS = {
     "G2 checking an edit again after another": (
         "_native/protocol/write.c",
         "checked_at != view.state.edits",
-        "checked_at == UINT64_MAX",
+        "false",
     ),
     "G2 readers scan a journal before a handle remembers it": swapped(
         "_native/protocol/write.c",

@@ -354,7 +354,7 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, char *jour
                       uint64_t *word, Reply *reply) {
     View view;
     State state;
-    uint64_t checked_at = UINT64_MAX;
+    uint64_t checked_at = 0;
     unsigned rechecks = 0;
     bool changed[request->kind == EDIT ? atomic_load(&ring->table)->count + request->late : 1];
     for (;;) {
@@ -368,7 +368,8 @@ static Outcome commit(Ring *ring, unsigned j, const Request *request, char *jour
         if (outcome == DONE) outcome = plan(&view, request, &state, change);
         /* Only another edit can newly conflict with an edit. Checking on every retry would let fast
          * appends starve a long edit. */
-        if (outcome == DONE && (request->kind != EDIT || checked_at != view.state.edits)) {
+        if (outcome == DONE &&
+            (request->kind != EDIT || !rechecks || checked_at != view.state.edits)) {
             if (request->kind == EDIT && rechecks++ == MAX_RECHECKS) return CONTENDED;
             outcome = resolve_overlaps(ring, &view, request, change, reply);
             if (outcome == DONE) outcome = check_unedited(view.table, request, change);
