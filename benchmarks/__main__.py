@@ -35,8 +35,12 @@ from trl_shared import SharedStorage
 # Calls that move a megabyte are bound by memory, so they are held to a plain copy, not a peer. A
 # sample's rows are scattered, and a write is two copies, of which the first stays in the cache.
 UNIFORM_TARGETS = [
-    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("small", "add wide", "add pixels")),
-    ("SharedReplayBuffer", 8.0, "TorchRL shared", ("extend wide",)),
+    (
+        "SharedReplayBuffer",
+        8.0,
+        "TorchRL shared",
+        ("small", "extend wide", "add wide", "add pixels"),
+    ),
     ("SharedReplayBuffer", 2.5, "cpprb MP", ("small", "add wide")),
     ("SharedReplayBuffer", 1 / 2.5, "plain copy", ("sample wide",)),
     ("SharedReplayBuffer", 1 / 1.6, "plain copy", ("sample pixels", "extend pixels")),
@@ -281,6 +285,8 @@ def dedup(_: list[Workload], seconds: float) -> list[str]:
     times |= frames.remote(seconds) | frames.channels_last(seconds)
     if can_go_offline() and shutil.which("tc"):
         times |= on_ray.offline(frames.on_a_link, seconds)
+    else:
+        print("\nSkipped: the 10 Gbit/s link needs tc and a network namespace.")
     show("Memory, with every file of the buffer", memory)
     missed = too_large({"dedup": memory["dedup"]}, "frames a row", MAX_FRAMES_PER_ROW)
     show("Median µs per call", times)

@@ -91,7 +91,7 @@ def test_both_give_the_same_replies_and_rows(lanes):
 
 @contextlib.contextmanager
 def served_with_values(**options):
-    """Also gives the arguments and the payload of an append of frames and text."""
+    """Also gives a request that appends frames and text."""
     options = Settings.checked(8, dedup=[(["frames"], 0)], **options)
     columns = Column("uint8", 1, (2, 40), FRAMES, stack_dim=0), Column(TEXT, 0, (), TEXT)
     ring, router, blobs = LocalRing.open(options), Router(), Blobs()

@@ -91,9 +91,7 @@ class Output(ABC):
     def widths(self, length: int, form: Schema | None = None) -> list[int]:
         """The bytes that one slice takes at each address, or would take in another form."""
         per_step = *(form or self.schema).step_widths, WORD, WORD, self.weight_bytes
-        if length > 1:
-            per_step = (*(length * size for size in per_step),)
-        return [*per_step, WORD * self.has_lengths]
+        return [length * size for size in per_step] + [WORD * self.has_lengths]
 
 
 class PackedOutput(Output):

@@ -27,5 +27,5 @@ def read_steps(
     if cells.ndim == 1:
         return Steps(tensors, flat, found, found == generations)
     if found.tobytes() == generations.tobytes():  # which is much quicker than `all`
-        return Steps(tensors, flat, found, ~np.zeros(len(cells), bool))
+        return Steps(tensors, flat, found, np.ones(len(cells), bool))
     return Steps(tensors, flat, found, (found.reshape(cells.shape) == generations).all(1))

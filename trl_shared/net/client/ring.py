@@ -91,7 +91,7 @@ class RemoteRing(ConnectedRing):
         step = payloads.most_rows(self.require_schema())  # the server adds zeros for later columns
         for start in range(0, whole.rows, step):
             count, at = min(step, whole.rows - start), ANY_SLOT if start else whole.at
-            batch = whole if count == whole.rows else whole._replace(rows=count, at=at)
+            batch = Batch(whole.columns, count, whole.stream, at, whole.has_priorities)
             parts, sent, payload = payloads.of_append(schema, batch), [*addresses, 0], None
             if schema.coded:
                 payload, parts[-1] = payloads.with_values(schema, addresses, parts, count)
