@@ -54,7 +54,9 @@ def build(project, *flags, objects=None):
 
 def run_tests(project, *arguments, env=None, warm=True):
     python = warm_python() if warm else sys.executable
-    command = [python, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *arguments]
+    # On a CI machine, pytest takes minutes to explain how two long lists differ.
+    options = "-x", "-q", "--assert=plain", "-p", "no:cacheprovider"
+    command = [python, "-m", "pytest", *options, *arguments]
     environment = {**os.environ, "PYTHONPATH": str(project), **(env or {})}
     return subprocess.run(
         command, cwd=project, env=environment, capture_output=True, text=True, timeout=280

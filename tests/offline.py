@@ -51,6 +51,7 @@ def configure_ray(folder):
         RAY_TMPDIR=folder,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_worker_niceness="0",  # or its workers starve beside a busy test
         # Left to itself, some releases of Ray give the head a token that the other nodes lack.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(16),

@@ -70,10 +70,11 @@ def test_objects_share_the_workers_and_leave_one_by_one(serve, workers):
     with pytest.raises(ValueError, match="workers="):
         serve(address=first.address, workers=3)
     rb = connect(first.address, kind="buffer", timeout=1)
-    rb.add(batch(0))
+    for number in range(3):  # the last is answered in the extension, which then waits for more
+        rb.add(batch(number))
     first.close()
     with pytest.raises(ConnectionError, match="closed"):
-        rb.add(batch(1))
+        rb.add(batch(3))
     connect(second.address, kind="parameters").pull(target := torch.nn.Linear(2, 2))
     assert torch.equal(source.weight, target.weight)
     assert len(workers_of(os.getpid())) == (0 if workers == 1 else workers)
