@@ -4,6 +4,8 @@ import argparse
 import collections
 import shutil
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torchrl.data import LazyTensorStorage
@@ -371,6 +373,28 @@ PARTS = {
 }
 
 
+def _run(part: str, workloads: list[Workload], seconds: float) -> dict[str, str]:
+    """Returns what was missed, by its case."""
+    print(f"\n## {part}", flush=True)
+    before = measure.processor_ticks()
+    missed = PARTS[part](workloads, seconds)
+    busy, stolen = measure.processor_ticks() - before
+    if stolen > MOST_STOLEN * busy:
+        print(f"\nUnreliable: the host withheld {stolen / (busy + stolen):.0%} of the time.")
+    print(*(f"\nMissed in this run: {miss}" for miss in missed), sep="", flush=True)
+    return {miss.partition(": ")[0]: miss for miss in missed}
+
+
+def _confirmed_misses(run: Callable[[], dict[str, str]]) -> list[str]:
+    """Noise can slow one buffer for a whole run, so a miss counts if two runs of three have it."""
+    if not (first := run()):
+        return []
+    second = run()
+    third = run() if first.keys() != second.keys() else {}
+    counts = collections.Counter([*first, *second, *third])
+    return [miss for case, miss in (first | second).items() if counts[case] > 1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
@@ -381,12 +405,7 @@ def main() -> None:
 
     workloads, missed = [WORKLOADS[name] for name in options.workload or WORKLOADS], []
     for part in options.part or PARTS:
-        print(f"\n## {part}", flush=True)
-        before = measure.processor_ticks()
-        missed += PARTS[part](workloads, options.seconds)
-        busy, stolen = measure.processor_ticks() - before
-        if stolen > MOST_STOLEN * busy:
-            print(f"\nUnreliable: the host withheld {stolen / (busy + stolen):.0%} of the time.")
+        missed += _confirmed_misses(partial(_run, part, workloads, options.seconds))
     if missed:
         sys.exit("\nMissed:\n" + "\n".join(missed))
     print("\nEvery target is met.")

@@ -310,6 +310,18 @@ REMOVALS = {
         "set_receipt(&request, 0,",
         "net/zeromq/test_workers.py::test_write_whose_worker_dies_before_it_replies_goes_in_once",
     ),
+    "network: the extension checks the values that it borrowed": (
+        "_native/net/answer.c",
+        "return is_intact(served->ring, &values->pile);",
+        "return true;",
+        "net/test_answers.py::test_values_overwritten_before_they_are_copied_are_not_sent",
+    ),
+    "queue: the extension gives only rows that it has claimed": (
+        "_native/sampling/queue.c",
+        "return reply.is_committed;",
+        "return true;",
+        "net/test_answers.py::test_rows_that_another_reader_has_taken_meanwhile_are_not_sent",
+    ),
     "network: the extension lets go of a closed server's ring": (
         "net/server/listener.py",
         'self._inner.send(b"")\n                self._heard.get()',

@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from trl_shared import SharedReplayBuffer
 from trl_shared._native import core
 from trl_shared.layout.layout import BatchForm
 from trl_shared.numpy.rows import ArrayLayout
+from trl_shared.ring import schema
 from trl_shared.ring.schema import Settings
 from trl_shared.rows.layout import TensorLayout
 
@@ -88,3 +90,34 @@ def test_list_with_one_odd_row_is_left_to_the_slow_path(odd):
     layout = layout_of(ArrayLayout, "f", ())
     assert layout.fast_match([{"x": 1.0}] * 3, True, None)
     assert layout.fast_match([{"x": 1.0}, {"x": 1.0}, odd], True, None) is None
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(["f", "f", "f", "tensor", "d"]), min_size=1, max_size=12))
+def test_list_of_long_rows_is_stacked_as_it_is_staged(kinds):
+    """The list may be longer than the ring, or than one operation."""
+    values = np.arange(100 * len(kinds)).reshape(-1, 100)
+    rows = [
+        {"x": torch.tensor(row).float() if kind == "tensor" else row.astype(kind), "first": row[0]}
+        for row, kind in zip(values, kinds, strict=True)
+    ]
+    for piece in (1000, schema.PIECE_BYTES):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(schema, "PIECE_BYTES", piece)
+            rb = SharedReplayBuffer(8)
+            rb.add({"x": np.zeros(100, "f"), "first": np.int64(0)})
+            stored = rb[rb.extend(rows)[-8:]]
+        assert stored["x"].tolist() == values[-8:].tolist()
+        assert stored["first"].tolist() == values[-8:, 0].tolist()
+    _, (address, _), _ = rb.storage._rows.layout.fast_match(rows, True, None, True)
+    assert bool(address >> 63) == (len(kinds) > 1 and "d" not in kinds)
+
+
+def test_list_of_long_rows_gives_its_priorities():
+    rb, errors = (
+        SharedReplayBuffer(400, ndim=2, dim_extend=0),
+        np.arange(1, 201, dtype="f").reshape(2, 100),
+    )
+    rb.add({"td_error": errors[0]})
+    rb.extend([{"td_error": row} for row in errors])
+    assert rb.storage._rows.store.running_maximum() == 200

@@ -143,13 +143,94 @@ def test_both_store_the_same_frames_and_text_whatever_the_extents_say():
     assert len(answered) == 4
 
 
-def test_values_with_a_budget_and_their_samples_are_left_to_python():
+def test_append_of_values_with_a_budget_is_left_to_python():
     with served_with_values(heap_size=1 << 20) as (_, router, frame):
         assert natively(router, frame) is None
     with served_with_values() as (ring, router, frame):
         assert natively(router, frame)
         assert stored_values(ring)[1] == [b"sa", b"sbc"] * 2
-        assert natively(router, frame_of(ring, "uniform", [2, 1, 0])) is None
+
+
+def values_in(ring, reply):
+    count, blobs = frames.parse_reply(reply[0])[2], Blobs()
+    parts = [np.empty((count, words), np.int64) for words in (10, 2, 1, 1)]
+    sizes = [count * width for width in (*ring.schema.encoded.widths, 8, 8)]
+    payloads.unpack(reply[1], ring.schema, [part.ctypes.data for part in parts], sizes, blobs)
+    stacks, texts, *labels = parts
+    return stacks.tolist(), blobs.values_of(texts), np.concatenate(labels).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"heap_size": 1 << 20}, {"compress": [["frames"]]}])
+def test_both_sample_the_same_frames_and_text(options):
+    with served_with_values(**options) as (ring, router, _):
+        for count, seed in itertools.product([1, 2, 50], range(4)):
+            frame = frame_of(ring, "uniform", [2, count, seed])
+            ours, theirs = natively(router, frame), in_python(router, frame)
+            assert values_in(ring, ours) == values_in(ring, theirs)
+
+
+def test_sample_sends_each_frame_once():
+    with served_with_values() as (ring, router, _):
+        payload = natively(router, frame_of(ring, "uniform", [2, 50, 0]))[1].tobytes()
+    assert [payload.count(bytes([value]) * 40) for value in (1, 2, 3)] == [1, 1, 1]
+
+
+def interrupted(router, frame, meanwhile):
+    """The extension asks for the reply's memory between its read and its checks."""
+
+    def new_bytes(size):
+        meanwhile()
+        return packed.reused(size)
+
+    return core.answer_one(router.natives(), *frame, new_bytes)
+
+
+def test_values_overwritten_before_they_are_copied_are_not_sent():
+    ring, router, blobs = LocalRing.open(Settings(2)), Router(), Blobs()
+    ring.define(Schema.fitted(ring.settings, (), (Column(TEXT, 0, (), TEXT),), None))
+
+    def write_texts():
+        for number in range(200):
+            texts = blobs.put([bytes([number]) * 1000])
+            ring.append([texts.ctypes.data], 1, blobs=blobs)
+
+    write_texts()
+    with router.serving(ring, {}):
+        frame = frame_of(ring, "uniform", [1, 1, 0])
+        assert natively(router, frame)
+        assert interrupted(router, frame, write_texts) is None
+
+
+@pytest.mark.parametrize("uses", [1, 3])
+def test_both_take_the_same_rows_from_a_queue(uses):
+    limit, answered = Limit(queue_size=8, uses=uses), set()
+    with served(limit=limit) as (first, native), served(limit=limit) as (second, python):
+        for step, count in enumerate(np.random.default_rng(0).integers(1, 10, 200).tolist()):
+            frame, before = frame_of(first, "uniform", [3, count, 0]), first.state()
+            if not (reply := natively(native, frame)):
+                assert first.state() == before
+            answered.add((bool(reply), count <= before.inserted - before.taken))
+            expected = in_python(python, frame_of(second, "uniform", [3, count, 0]))
+            assert outcome(first, reply or in_python(native, frame)) == outcome(second, expected)
+            room = 8 - (state := first.state()).inserted + state.taken
+            for ring in (first, second) * (step % 2):
+                write(ring, range(8 * step, 8 * step + room))
+    assert answered == {(True, True), (False, False)}
+
+
+def test_rows_that_another_reader_has_taken_meanwhile_are_not_sent():
+    with served(limit=Limit(queue_size=8)) as (ring, router):
+        frame = frame_of(ring, "uniform", [3, 2, 0])
+        assert interrupted(router, frame, lambda: ring.use(np.array([1]), 0)) is None
+        assert ring.count(core.SAMPLE_CALLS) == 0
+
+
+def test_queue_that_is_read_only_or_gives_groups_is_left_to_python():
+    with served(readonly=True, limit=Limit(queue_size=8)) as (ring, router):
+        assert natively(router, frame_of(ring, "uniform", [3, 1, 0])) is None
+    with served(limit=Limit(queue_size=8)) as (ring, router):
+        ring.count(core.PRIORITIZED, 1)
+        assert natively(router, frame_of(ring, "uniform", [3, 1, 0])) is None
 
 
 @pytest.mark.parametrize(

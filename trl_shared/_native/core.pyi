@@ -57,7 +57,7 @@ MAX_PAYLOAD: Final[int]
 PEER_BYTES: Final[int]
 REMEMBERED_PEERS: Final[int]
 
-_Served = tuple[bytes, Core, int, int]  # the fields of `Served` in answer.h
+_Served = tuple[bytes, Core, int, int, int]  # the fields of `Served` in answer.h
 _Codec = Any  # a tuple of the fields of `Codec` in values.h
 _Column = tuple[int, int, _Codec]  # its width, the column that it widens or -1, and its codec
 
@@ -206,6 +206,7 @@ def match_batch(
     data: Any,
     batched: bool,
     ignored: tuple[str, ...] | None,
+    may_list: bool = False,
     /,
 ) -> tuple[list[Any], list[int], int] | None:
     """If `data` is what a plan describes: the owners of its memory, the addresses, and its rows.
@@ -217,6 +218,8 @@ def match_batch(
             itemsize, shape of a row, *vetoes). A veto takes a tensor, and must return False. A
             column that is left out gets None and 0.
         ignored: keys that the outermost dict may have besides the plan's.
+        may_list: the long values of a list's rows may stay where they are. Their column's address
+            is then one that only `Core.append` takes, and it stacks them as it stages them.
     """
 
 class Core:
@@ -365,7 +368,7 @@ class Core:
         tools: tuple[Any, ...],
         template: tuple[Any, int],
         count: int,
-        generator: Any,
+        choice: Any,
         is_counted: bool,
         is_task: bool = False,
         /,
@@ -379,7 +382,8 @@ class Core:
             template: the model, and its schema's number of columns. The model is nested dicts
                 and such objects, whose leaves are (column, what makes its tensor). Two more
                 columns are the slots and the generations.
-            generator: torch's, or None; or in its place the bytes of the slots to read.
+            choice: torch's generator, or None; or the bytes of the slots to read; or, to claim
+                a queue's oldest rows, how often it gives out each. A task claims nothing.
             is_task: returns the batch at once, uncounted, with a task that fills it.
         """
 

@@ -47,9 +47,9 @@ class Appender(CurrentLayout[LayoutT]):
         layout, backend = None if time_dim else self._layout, self.layout_class.backend
         given: int | None = None
         # A TensorDict that is written again still has the labels from its last write or read.
-        if layout and (
-            found := layout.fast_match(data, batched, LABELS if self.labelled else None)
-        ):
+        ignored = LABELS if self.labelled else None
+        may_list = type(data) is list and self._only_copies(priority_key)
+        if layout and (found := layout.fast_match(data, batched, ignored, may_list)):
             _owners, addresses, count = found
             given, blobs = 0, NO_BLOBS
             if priority_key and layout.column_of(priority_key[0]) is not None:
@@ -69,6 +69,13 @@ class Appender(CurrentLayout[LayoutT]):
         if self._may_evict:
             self.warn_of_eviction()
         return slots
+
+    def _only_copies(self, priority_key: PriorityKey | None) -> bool:
+        """Whether nothing reads a batch's columns before they are staged."""
+        layout, store = self._layout, self.store
+        if not (layout and store.is_local) or layout.schema.coded or store.is_ranked:
+            return False
+        return not priority_key or layout.column_of(priority_key[0]) is None
 
     def warn_of_eviction(self) -> None:
         if self._may_evict and self.store.has_evicted():

@@ -16,8 +16,7 @@ from trl_shared.layout.values.backend import Backend
 from trl_shared.layout.values.casts import Shape
 
 Match = tuple[list[Any], list[int], int]  # the owners of the memory, its addresses, and the rows
-# Takes the data, whether it is batched, and keys that it may have besides the columns'.
-FastMatch = Callable[[Any, bool, tuple[str, ...] | None], Match | None]
+FastMatch = Callable[..., Match | None]  # takes the arguments of `core.match_batch` from `data` on
 
 _KINDS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 

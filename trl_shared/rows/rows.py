@@ -223,12 +223,11 @@ class Rows(Appender[TensorLayout]):
             template = layout.batch_template((count,), self.pool, 2, keys)
             remember(templates, (count, keys) if keys else count, template)
         ring: Any = self.store  # a local one, if there is a template
-        if template is None or not ring.is_unlimited:
-            return (
-                self._try_ragged_draw(count, generator)
-                if self.form.kind != STACK and is_counted and not keys
-                else None
-            )
+        if template is None:
+            is_usual = self.form.kind != STACK and is_counted and not keys
+            return self._try_ragged_draw(count, generator) if is_usual else None
+        if not ring.is_unlimited:
+            return _try_limited_draw(ring, template, count, generator, is_counted)
         if ahead := self.thread.ahead:
             begin = partial(begin_draw, ring, template, count, generator)
             if (data := ahead.take((self._layout, count, keys), begin)) is not None and is_counted:
@@ -326,6 +325,19 @@ class Rows(Appender[TensorLayout]):
                     may_evict = now.dropped != before.dropped and self.layout.schema.coded
                     if not may_evict or evictions > _MOST_EVICTIONS:
                         raise
+
+
+def _try_limited_draw(
+    ring: Any, template: Any, count: int, generator: torch.Generator | None, is_counted: bool
+) -> Any:
+    """The extension claims a queue's rows. Under a rate limit, the caller claims and counts."""
+    if not ring.is_queue:
+        return (
+            None if is_counted else ring.native.draw(DRAW_TOOLS, template, count, generator, False)
+        )
+    if is_counted and not ring.readonly:
+        return ring.native.draw(DRAW_TOOLS, template, count, ring.limit.uses, True)
+    return None
 
 
 def _addresses(

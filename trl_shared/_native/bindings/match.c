@@ -61,12 +61,13 @@ typedef struct {
 #define PLAIN_ARRAY (CONTIGUOUS_AND_ALIGNED | NATIVE_ORDER)
 #define MAX_RANK 64
 #define CAST_BYTES (1 << 26)
+#define BYTES_WORTH_LISTING 256
 
 typedef struct {
     const Exchange *exchange;
     PyObject *array_type, *scalar_type, *tensor_type, *wrapper_type, *wrapped;
     PyObject *owners, *addresses;
-    int batched;
+    int batched, may_list;
     int64_t rows;  /* -1 until the first value is seen */
     size_t listed; /* how many values each node has: a list's rows, or else 1 */
 } Match;
@@ -247,11 +248,16 @@ static char *new_column(Match *match, const Target *target, size_t count) {
     return data && set_column(match, target, copy, data) ? data : NULL;
 }
 
+static bool is_as_stored(const Target *target, const Source *source) {
+    Dtype stored = target->dtype;
+    return source->is_stored_dtype ||
+           (stored.kind && stored.kind == source->dtype.kind && stored.size == source->dtype.size);
+}
+
 /* A lone value that is as the column stores them stays where it is. Others go to `*rest`. */
 static bool conform(Match *match, const Target *target, const Source *source, char **rest) {
     Dtype stored = target->dtype;
-    bool is_same = source->is_stored_dtype || (stored.kind && stored.kind == source->dtype.kind &&
-                                               stored.size == source->dtype.size);
+    bool is_same = is_as_stored(target, source);
     if (is_same && source->owner && match->listed == 1)
         return set_column(match, target, Py_NewRef(source->owner), source->data);
     size_t count = (size_t)match->rows * target->elements;
@@ -262,10 +268,37 @@ static bool conform(Match *match, const Target *target, const Source *source, ch
                    : cast_values(place, stored, source->data, source->dtype, count);
 }
 
+/* Leaves a list's values where they are, if none needs a cast. */
+static bool list_values(Match *match, PyObject *leaf, const Target *target,
+                        PyObject *const *values) {
+    Py_ssize_t count = (Py_ssize_t)match->listed;
+    PyObject *owners = PyList_New(count);
+    PyObject *table = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(void *));
+    const void **addresses = owners && table ? (const void **)PyBytes_AsString(table) : NULL;
+    bool matches = addresses;
+    for (Py_ssize_t v = 0; matches && v < count; v++) {
+        Source source = {0};
+        matches = view_value(match, leaf, values[v], &source) &&
+                  has_shape(match, &source, target) && is_as_stored(target, &source);
+        addresses[v] = source.data;
+        PyList_SetItem(owners, v, source.owner);
+    }
+    matches = matches && PyList_Append(owners, table) == 0 &&
+              set_column(match, target, Py_NewRef(owners), (void *)((uint64_t)addresses | LISTED));
+    Py_XDECREF(owners);
+    Py_XDECREF(table);
+    return matches;
+}
+
 static bool match_leaf(Match *match, PyObject *leaf, PyObject *const *values) {
     Target target;
     char *rest = NULL;
     bool matches = parse_target(leaf, &target);
+    if (matches && match->may_list && match->listed > 1 &&
+        target.elements * target.dtype.size >= BYTES_WORTH_LISTING) {
+        if (list_values(match, leaf, &target, values)) return true;
+        if (PyErr_Occurred()) return false;
+    }
     for (size_t v = 0; matches && v < match->listed; v++) {
         Source source = {0};
         matches = view_value(match, leaf, values[v], &source) &&
@@ -370,9 +403,9 @@ PyObject *match_batch(PyObject *Py_UNUSED(module), PyObject *args) {
     Match match = {.listed = 1};
     PyObject *capsule, *plans, *data, *ignored;
     Py_ssize_t columns;
-    if (!PyArg_ParseTuple(args, "(OOOOOO)OnOpO", &match.array_type, &match.scalar_type, &capsule,
+    if (!PyArg_ParseTuple(args, "(OOOOOO)OnOpO|p", &match.array_type, &match.scalar_type, &capsule,
                           &match.tensor_type, &match.wrapper_type, &match.wrapped, &plans, &columns,
-                          &data, &match.batched, &ignored))
+                          &data, &match.batched, &ignored, &match.may_list))
         return NULL;
     if (!dtype_name && !(dtype_name = PyUnicode_InternFromString("dtype"))) return NULL;
     const char *name = "dlpack_exchange_api";

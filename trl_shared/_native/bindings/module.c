@@ -108,8 +108,14 @@ PyObject *write_rows(Ring *ring, Request *request, PyObject *sources, uint64_t s
     char **addresses = table ? addresses_from(table, sources, &late) : NULL;
     if (!addresses) return NULL;
     addresses[table->count - 1] = (char *)streams;
-    for (size_t c = 0; c < table->count + late; c++)
-        if (addresses[c]) addresses[c] += start * table->columns[c].width;
+    bool listed[table->count + late];
+    for (size_t c = 0; c < table->count + late; c++) {
+        uint64_t address = (uint64_t)addresses[c] & ~LISTED;
+        listed[c] = (uint64_t)addresses[c] & LISTED;
+        size_t step = listed[c] ? sizeof(char *) : table->columns[c].width;
+        if (address) addresses[c] = (char *)address + start * step;
+    }
+    request->listed = listed;
     if (request->priorities) request->priorities += start * table->lanes;
     complete_sources(table, request, addresses);
 

@@ -23,8 +23,8 @@ static Served *served_from(PyObject *tuple) {
         const char *key;
         Py_ssize_t size;
         PyObject *core;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, r), "y#Okk", &key, &size, &core,
-                              &rings[r].columns, &rings[r].most_rows)) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, r), "y#OkkI", &key, &size, &core,
+                              &rings[r].columns, &rings[r].most_rows, &rings[r].uses)) {
             PyMem_Free(rings);
             return NULL;
         }

@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+#include "sampling/queue.h"
+
 typedef struct {
     PyObject *address_of, *randomize, *new_object, *wrapped;
     const Table *table;
@@ -92,38 +94,63 @@ static Outcome read_all(Task *task) {
                                                                                   : outcome;
 }
 
+/* How a draw finds its slots. */
+typedef struct {
+    enum { AT_RANDOM, GIVEN, OLDEST } kind;
+    PyObject *object; /* a generator, the slots' bytes, or the uses of a queue's rows */
+    uint64_t count, size;
+    Oldest oldest;
+} Choice;
+
+static bool can_choose(const Ring *ring, const Table *table, Choice *choice) {
+    PyObject *object = choice->object;
+    choice->kind = PyBytes_CheckExact(object)  ? GIVEN
+                   : PyLong_CheckExact(object) ? OLDEST
+                                               : AT_RANDOM;
+    if (choice->kind == GIVEN)
+        return (size_t)PyBytes_Size(object) == choice->count * sizeof(int64_t);
+    if (choice->kind == OLDEST) return find_oldest(ring, choice->count, &choice->oldest);
+    State state;
+    read_state(ring->control, &state);
+    choice->size = state.cursor - state.floor;
+    bool starts_at_0 = choice->size == table->capacity || state.floor % table->capacity == 0;
+    return choice->size && choice->size <= table->capacity && starts_at_0;
+}
+
+static bool choose(const Ring *ring, const Maker *maker, const Choice *choice) {
+    int64_t *slots = (int64_t *)maker->addresses[maker->columns + 1];
+    if (choice->kind == AT_RANDOM) return randomize(maker, choice->size, choice->object);
+    if (choice->kind == OLDEST)
+        list_oldest(ring, &choice->oldest, slots);
+    else
+        memcpy(slots, PyBytes_AsString(choice->object), choice->count * sizeof *slots);
+    return true;
+}
+
 PyObject *core_draw(PyObject *self, PyObject *args) {
     Ring *ring = ring_of(self);
     const Table *table = mapped_table(ring);
     Maker maker = {.table = table};
-    PyObject *model, *generator;
+    PyObject *model;
+    Choice choice;
     uint64_t count;
     int is_counted, is_task = false;
     if (!table || !PyArg_ParseTuple(args, "(OOOO)(Ok)kOp|p", &maker.address_of, &maker.randomize,
                                     &maker.new_object, &maker.wrapped, &model, &maker.columns,
-                                    &count, &generator, &is_counted, &is_task))
+                                    &count, &choice.object, &is_counted, &is_task))
         return NULL;
     if (maker.columns + 1 - table->count > atomic_load(&table->late))
         return PyErr_Format(PyExc_ValueError, "the template has other columns");
     if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
 
-    State state;
-    read_state(ring->control, &state);
-    uint64_t size = state.cursor - state.floor;
-    bool starts_at_0 = size == table->capacity || state.floor % table->capacity == 0;
-    bool is_chosen = PyBytes_CheckExact(generator);
-    if (is_chosen ? (size_t)PyBytes_Size(generator) != count * sizeof(int64_t)
-                  : !size || size > table->capacity || !starts_at_0)
-        return Py_BuildValue("");
+    choice.count = count;
+    if (!can_choose(ring, table, &choice)) return Py_BuildValue("");
+    uint32_t uses = choice.kind == OLDEST ? (uint32_t)PyLong_AsUnsignedLongMask(choice.object) : 0;
 
     if (!(maker.addresses = PyMem_Calloc(maker.columns + 3, sizeof(char *))))
         return PyErr_NoMemory();
     PyObject *batch = make_like(&maker, model);
-    if (batch && is_chosen)
-        memcpy(maker.addresses[maker.columns + 1], PyBytes_AsString(generator),
-               count * sizeof(int64_t));
-    else if (batch && !randomize(&maker, size, generator))
-        Py_CLEAR(batch);
+    if (batch && !choose(ring, &maker, &choice)) Py_CLEAR(batch);
     Task task = {.work = read_all, .ring = ring, .memory = maker.addresses};
     task.gather = gather_for(table, &maker, count);
     size_t bytes = count * bytes_per_part(table, &task.gather);
@@ -132,7 +159,8 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
 
     bool is_read = batch && (task.gather.threads = threads_for(bytes));
     PyThreadState *thread = is_read ? unlock_for(bytes) : NULL;
-    is_read = is_read && read_all(&task) == DONE;
+    is_read = is_read && read_all(&task) == DONE &&
+              (choice.kind != OLDEST || claim_oldest(ring, &choice.oldest, uses));
     relock(thread);
     PyMem_Free(maker.addresses);
     if (is_read && is_counted) count_sample(ring->control, count, 1);

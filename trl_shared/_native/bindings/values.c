@@ -122,15 +122,11 @@ PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
     uintptr_t data;
     if (!PyArg_ParseTuple(args, "OO!k", &capsule, &PyList_Type, &list, &data)) return NULL;
     Values *values = PyCapsule_GetPointer(capsule, VALUES);
-    uint64_t *targets = values ? words_from(list, values->source_count) : NULL, offset = 0;
+    uint64_t *targets = values ? words_from(list, values->source_count) : NULL;
     if (!targets) return NULL;
 
     PyThreadState *thread = unlock_for(values->bytes);
-    for (Value *value = values->values + 1; value < values->values + values->count; value++) {
-        memcpy((char *)data + offset, value->data, value->length);
-        value->place = offset;
-        offset += value->length;
-    }
+    join_values(values, (char *)data);
     for (size_t s = 0; s < values->source_count; s++)
         write_extents(values, &values->sources[s], (Extent *)targets[s]);
     relock(thread);

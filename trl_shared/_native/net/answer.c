@@ -7,7 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "protocol/arena.h"
 #include "sampling/index.h"
+#include "sampling/queue.h"
+
+/* Of the columns beside a sample's values. Past this, Python's single copy is quicker. */
+#define MAX_COPIED_TWICE (1 << 20)
 
 typedef struct {
     char magic[4];
@@ -127,38 +132,91 @@ static char *blank_piece(char **rest, size_t size) {
     return next_piece(rest, size);
 }
 
-static bool draw_uniform(const Served *served, const Header *header, char **targets,
-                         Response *response) {
+/* The columns of a sample, and then its cells and generations. */
+static size_t sample_bytes(const Served *served, uint64_t count) {
     const Table *table = atomic_load(&served->ring->table);
-    uint64_t count = header->uniform.count;
-    if (!count || count > MAX_PAYLOAD || atomic_load(&served->ring->arena)) return false;
     size_t size = 2 * aligned(count * sizeof(int64_t));
     for (size_t c = 0; c < served->columns && size <= MAX_PAYLOAD; c++) {
         size_t width = table->columns[place_of(table, c)].width / table->lanes;
         size += width > MAX_PAYLOAD ? width : aligned(count * width);
     }
-    char *rest = size <= MAX_PAYLOAD ? response->new_payload(response, size) : NULL;
-    if (!rest) return false;
+    return size;
+}
 
-    for (size_t c = 0; c < served->columns; c++)
-        targets[place_of(table, c)] =
-            blank_piece(&rest, count * (table->columns[place_of(table, c)].width / table->lanes));
+static void lay_out(const Served *served, char *rest, char **targets, Draw *draw) {
+    const Table *table = atomic_load(&served->ring->table);
+    for (size_t c = 0; c < served->columns; c++) {
+        size_t width = table->columns[place_of(table, c)].width / table->lanes;
+        targets[place_of(table, c)] = blank_piece(&rest, draw->count * width);
+    }
+    draw->targets = targets;
+    draw->late = served->columns + 1 - table->count;
+    draw->cells = (int64_t *)blank_piece(&rest, draw->count * sizeof(int64_t));
+    draw->generations = (int64_t *)blank_piece(&rest, draw->count * sizeof(int64_t));
+}
+
+static bool read_uniform(Ring *ring, Draw *draw) {
+    Index index = {0}; /* with no priorities and no episodes, it holds no memory */
+    return ring_sample(ring, &index, &(SamplerParams){.length = 1, .strict = true}, draw) == DONE;
+}
+
+static bool read_oldest(Ring *ring, const Oldest *oldest, const Draw *draw) {
+    list_oldest(ring, oldest, draw->cells);
+    Gather gather = gather_of(draw, 1, draw->count);
+    uint64_t done = 0;
+    return ring_read(ring, &gather, &done) == DONE && done == draw->count;
+}
+
+/* The size of the payload is known only once `rows` have been read, with their values borrowed. */
+static bool send_with_values(const Served *served, Span rows, const Draw *draw, Values *values,
+                             Response *response) {
+    const Table *table = atomic_load(&served->ring->table);
+    values->rows = draw->count;
+    if (!(values->sources = pile_add(&values->pile, served->columns * sizeof(ValueSource))))
+        return false;
+    for (size_t c = 0; c < served->columns; c++) {
+        ValueSource source = {c, table->columns[place_of(table, c)].codec,
+                              .rows = draw->targets[place_of(table, c)]};
+        if (source.codec.extents /= table->lanes) values->sources[values->source_count++] = source;
+    }
+    bool fits = encode_values(values, true) && values->bytes <= MAX_PAYLOAD - rows.size;
+    char *payload = fits ? response->new_payload(response, rows.size + values->bytes) : NULL;
+    if (!payload) return false;
+    memcpy(payload, rows.data, rows.size);
+    join_values(values, payload + rows.size);
+    for (const ValueSource *s = values->sources; s < values->sources + values->source_count; s++)
+        write_extents(values, s, (Extent *)(payload + (s->rows - rows.data)));
+    return is_intact(served->ring, &values->pile);
+}
+
+static bool sample(const Served *served, const Header *header, char **targets, Values *values,
+                   Response *response) {
+    Ring *ring = served->ring;
+    uint64_t count = header->uniform.count;
+    Oldest oldest;
+    if (!count || count > MAX_PAYLOAD || (served->uses && !find_oldest(ring, count, &oldest)))
+        return false;
+    bool has_arena = atomic_load(&ring->arena);
+    size_t size = sample_bytes(served, count);
+    if (size > (has_arena ? MAX_COPIED_TWICE : MAX_PAYLOAD)) return false;
+    char *rows = has_arena ? pile_add(&values->pile, size) : response->new_payload(response, size);
+    if (!rows) return false;
+
+    values->pile.borrows = true;
     Draw draw = {.count = count,
                  .seed = header->uniform.seed,
                  .min_weight = INFINITY,
-                 .targets = targets,
                  .threads = 1,
-                 .late = served->columns + 1 - table->count};
-    draw.cells = (int64_t *)blank_piece(&rest, count * sizeof(int64_t));
-    draw.generations = (int64_t *)blank_piece(&rest, count * sizeof(int64_t));
-
-    Index index = {0}; /* with no priorities and no episodes, it holds no memory */
-    SamplerParams params = {.length = 1, .strict = true};
-    if (ring_sample(served->ring, &index, &params, &draw) != DONE ||
-        is_outgrown(served->ring->control, draw.late))
+                 .encoded = true,
+                 .pile = &values->pile};
+    lay_out(served, rows, targets, &draw);
+    if (!(served->uses ? read_oldest(ring, &oldest, &draw) : read_uniform(ring, &draw)) ||
+        is_outgrown(ring->control, draw.late) ||
+        (has_arena && !send_with_values(served, (Span){rows, size}, &draw, values, response)) ||
+        (served->uses && !claim_oldest(ring, &oldest, served->uses)))
         return false;
-    count_sample(served->ring->control, count, 1);
-    write_header(response, served->ring, "%lu", count);
+    count_sample(ring->control, count, 1);
+    write_header(response, ring, "%lu", count);
     return true;
 }
 
@@ -182,10 +240,10 @@ bool answer(const Served *rings, size_t count, Span bytes, Span payload, Respons
     /* There is room for the late columns that another thread may map meanwhile. */
     char *addresses[served->columns + 1 + MAX_LATE];
     memset(addresses, 0, sizeof addresses);
-    if (header.prefix.kind == UNIFORM_REQUEST)
-        return draw_uniform(served, &header, addresses, response);
     Values values = {0};
-    bool is_answered = append(served, &header, payload, addresses, &values, response);
+    bool is_answered = header.prefix.kind == UNIFORM_REQUEST
+                           ? sample(served, &header, addresses, &values, response)
+                           : append(served, &header, payload, addresses, &values, response);
     pile_free(&values.pile);
     return is_answered;
 }

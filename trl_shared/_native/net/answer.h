@@ -13,12 +13,13 @@
 
 typedef enum { NAMED_REQUEST, APPEND_REQUEST, UNIFORM_REQUEST } RequestKind;
 
-/* A ring with no limit, and no budget for its arena. */
+/* A ring with no limit, or a queue. */
 typedef struct {
     char key[KEY_BYTES];
     Ring *ring;
     uint64_t columns;   /* of its schema */
-    uint64_t most_rows; /* in one append; 0 if it is served read-only */
+    uint64_t most_rows; /* in one append; 0 if appends are left to Python */
+    uint32_t uses;      /* how often a queue gives out each row; or 0 */
 } Served;
 
 typedef struct {

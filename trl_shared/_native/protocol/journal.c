@@ -55,6 +55,11 @@ static void copy_in_order(char *to, const char *from, size_t width, const uint64
         memcpy(to + row * width, from + order[row] * width, width);
 }
 
+static void stack_rows(char *to, char *const *from, size_t width, uint64_t rows) {
+    for (uint64_t row = 0; row < rows; row++)
+        memcpy(to + row * width, from[row], width);
+}
+
 /* G3: once an operation is staged, any process can finish it without its writer. */
 void stage(const Table *table, const Request *request, char *journal, Change *change) {
     atomic_thread_fence(memory_order_release); /* Release [reuse]. */
@@ -73,6 +78,9 @@ void stage(const Table *table, const Request *request, char *journal, Change *ch
         size_t bytes = request->rows * table->columns[c].width;
         if (request->sources[c] == ZEROS || table->columns[c].codec.extents)
             memset(journal + offset, 0, bytes);
+        else if (request->sources[c] && request->listed && request->listed[c])
+            stack_rows(journal + offset, (char *const *)request->sources[c],
+                       table->columns[c].width, request->rows);
         else if (request->sources[c] && request->order)
             copy_in_order(journal + offset, request->sources[c], table->columns[c].width,
                           request->order, request->rows);

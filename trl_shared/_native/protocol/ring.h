@@ -126,6 +126,7 @@ typedef struct {
     uint64_t rows;
     size_t late;             /* how many late columns `sources` covers */
     char *const *sources;    /* per column, `rows` rows or ZEROS; NULL if an edit skips it */
+    const bool *listed;      /* per column with a source, whether that has its rows' addresses */
     Values *values;          /* of the columns that have extents, or NULL if all are empty */
     uint64_t stream;         /* APPEND: the stream id of all rows, if that column has no source */
     uint64_t dropped;        /* APPEND: leading rows omitted because the batch overwrites them */

@@ -62,6 +62,19 @@ typedef struct {
     Pile *pile;       /* as in Gather */
 } Draw;
 
+/* For reading its first `count` steps. */
+static inline Gather gather_of(const Draw *draw, uint64_t lanes, uint64_t count) {
+    return (Gather){.count = count,
+                    .indices = draw->cells,
+                    .parts = lanes,
+                    .targets = draw->targets,
+                    .generations = draw->generations,
+                    .threads = draw->threads,
+                    .late = draw->late,
+                    .encoded = draw->encoded,
+                    .pile = draw->pile};
+}
+
 typedef struct {
     int64_t cell, generation;
 } Place;

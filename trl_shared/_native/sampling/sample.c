@@ -91,15 +91,7 @@ static Outcome read_slices(Ring *ring, const Table *table, const Draw *draw, uin
         for (end = first + 1; end < count && slices[end] == slices[end - 1] + 1;)
             end++;
         uint64_t done = slices[first] * length;
-        Gather gather = {(slices[end - 1] + 1) * length,
-                         draw->cells,
-                         table->lanes,
-                         draw->targets,
-                         draw->generations,
-                         draw->threads,
-                         draw->late,
-                         draw->encoded,
-                         draw->pile};
+        Gather gather = gather_of(draw, table->lanes, (slices[end - 1] + 1) * length);
         Outcome outcome = ring_read_parallel(ring, &gather, &done);
         if (outcome != DONE && outcome != DEAD_SLOT) return outcome;
         while (done < gather.count)

@@ -211,6 +211,15 @@ bool rebase_extents(Extent *extents, size_t count, uintptr_t from, uintptr_t to,
     return true;
 }
 
+void join_values(Values *values, char *to) {
+    uint64_t offset = 0;
+    for (Value *value = values->values + 1; value < values->values + values->count; value++) {
+        memcpy(to + offset, value->data, value->length);
+        value->place = offset;
+        offset += value->length;
+    }
+}
+
 void write_extents(const Values *values, const ValueSource *source, Extent *to) {
     for (uint64_t row = 0; row < values->rows; row++)
         for (size_t e = 0; e < source->codec.extents; e++) {

@@ -95,6 +95,8 @@ bool encode_values(Values *values, bool encoded);
  * False if one lies outside. */
 bool rebase_extents(Extent *extents, size_t count, uintptr_t from, uintptr_t to, size_t size,
                     size_t *total);
+/* Copies the values end to end, and makes their offsets their places. */
+void join_values(Values *values, char *to);
 /* Writes one source's extents, from the places of the values. */
 void write_extents(const Values *values, const ValueSource *source, Extent *to);
 

@@ -42,7 +42,7 @@ from trl_shared.ring.schema import MAX_PRIORITY, PRIORITY_BYTES, WORD, Schema
 from trl_shared.ring.streams import GivenStream
 from trl_shared.runtime.arguments import real_number, whole_number
 
-Native = tuple[bytes, core.Core, int, int]
+Native = tuple[bytes, core.Core, int, int, int]
 _Reply = tuple[Any, Bytes | None]
 _LAST_SEQUENCE = (1 << core.SEQUENCE_BITS) - 1
 
@@ -82,13 +82,16 @@ class Service:
 
     def as_native(self) -> Native | None:
         """What the extension needs to answer for it, if its rows are simple enough."""
-        ring, native, schema = self.ring, self._native, self.ring.known_schema
-        if not (schema and ring.is_unlimited) or schema.widened or ring.is_ranked:
+        ring, schema, limit = self.ring, self.ring.known_schema, self.ring.known_limit
+        if not (schema and limit) or schema.widened or limit.ranking:
             return None
-        if schema.coded and ring.settings.heap_size:  # only Python evicts for room
+        served = self.key, self._native, len(schema.columns)
+        if limit.queue_size and not ring.readonly:
+            return *served, 0, limit.uses
+        if not ring.is_unlimited:
             return None
-        most_rows = 0 if ring.readonly else ring.piece_rows
-        return self.key, native, len(schema.columns), most_rows
+        may_evict = schema.coded and ring.settings.heap_size  # which only Python does
+        return *served, 0 if ring.readonly or may_evict else ring.piece_rows, 0
 
     def run(self, request: str, arguments: Sequence[Any], payload: Bytes | None) -> _Reply:
         handler: Callable[..., _Reply] | None = getattr(self, f"_on_{request}", None)

@@ -154,15 +154,16 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
     if type(sampler).sample is IndexedSampler.sample:
         found: Sample = sampler._read(rows, count, context)
         return found
+    is_usual = is_uniform and rows.labelled and allocator is rows.pool
+    if is_usual and is_queue and (data := rows.try_draw(count, None, (), is_counted)) is not None:
+        return _as_sample(data)
     if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
         return _from_uniform_index(buffer._trl_shared, rows, count, context)
 
     # No index takes part in these two, so their batches are claimed and counted here.
     def draw() -> tuple[Sample, int]:
-        is_usual = is_uniform and rows.labelled and allocator is rows.pool
         if is_usual and (data := rows.try_draw(count, generator, (), False)) is not None:
-            slots, generations = entries(data)["index"], entries(data).pop("index_generation")
-            return (data, {"index": slots, "index_generation": generations}, None), count
+            return _as_sample(data), count
         if is_uniform and not rows.layout.lanes:
             data, slots, generations = rows.draw(count, generator, allocator)
             return (data, {"index": slots, "index_generation": generations}, None), count
@@ -176,6 +177,12 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         return data, {"index": slots, "index_generation": generations}, None
 
     return admission.take(store, count, draw, read_queue) if is_counted else draw()[0]
+
+
+def _as_sample(data: Any) -> Sample:
+    """For a batch that `Rows.try_draw` has labelled."""
+    slots, generations = entries(data)["index"], entries(data).pop("index_generation")
+    return data, {"index": slots, "index_generation": generations}, None
 
 
 def _nothing(rows: Rows, sampler: Any) -> Sample:

@@ -183,6 +183,11 @@ class MappedRing(Ring):
             self._limit, self.is_unlimited = limit, limit == NO_LIMIT
         return self._limit
 
+    @property
+    def known_limit(self) -> Limit | None:
+        """Without looking for one."""
+        return self._limit
+
     def offer_limit(self, limit: Limit) -> None:
         self.check_writable()
         self.restore_folder()
