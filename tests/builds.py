@@ -19,9 +19,9 @@ PACKAGE = Path(importlib.util.find_spec("trl_shared").origin).parent
 
 def copy_project(target):
     folders = {"trl_shared": PACKAGE, "trl_shared/_native": NATIVE, "tests": ROOT / "tests"}
-    caches = shutil.ignore_patterns("__py*")
+    rewritten = shutil.ignore_patterns("*-pytest-*.pyc")  # other bytecode suits the copy too
     for name, folder in folders.items():
-        shutil.copytree(folder, target / name, ignore=caches, dirs_exist_ok=True)
+        shutil.copytree(folder, target / name, ignore=rewritten, dirs_exist_ok=True)
     shutil.copy(ROOT / "pyproject.toml", target)
     return target
 

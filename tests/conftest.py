@@ -1,6 +1,7 @@
 import gc
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
+import os
 import shutil
 import sys
 import tempfile
@@ -13,6 +14,11 @@ from tests.offline import can_go_offline, run_offline
 from tests.processes import Processes, warm_python
 
 ROOT = Path(__file__).parent.parent
+
+# Each program that a test starts would compile the package anew, and let its idle threads spin.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

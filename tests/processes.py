@@ -79,6 +79,7 @@ def warm_python():
 
 
 def _report(pipe, function, args):
+    os.nice(5)  # busy children would leave their test little time to kill and check them
     try:
         outcome = True, function(*args)
     except BaseException as error:

@@ -710,7 +710,9 @@ def test_removal_is_noticed(objects, tmp_path, protection):
     source.write_text(source.read_text().replace(text, replacement))
     if source.suffix == ".c":
         build(tmp_path, objects=objects)
-    result = run_tests(tmp_path, f"tests/{test}")
+    for _ in range(3):  # a race need not show in every run
+        if "1 passed" not in (result := run_tests(tmp_path, f"tests/{test}")).stdout:
+            break
     if "1 skipped" in result.stdout:
         pytest.skip("its test cannot run here")
     assert "1 failed" in result.stdout, result.stdout + result.stderr
