@@ -60,8 +60,8 @@ PRIORITY_TARGETS = [
 ]
 REMOTE_TARGETS = [
     ("group", 2.2, "TorchRL remote", ("small", "extend wide")),
-    # For these, bare RPC and the local call together are under 3 times as fast as TorchRL.
-    ("group", 1 / 1.7, "RPC floor", ("sample wide", "pixels")),
+    # For these, even bare RPC with plain copies is barely 2.2 times as fast as TorchRL.
+    ("group", 1 / 1.4, "bare RPC", ("sample wide", "pixels")),
     ("address", 5.0, "TorchRL remote", ("small", "wide")),
     ("address", 1 / 1.3, "floor", ("small", "wide", "pixels")),
 ]
@@ -194,7 +194,6 @@ def remote(workloads: list[Workload], seconds: float) -> list[str]:
     tables = network.run(workloads, seconds)
     for row in tables["calls"].values():
         row["floor"] = row["bare ZeroMQ"] + row["local"]
-        row["RPC floor"] = row["bare RPC"] + row["local"]
     missed = too_slow(tables["calls"], REMOTE_TARGETS)
     missed += too_slow(tables["pipelined"], PIPELINE_TARGETS)
     target = "address", 1 / 1.5, "bare ZeroMQ", ("extend small",)
@@ -330,13 +329,9 @@ def transfer_queue(_: list[Workload], seconds: float) -> list[str]:
         print(NO_NAMESPACE)
         return []
     times = rollouts.beside_transfer_queue(seconds)
-    for row in times.values():
-        row["floor"] = row["bare ZeroMQ"] + row["shared memory"]
     targets = [
         ("shared memory", 20.0, "TransferQueue", ("put", "get")),
-        ("address", 8.0, "TransferQueue", ("put",)),
-        # That floor is only 7 to 11 times as fast as TransferQueue, and a server copies once more.
-        ("address", 1 / 1.7, "floor", ("get",)),
+        ("address", 8.0, "TransferQueue", ("put", "get")),
     ]
     return too_slow(times, targets)
 

@@ -25,9 +25,7 @@ def target(case: str) -> float:
     if case.endswith("small"):
         return 1 if case.startswith("`set_at_`") else 2
     # Here the peer makes one contiguous copy, where an atomic write makes two.
-    if case.startswith(("`rb[i:j] =", "`extend` of arrays")):
-        return 0.5
-    return 2 / 3 if case == "`extend` of tuples pixels" else 1  # stacking adds one to each
+    return 0.5 if case in ("`rb[i:j] = batch` pixels", "`extend` of arrays pixels") else 1
 
 
 def _by_index(rb: Any, workload: Workload, is_ours: bool) -> dict[str, Call]:

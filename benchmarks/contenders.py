@@ -94,9 +94,11 @@ class PlainCopy:
     def sample(self) -> None:
         self.ring.take(next(self.slots), 0, self.batch, "clip")
 
+    def write(self, batch: np.ndarray) -> None:
+        np.copyto(self._next(len(batch)), batch)
+
     def extend(self, rows: int) -> Call:
-        batch = np.ones((rows, self.ring.shape[1]), np.uint8)
-        return lambda: np.copyto(self._next(rows), batch)
+        return partial(self.write, np.ones((rows, self.ring.shape[1]), np.uint8))
 
     def add(self) -> Call:
         return self.extend(1)

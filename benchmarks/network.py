@@ -54,19 +54,20 @@ def _set_up(workload: Workload) -> tuple[str, str, int]:
     storage = LazyTensorStorage(workload.capacity)
     stock = RemoteTensorDictReplayBuffer(storage=storage, batch_size=workload.batch_size)
     _held["stock"] = contenders.fill(contenders.TorchRL(stock, workload)).buffer
-    _held["bytes"] = torch.zeros(workload.batch_size * workload.row_bytes, dtype=torch.uint8)
+    _held["plain"] = contenders.fill(contenders.PlainCopy(workload))
     serve = partial(trl_shared.rpc.serve, contenders.fill(contenders.ours(workload)).buffer)
     plain, encrypted = (serve(0, on_address.TOKEN, encrypt) for encrypt in (False, True))
     _held["servers"] = serve(), plain, encrypted
-    return plain.address, encrypted.address, on_address.echo(len(_held["bytes"]))
+    return plain.address, encrypted.address, on_address.echo(_held["plain"].batch.nbytes)
 
 
-def _take(_: torch.Tensor) -> None:
-    pass
+def _take(rows: torch.Tensor) -> None:
+    _held["plain"].write(rows.numpy())
 
 
 def _give() -> torch.Tensor:
-    return _held["bytes"]
+    _held["plain"].sample()
+    return torch.from_numpy(_held["plain"].batch)
 
 
 def _stock(method: str, *arguments: Any) -> Any:
@@ -107,7 +108,7 @@ def _measure(workload: Workload, seconds: float, tables: dict[str, Table]) -> No
     local = contenders.fill(contenders.ours(workload))
     ours = {way: connect(batch_size=workload.batch_size) for way, connect in ways.items()}
     extends = {way: partial(rb.extend, rows.clone()) for way, rb in ours.items()} | {
-        "bare RPC": _remote(_take, torch.zeros(sent, dtype=torch.uint8)),
+        "bare RPC": _remote(_take, torch.ones(EXTEND_ROWS, workload.row_bytes, dtype=torch.uint8)),
         "bare ZeroMQ": on_address.bare(port, sent),
         "local": local.extend(EXTEND_ROWS),
         STOCK: _remote(_stock, "extend", rows.clone()),

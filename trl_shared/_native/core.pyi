@@ -84,8 +84,26 @@ def count_threads_with(function: Callable[[], int], /) -> None:
 
 def ragged_measure(
     arrays: tuple[int, int, int, int, int], usual: tuple[int, ...], /
-) -> tuple[bytes, int, int, tuple[int, ...], int, int, int] | None:
-    """The `Measures` of values.h, then their fields, and the count of elements. None if damaged."""
+) -> tuple[bytes, int, tuple[int, ...], int] | None:
+    """The `Measures` of values.h, its `differing` and `largest`, and the count of elements.
+
+    None if an array is damaged.
+    """
+
+def ragged_concatenate(
+    arrays: tuple[int, int, int, int, int],
+    usual: tuple[int, ...],
+    empty: Callable[[tuple[int, ...], Any], Any],
+    dtype: Any,
+    address_of: Callable[[Any], int],
+    /,
+) -> tuple[Any, bytes, int, int, int] | None:
+    """Joins arrays along the one dimension in which they differ. It needs no room for the shapes.
+
+    Returns:
+        The array, the offsets, that dimension, and the least and the most size in it. None if an
+        array is damaged, or if more dimensions differ.
+    """
 
 def ragged_gather(
     arrays: tuple[int, int, int, int, int],
@@ -221,6 +239,9 @@ def match_batch(
         may_list: the long values of a list's rows may stay where they are. Their column's address
             is then one that only `Core.append` takes, and it stacks them as it stages them.
     """
+
+def new_batch(tools: tuple[Any, ...], template: tuple[Any, int], /) -> tuple[Any, list[int]]:
+    """The batch that `Core.draw` would fill, and its columns' addresses."""
 
 class Core:
     """One process's mappings of a ring, held until the object dies. Call `open` first.

@@ -26,6 +26,7 @@ FULL = "has no file descriptors to spare; raise `ulimit -n` there, or use fewer 
 Frame = tuple[bytes, Bytes | None]
 Payload = Bytes | Pieces | None
 Reply = tuple[bytes, Payload]
+Into = Callable[[], Pieces] | None  # allocates the pieces for a reply's payload
 # Waits at most so many seconds for a reply, and returns its header; or None if it is lost.
 Begun = Callable[[float], bytes | None]
 
@@ -50,11 +51,12 @@ class Link(Protocol):
     def can_begin(self) -> bool: ...
 
     def call(
-        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, may_wait: bool
+        self, header: bytes, payload: Payload, into: Into, timeout: float, may_wait: bool
     ) -> Reply:
         """Returns the reply, or raises `ConnectionError` or `TimeoutError`. Answers Ctrl-C.
 
         It may put a payload of the right size `into` those pieces, and then returns them for it.
+        A link that cannot has them allocated while it waits.
         """
 
     def begin(self, header: bytes, size: int, into: Pieces, owner: object) -> "Begun | None":

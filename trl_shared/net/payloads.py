@@ -84,6 +84,9 @@ def _filled(
 
 def unpack(data: Bytes, schema: Schema, targets: list[int], sizes: list[int], blobs: Blobs) -> None:
     """Undoes `pack`, for targets that are as `schema` has them."""
+    if not schema.coded:
+        packed.unpack(data, targets, sizes)
+        return
     head, coded = packed.packed_size(sizes), coded_among(schema, targets)
     arrays = [c for c in coded if not (schema.is_encoded or c in schema.varying)]
     own = {c: np.empty((sizes[c] // EXTENT_BYTES, 2), np.int64) for c in arrays}

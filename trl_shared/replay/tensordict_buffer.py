@@ -114,6 +114,7 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
             warnings.warn("include_info is going to be deprecated soon.", stacklevel=2)
         elif (
             max_tokens is None
+            and (timeout is None or self._storage._rows.store.is_local)
             and (cancel_event is None or not cancel_event.is_set())
             and (size := _usual_size(self, batch_size))
         ):

@@ -54,7 +54,7 @@ class DrawOptions(NamedTuple):
     min_weight: float = math.inf  # in other shards
 
 
-UNCOUNTED = DrawOptions()
+UNIFORM, UNCOUNTED, COUNTED = SamplerParams(), DrawOptions(), DrawOptions(takes=True)
 
 
 class IndexStats(NamedTuple):

@@ -36,7 +36,7 @@ from trl_shared.rows.tensordict_private import (
     tensorclass_parts,
 )
 from trl_shared.rows.value_codecs import container_class
-from trl_shared.tensors.torch_private import CPU
+from trl_shared.tensors.torch_private import CPU, Offsets
 
 Tensors = Sequence[Any] | Mapping[int, Any]  # by column
 
@@ -51,7 +51,7 @@ def build(node: tree.Node, tensors: Tensors, lead: torch.Size, form: RaggedForm 
     if form.kind == STACK and lead.numel():
         return _stacked(node, {n.column: _listed(n, tensors[n.column]) for n in leaves}, lead, 0)
 
-    columns, lengths, offsets = {}, {}, dict[bytes, Tensor]()
+    columns, lengths, offsets = {}, {}, dict[bytes, Offsets]()
     for leaf in leaves:
         value = tensors[leaf.column]
         if isinstance(leaf, RaggedLeaf) and form.kind == JAGGED:

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trl_shared._native import core
 from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.sampler_index import Output, SamplerParams
+from trl_shared.ring.schema import Schema
+from trl_shared.rows.fast_paths import DRAW_TOOLS
 from trl_shared.rows.layout import TensorLayout
 from trl_shared.tensors.allocators import Allocator, Shape, new_integers, new_tensor
 
@@ -59,3 +62,19 @@ class TensorOutput(Output):
                 part[:slices] for part in (*tensors, cells, generations)
             )
         return Drawn(self._layout.decode(tensors, self.blobs), cells, generations, weights, lengths)
+
+
+class TemplateOutput(Output):
+    """The usual batch, already in its container and with its labels."""
+
+    weight_bytes, has_lengths = 0, False
+
+    def __init__(self, schema: Schema, template: Any) -> None:
+        self.schema, self.blobs = schema.as_of(template[1]), Blobs()
+        self.batch, self._template, self._addresses = None, template, list[int]()
+
+    def allocate(self) -> list[int]:
+        if not self._addresses:
+            self.batch, addresses = core.new_batch(DRAW_TOOLS, self._template)
+            self._addresses = [*addresses, 0, 0]
+        return self._addresses

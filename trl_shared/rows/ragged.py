@@ -11,7 +11,8 @@ from trl_shared._native import core
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values.ragged import Gatherer, Ragged
 from trl_shared.rows.backend import TORCH
-from trl_shared.tensors.torch_private import CPU, new_jagged
+from trl_shared.tensors.allocators import new_integers, new_tensor
+from trl_shared.tensors.torch_private import CPU, Offsets
 
 
 def as_lists(values: Ragged) -> Any:
@@ -23,19 +24,25 @@ def as_lists(values: Ragged) -> Any:
     return np.fromiter(tensors, object, len(offsets) - 1).reshape(values.shape).tolist()
 
 
-def as_jagged(values: Ragged, key: Key, known: dict[bytes, Tensor]) -> Any:
+def as_jagged(values: Ragged, key: Key, known: dict[bytes, Offsets]) -> Any:
     """Columns of equal lengths get the same `known` offsets, so that torch can combine them."""
     if not values.ndim:
         return as_lists(values)
-    gatherer = Gatherer(TORCH, values)
-    if (count := gatherer.differing.bit_count()) > 1 or values.ndim > 1:
+    (dtype, usual), table = values.kind, values.extents()
+    arrays = table.data_ptr(), values.shape[0], len(usual), dtype.itemsize, 0
+    if values.ndim > 1 or not (
+        found := core.ragged_concatenate(arrays, usual, new_tensor, dtype, Tensor.data_ptr)
+    ):
+        count = Gatherer(TORCH, values).differing.bit_count()  # which refuses a damaged value
         raise ValueError(
             f"a jagged tensor has one batch dimension and one that varies, but {describe(key)} has "
             f'{values.ndim} and {count or 1}; use ragged_as="padded" or "stack"'
         )
-    (tensor, offsets), dim = gatherer.concatenated(), gatherer.dim
-    shared = known.setdefault(core.view(offsets.data_ptr(), offsets.nbytes).tobytes(), offsets)
-    return new_jagged(tensor, shared, 1 + dim, gatherer.shortest, gatherer.largest[dim])
+    tensor, words, dim, least, most = found
+    if (offsets := known.get(words)) is None:
+        core.view((own := new_integers(len(words) >> 3)).data_ptr(), len(words))[:] = words
+        offsets = known[words] = Offsets(own)
+    return offsets.jagged(tensor, 1 + dim, least, most)
 
 
 def lengths_of(values: Any) -> Any:

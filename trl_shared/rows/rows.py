@@ -17,12 +17,19 @@ from trl_shared.layout.layout import LABELS
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
-from trl_shared.ring.sampler_index import DrawOptions, Integers, SamplerIndex, SamplerParams
+from trl_shared.ring.sampler_index import (
+    COUNTED,
+    UNIFORM,
+    DrawOptions,
+    Integers,
+    SamplerIndex,
+    SamplerParams,
+)
 from trl_shared.rows.ahead import DrawAhead, begin_draw, begin_sample
 from trl_shared.rows.containers import build, set_per_row, spread
 from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.output import Drawn, TensorOutput
+from trl_shared.rows.output import Drawn, TemplateOutput, TensorOutput
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.tensors.allocators import (
@@ -218,11 +225,14 @@ class Rows(Appender[TensorLayout]):
         try:
             template = templates[(count, keys) if keys else count]
         except KeyError:
-            if not (self.store.is_local and (layout := self.known_layout)):
+            if not (layout := self.known_layout if self.store.is_local else self._layout):
                 return None
             template = layout.batch_template((count,), self.pool, 2, keys)
             remember(templates, (count, keys) if keys else count, template)
-        ring: Any = self.store  # a local one, if there is a template
+        ring: Any = self.store
+        if not ring.is_local:
+            is_usual = template and is_counted and not (keys or self.thread.ahead)
+            return self._try_remote_draw(template, count, generator) if is_usual else None
         if template is None:
             is_usual = self.form.kind != STACK and is_counted and not keys
             return self._try_ragged_draw(count, generator) if is_usual else None
@@ -234,6 +244,17 @@ class Rows(Appender[TensorLayout]):
                 ring.count_sample(count)
             return data
         return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
+
+    def _try_remote_draw(self, template: Any, count: int, generator: torch.Generator | None) -> Any:
+        if len(self.store.rings) > 1 or not self.store.is_unlimited:
+            return None
+        output = TemplateOutput(self.layout.schema, template)
+        index = self.store.new_index(False, None)
+        try:
+            drawn = index.draw(UNIFORM, count, self._seed(generator), output, COUNTED)
+        except Outgrown:
+            return None
+        return output.batch if drawn else None
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
         layout, ring = self.layout, self.store

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import rpc
 from torch.distributed.rpc.functions import async_execution
 
-from trl_shared.net.frames import Frame, Payload, Unsent
+from trl_shared.net.frames import Frame, Into, Payload, Unsent
 from trl_shared.net.server.router import Router
 from trl_shared.ring.packed import Pieces, joined
 from trl_shared.runtime.deadline import Deadline
@@ -101,17 +101,17 @@ class GroupLink:
         return f"worker {self.worker!r}"
 
     def call(
-        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, may_wait: bool
+        self, header: bytes, payload: Payload, into: Into, timeout: float, may_wait: bool
     ) -> Frame:
         try:
             _callers.add(threading.get_ident())
             if _is_leaving:
                 raise Unsent("this process is ending, and has left its torch RPC group")
-            return self._exchange((header, joined(payload)), timeout, may_wait)
+            return self._exchange((header, joined(payload)), into, timeout, may_wait)
         finally:
             _callers.discard(threading.get_ident())
 
-    def _exchange(self, frame: Frame, timeout: float, may_wait: bool) -> Frame:
+    def _exchange(self, frame: Frame, into: Into, timeout: float, may_wait: bool) -> Frame:
         check_member()
         answered = threading.Lock()
         answered.acquire()
@@ -121,6 +121,8 @@ class GroupLink:
         except RuntimeError as error:
             raise Unsent(f"{self} is not in this torch RPC group ({error})") from None
         future.add_done_callback(lambda _: answered.release())  # future.wait() ignores Ctrl-C
+        if into:
+            into()
         try:
             if answered.acquire(timeout=timeout + _SLACK):
                 return _frame(*future.wait())

@@ -34,6 +34,15 @@ uint64_t *words_from(PyObject *list, size_t count) {
     return words;
 }
 
+PyObject *list_of(const uint64_t *words, size_t count) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *word = PyLong_FromUnsignedLong(words[i]);
+        if (!word || PyList_SetItem(list, (Py_ssize_t)i, word) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
 const Table *mapped_table(Ring *ring) {
     const Table *table = atomic_load(&ring->table);
     if (!table) PyErr_SetString(PyExc_ValueError, "the columns are not mapped");
@@ -600,6 +609,7 @@ static PyMethodDef functions[] = {
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"match_batch", match_batch, METH_VARARGS, NULL},
+    {"new_batch", new_batch, METH_VARARGS, NULL},
     {"name_rows", name_rows, METH_VARARGS, NULL},
     {"count_threads_with", count_threads_with, METH_O, NULL},
     {"fill_slots", fill_slots, METH_VARARGS, NULL},
@@ -615,6 +625,7 @@ static PyMethodDef functions[] = {
     {"decode", decode, METH_VARARGS, NULL},
     {"ragged_measure", ragged_measure, METH_VARARGS, NULL},
     {"ragged_gather", ragged_gather, METH_VARARGS, NULL},
+    {"ragged_concatenate", ragged_concatenate, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"finish", finish, METH_O, NULL},
     {"exchange", exchange, METH_VARARGS, NULL},

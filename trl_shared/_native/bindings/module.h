@@ -18,6 +18,7 @@ PyObject *outcome_or_errno(Outcome outcome, const char *folder);
 const Table *mapped_table(Ring *ring);
 bool word_at(PyObject *list, size_t position, uint64_t *word);
 uint64_t *words_from(PyObject *list, size_t count);
+PyObject *list_of(const uint64_t *words, size_t count);
 PyThreadState *unlock_for(size_t bytes);
 unsigned threads_for(size_t bytes); /* returns 0 with a Python error set */
 void relock(PyThreadState *thread);
@@ -37,6 +38,7 @@ PyObject *find_bad_priority(PyObject *module, PyObject *args);
 PyObject *discount(PyObject *module, PyObject *args);
 
 /* uniform.c */
+PyObject *new_batch(PyObject *module, PyObject *args);
 PyObject *core_draw(PyObject *self, PyObject *args);
 
 /* values.c. The first three are converters for PyArg_ParseTuple. */
@@ -53,6 +55,9 @@ PyObject *use_lz4(PyObject *module, PyObject *args);
 PyObject *encode(PyObject *module, PyObject *args);
 PyObject *join(PyObject *module, PyObject *args);
 PyObject *decode(PyObject *module, PyObject *args);
+
+/* ragged.c */
+PyObject *ragged_concatenate(PyObject *module, PyObject *args);
 PyObject *ragged_measure(PyObject *module, PyObject *args);
 PyObject *ragged_gather(PyObject *module, PyObject *args);
 

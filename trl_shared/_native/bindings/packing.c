@@ -61,11 +61,7 @@ PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args) {
         PyThreadState *thread = unlock_for(copied);
         copy_pieces((char *)data, addresses, sizes, count, outward);
         relock(thread);
-        result = PyList_New((Py_ssize_t)count);
-    }
-    for (size_t i = 0; result && i < count; i++) {
-        PyObject *address = PyLong_FromUnsignedLong(addresses[i]);
-        if (!address || PyList_SetItem(result, (Py_ssize_t)i, address) < 0) Py_CLEAR(result);
+        result = list_of(addresses, count);
     }
     PyMem_Free(addresses);
     PyMem_Free(sizes);

@@ -9,7 +9,7 @@
 
 typedef struct {
     PyObject *address_of, *randomize, *new_object, *wrapped;
-    const Table *table;
+    const Table *table; /* if given, `addresses` are in its order */
     size_t columns; /* of the template's schema; the slots and the generations follow them */
     char **addresses;
     PyObject *slots; /* borrowed from the batch */
@@ -25,7 +25,8 @@ static PyObject *make_tensor(Maker *maker, PyObject *leaf) {
     PyObject *tensor = PyObject_CallNoArgs(PyTuple_GetItem(leaf, 1));
     PyObject *address =
         tensor ? PyObject_CallFunctionObjArgs(maker->address_of, tensor, NULL) : NULL;
-    if (address) maker->addresses[place_of(maker->table, column)] = PyLong_AsVoidPtr(address);
+    size_t place = maker->table ? place_of(maker->table, column) : column;
+    if (address) maker->addresses[place] = PyLong_AsVoidPtr(address);
     if (!address) Py_CLEAR(tensor);
     Py_XDECREF(address);
     if (column == maker->columns) maker->slots = tensor;
@@ -62,6 +63,24 @@ static PyObject *make_wrapper(Maker *maker, PyObject *model) {
 static PyObject *make_like(Maker *maker, PyObject *model) {
     if (PyTuple_CheckExact(model)) return make_tensor(maker, model);
     return PyDict_CheckExact(model) ? make_dict(maker, model) : make_wrapper(maker, model);
+}
+
+static PyObject *make_batch(Maker *maker, PyObject *model) {
+    if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
+    maker->addresses = PyMem_Calloc(maker->columns + 3, sizeof(char *));
+    return maker->addresses ? make_like(maker, model) : PyErr_NoMemory();
+}
+
+PyObject *new_batch(PyObject *Py_UNUSED(module), PyObject *args) {
+    Maker maker = {0};
+    PyObject *model;
+    if (!PyArg_ParseTuple(args, "(OOOO)(Ok)", &maker.address_of, &maker.randomize,
+                          &maker.new_object, &maker.wrapped, &model, &maker.columns))
+        return NULL;
+    PyObject *batch = make_batch(&maker, model);
+    PyObject *addresses = batch ? list_of((uint64_t *)maker.addresses, maker.columns + 2) : NULL;
+    PyMem_Free(maker.addresses);
+    return Py_BuildValue("NN", batch, addresses);
 }
 
 static bool randomize(const Maker *maker, uint64_t size, PyObject *generator) {
@@ -141,15 +160,13 @@ PyObject *core_draw(PyObject *self, PyObject *args) {
         return NULL;
     if (maker.columns + 1 - table->count > atomic_load(&table->late))
         return PyErr_Format(PyExc_ValueError, "the template has other columns");
-    if (!dict_name && !(dict_name = PyUnicode_InternFromString("__dict__"))) return NULL;
 
     choice.count = count;
     if (!can_choose(ring, table, &choice)) return Py_BuildValue("");
     uint32_t uses = choice.kind == OLDEST ? (uint32_t)PyLong_AsUnsignedLongMask(choice.object) : 0;
 
-    if (!(maker.addresses = PyMem_Calloc(maker.columns + 3, sizeof(char *))))
-        return PyErr_NoMemory();
-    PyObject *batch = make_like(&maker, model);
+    PyObject *batch = make_batch(&maker, model);
+    if (!maker.addresses) return NULL;
     if (batch && !choose(ring, &maker, &choice)) Py_CLEAR(batch);
     Task task = {.work = read_all, .ring = ring, .memory = maker.addresses};
     task.gather = gather_for(table, &maker, count);

@@ -2,7 +2,6 @@
 #include "bindings/module.h" /* first, as it includes Python.h */
 
 #include <errno.h>
-#include <string.h>
 
 static const char VALUES[] = "trl_shared.values", PILE[] = "trl_shared.pile";
 
@@ -146,56 +145,4 @@ PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     pile_free(&decoder.scratch);
     relock(thread);
     return has_memory ? PyBool_FromLong(is_done) : PyErr_NoMemory();
-}
-
-static int arrays_from(PyObject *tuple, Arrays *arrays) {
-    uintptr_t values, shapes;
-    if (!PyArg_ParseTuple(tuple, "kkkkk", &values, &arrays->count, &arrays->rank, &arrays->itemsize,
-                          &shapes))
-        return false;
-    arrays->values = (const RaggedValue *)values;
-    arrays->shapes = (int64_t *)shapes;
-    return arrays->rank - 1 < MAX_RANK || PyErr_Format(PyExc_ValueError, "too many dimensions");
-}
-
-PyObject *ragged_measure(PyObject *Py_UNUSED(module), PyObject *args) {
-    Arrays arrays;
-    Measures found;
-    PyObject *sizes, *largest;
-    int64_t usual[MAX_RANK];
-    if (!PyArg_ParseTuple(args, "O&O", arrays_from, &arrays, &sizes)) return NULL;
-    for (size_t d = 0; d < arrays.rank; d++) {
-        PyObject *size = PyTuple_GetItem(sizes, (Py_ssize_t)d);
-        if (!size || ((usual[d] = PyLong_AsLong(size)) == -1 && PyErr_Occurred())) return NULL;
-    }
-    if (!measure_arrays(&arrays, usual, &found)) return Py_BuildValue("");
-
-    uint64_t bytes = 0;
-    for (size_t v = 0; v < arrays.count; v++)
-        bytes += arrays.values[v].data.length;
-    if (!(largest = PyTuple_New((Py_ssize_t)arrays.rank))) return NULL;
-    for (size_t d = 0; d < arrays.rank; d++)
-        PyTuple_SetItem(largest, (Py_ssize_t)d, PyLong_FromLong(found.largest[d]));
-    return Py_BuildValue("NkkNllk", PyBytes_FromStringAndSize((char *)&found, sizeof found),
-                         found.differing, found.dim, largest, found.shortest, found.length,
-                         bytes / arrays.itemsize);
-}
-
-PyObject *ragged_gather(PyObject *Py_UNUSED(module), PyObject *args) {
-    Arrays arrays;
-    Measures measures;
-    Destination to;
-    PyObject *measured;
-    uintptr_t data, padding, offsets;
-    if (!PyArg_ParseTuple(args, "O&SkkIkk", arrays_from, &arrays, &measured, &data, &to.bytes,
-                          &to.arrangement, &padding, &offsets))
-        return NULL;
-    memcpy(&measures, PyBytes_AsString(measured), sizeof measures);
-    to.data = (char *)data;
-    to.padding = (const char *)padding;
-    to.offsets = (int64_t *)offsets;
-    PyThreadState *thread = unlock_for(to.bytes);
-    gather_arrays(&arrays, &measures, &to);
-    relock(thread);
-    return Py_BuildValue("");
 }

@@ -18,7 +18,7 @@ Integers = NDArray[np.int64]
 
 VARIES = -1  # among a column's sizes
 _WORDS = 4  # of one array's two extents
-_PACKED, _CONCATENATED, _PADDED_RIGHT = range(3)  # as in values.h, where the left follows
+_PACKED, _PADDED_RIGHT = 0, 2  # as in values.h, where the left follows
 
 
 class Kind(NamedTuple):
@@ -127,8 +127,7 @@ class Gatherer:
     Attributes:
         shapes: of each array; just its length if it has one dimension.
         differing: a bit for each dimension in which these arrays differ.
-        dim: the first of those, or else the first in which any have differed.
-        shortest, length: along `dim`, the least of the sizes and their sum.
+        largest: of the sizes in each dimension.
     """
 
     def __init__(self, backend: Backend, ragged: Ragged) -> None:
@@ -141,26 +140,18 @@ class Gatherer:
         if not (found := core.ragged_measure(self._arrays, usual)):
             message = "a stored ragged value is damaged; load a checkpoint, or empty()"
             raise OSError(errno.EBADMSG, message)
-        self._measures, self.differing, self.dim, self.largest, *sums = found
-        self.shortest, self.length, self._elements = sums
+        self._measures, self.differing, self.largest, self._elements = found
 
     def packed(self) -> tuple[Any, Any]:
         """All elements in one dimension; and where each array starts, and all end."""
-        return self._with_offsets((self._elements,), _PACKED)
-
-    def concatenated(self) -> tuple[Any, Any]:
-        """Along `dim`, the only one that may differ; and the offsets along that."""
-        sizes, dim = self.largest, self.dim
-        return self._with_offsets((*sizes[:dim], self.length, *sizes[dim + 1 :]), _CONCATENATED)
+        offsets = self._backend.empty((self._count + 1,), self._ragged.dtype)
+        address = self._backend.address(offsets)
+        return self._gathered((self._elements,), _PACKED, 0, address), offsets
 
     def padded(self, is_left: bool, padding: Any) -> Any:
         """`padding` is an array of one element."""
         shape, side = (*self._ragged.shape, *self.largest), _PADDED_RIGHT + is_left
         return self._gathered(shape, side, self._backend.address(padding), 0)
-
-    def _with_offsets(self, shape: tuple[int, ...], arrangement: int) -> tuple[Any, Any]:
-        offsets = self._backend.empty((self._count + 1,), self._ragged.dtype)
-        return self._gathered(shape, arrangement, 0, self._backend.address(offsets)), offsets
 
     def _gathered(self, shape: tuple[int, ...], *how: int) -> Any:
         array = self._backend.empty(shape, self._dtype)

@@ -12,8 +12,10 @@ from trl_shared.net import payloads
 from trl_shared.net.client.connection import ConnectedRing
 from trl_shared.ring import admission, packed
 from trl_shared.ring.sampler_index import (
+    COUNTED,
     LISTED_WORDS,
     UNCOUNTED,
+    UNIFORM,
     DrawOptions,
     EpisodeColumns,
     IndexStats,
@@ -25,7 +27,7 @@ from trl_shared.ring.sampler_index import (
 )
 from trl_shared.ring.schema import PIECE_BYTES, WORD, Schema
 
-_UNIFORM = (False, None), SamplerParams(), DrawOptions(takes=True)
+_UNIFORM = (False, None), UNIFORM, COUNTED
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,14 +75,20 @@ class RemoteIndex(SamplerIndex):
             return admission.take(ring, count * params.length, draw, calls=options.calls)
         if is_queue := options.takes and ring.is_queue:
             ring.check_writable()
-        request, into = self._request(params, count, seed, output, options)
+        request, sizes = self._request(params, count, seed, output, options)
         schema, blobs = output.schema, output.blobs
+
+        def into() -> packed.Pieces:
+            return packed.Pieces(output.allocate(), sizes)
+
+        if not ring.is_unlimited:
+            output.allocate()  # G5: a lack of memory must not cost a claim
         answer = ring.session.ask(*request, None, 0, is_queue, None if schema.coded else into)
         # Whatever the server says, the output holds no more than `count`.
         drawn = min(answer.result, count)
-        if drawn and answer.payload is not into:
-            sizes = [size // count * drawn for size in into.sizes]
-            payloads.unpack(packed.given(answer.payload), schema, into.addresses, sizes, blobs)
+        if drawn and type(answer.payload) is not packed.Pieces:
+            sizes = sizes if drawn == count else [size // count * drawn for size in sizes]
+            payloads.unpack(packed.given(answer.payload), schema, output.allocate(), sizes, blobs)
         return drawn
 
     def can_begin(self, schema: Schema) -> bool:
@@ -89,22 +97,22 @@ class RemoteIndex(SamplerIndex):
     def begin(
         self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
     ) -> Callable[[], bool] | None:
-        request, into = self._request(params, count, seed, output, options)
-        self.last_params = params
+        request, sizes = self._request(params, count, seed, output, options)
+        self.last_params, into = params, packed.Pieces(output.allocate(), sizes)
         return self.store.session.begin(*request, count, into, output)
 
     def _request(
         self, params: SamplerParams, count: int, seed: int, output: Output, options: DrawOptions
-    ) -> tuple[tuple[str, Any], packed.Pieces]:
-        """Its name and arguments, and the pieces of its reply."""
+    ) -> tuple[tuple[str, Any], list[int]]:
+        """Its name and arguments, and the sizes of its reply's pieces."""
         columns = len(output.schema.columns)
         widths = output.widths(params.length, output.schema.encoded)
-        into = packed.Pieces(output.allocate(), [count * width for width in widths])
+        sizes = [count * width for width in widths]
         if (self._kind, params, options) == _UNIFORM:
-            return ("uniform", (columns, count, seed)), into
+            return ("uniform", (columns, count, seed)), sizes
         form = columns, output.weight_bytes, output.has_lengths
         order = _order(self._kind, params, options, count, form)
-        return ("draw", (self.store.session.who, order, seed)), into
+        return ("draw", (self.store.session.who, order, seed)), sizes
 
     def answer(self, params: SamplerParams, questions: Integers) -> Integers:
         session, words = self.store.session, answer_words(questions)

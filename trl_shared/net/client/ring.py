@@ -1,5 +1,6 @@
 """A ring on another machine. Each method is one request, unless it has to wait or is too large."""
 
+from functools import partial
 from typing import Any
 
 from trl_shared._native import core
@@ -212,7 +213,8 @@ class RemoteRing(ConnectedRing):
             payload = packed.pack([indices + WORD * start], [WORD * rows])
             addresses = _shifted([*wanted, generations], [start * width for width in widths])
             sizes = payloads.by_column(schema, wanted, rows, parts)
-            into = None if schema.coded or not generations else packed.Pieces(addresses, sizes)
+            is_in_place = generations and not schema.coded
+            into = partial(packed.Pieces, addresses, sizes) if is_in_place else None
             arguments = len(targets), columns, rows, parts
             data = self.session.ask("read", arguments, payload, into=into).payload
             if not isinstance(data, packed.Pieces):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trl_shared.net import frames
-from trl_shared.net.frames import Link, Payload, Unsent
+from trl_shared.net.frames import Into, Link, Payload, Unsent
 from trl_shared.ring.errors import ReceiptExpired, ShutDown, closed_handle
 from trl_shared.ring.interface import State
 from trl_shared.ring.packed import Bytes, Pieces
@@ -87,7 +87,7 @@ class Session:
         payload: Payload,
         wait: float = 0,
         once: bool = False,
-        into: Pieces | None = None,
+        into: Into = None,
     ) -> Answer:
         """Gives the server `wait` seconds to meet the request, and outlasts its restart."""
         timeout = self._time_for(wait)
@@ -159,7 +159,7 @@ class Session:
         return wait + max(timeout, GRACE)
 
     def _attempt(
-        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, wait: float
+        self, header: bytes, payload: Payload, into: Into, timeout: float, wait: float
     ) -> tuple[Any, ...]:
         if self.closed:
             raise closed_handle()

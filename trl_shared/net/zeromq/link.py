@@ -6,7 +6,7 @@ import socket
 import time
 from typing import Any
 
-from trl_shared.net.frames import FULL, Begun, NoAnswer, Payload, Reply, Unreachable
+from trl_shared.net.frames import FULL, Begun, Into, NoAnswer, Payload, Reply, Unreachable
 from trl_shared.net.zeromq import auth, wire
 from trl_shared.net.zeromq.addresses import Address
 from trl_shared.net.zeromq.auth import Token
@@ -53,15 +53,15 @@ class AddressLink:
         return f"the server at {' or '.join(map(str, self._ways))}"
 
     def call(
-        self, header: bytes, payload: Payload, into: Pieces | None, timeout: float, may_wait: bool
+        self, header: bytes, payload: Payload, into: Into, timeout: float, may_wait: bool
     ) -> Reply:
-        end = time.monotonic() + timeout
+        pieces, end = into and into(), time.monotonic() + timeout
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = self._connect(end)
         try:
-            reply = connection.exchange(header, payload, into, end)
+            reply = connection.exchange(header, payload, pieces, end)
         except BaseException as error:  # its late reply must not pass for that of the next request
             connection.close()
             if isinstance(error, wire.HungUp):

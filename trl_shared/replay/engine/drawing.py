@@ -22,7 +22,7 @@ from trl_shared.ring import admission, queues
 from trl_shared.ring.errors import NoRows, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Counts
 from trl_shared.ring.limits import NO_LIMIT
-from trl_shared.ring.sampler_index import Integers, SamplerParams
+from trl_shared.ring.sampler_index import UNIFORM, Integers
 from trl_shared.rows import indexing
 from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
@@ -155,9 +155,13 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         found: Sample = sampler._read(rows, count, context)
         return found
     is_usual = is_uniform and rows.labelled and allocator is rows.pool
-    if is_usual and is_queue and (data := rows.try_draw(count, None, (), is_counted)) is not None:
-        return _as_sample(data)
     if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
+        if (
+            is_usual
+            and is_queue
+            and (data := rows.try_draw(count, None, (), is_counted)) is not None
+        ):
+            return _as_sample(data)
         return _from_uniform_index(buffer._trl_shared, rows, count, context)
 
     # No index takes part in these two, so their batches are claimed and counted here.
@@ -198,7 +202,7 @@ def _from_uniform_index(engine: Engine, rows: Rows, count: int, context: DrawCon
     if engine.uniform_index is None and rows.layout.root.is_ragged:
         _nothing(rows, None)  # a form that cannot be built must fail before a server's claim (G5)
     index = engine.uniform_index = engine.uniform_index or rows.store.new_index(False, None)
-    if not (drawn := rows.draw_from(index, SamplerParams(), (count,), None, context)):
+    if not (drawn := rows.draw_from(index, UNIFORM, (count,), None, context)):
         raise no_rows_to_sample()
     return as_sample(rows, drawn, {})
 
