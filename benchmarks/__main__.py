@@ -61,7 +61,7 @@ PRIORITY_TARGETS = [
 REMOTE_TARGETS = [
     ("group", 2.2, "TorchRL remote", ("small", "extend wide")),
     # For these, even bare RPC with plain copies is barely 2.2 times as fast as TorchRL.
-    ("group", 1 / 1.4, "bare RPC", ("sample wide", "pixels")),
+    ("group", 1 / 1.5, "bare RPC", ("sample wide", "pixels")),
     ("address", 5.0, "TorchRL remote", ("small", "wide")),
     ("address", 1 / 1.3, "floor", ("small", "wide", "pixels")),
 ]

@@ -1,6 +1,7 @@
 """The transport for a `torch.distributed.rpc` group. It carries frames, and does nothing else."""
 
 import os
+import pickle
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -112,13 +113,15 @@ class GroupLink:
             _callers.discard(threading.get_ident())
 
     def _exchange(self, frame: Frame, into: Into, timeout: float, may_wait: bool) -> Frame:
-        check_member()
+        if _has_parents_agent or not _HAS_RPC:  # any other cause makes the sending fail
+            check_member()
         answered = threading.Lock()
         answered.acquire()
         handler = _answer_later if may_wait else _answer
         try:
             future = _send(self.worker, handler, _carried(frame), timeout)
         except RuntimeError as error:
+            check_member()
             raise Unsent(f"{self} is not in this torch RPC group ({error})") from None
         future.add_done_callback(lambda _: answered.release())  # future.wait() ignores Ctrl-C
         if into:
@@ -144,7 +147,9 @@ def _send(worker: str, handler: Any, arguments: _Carried, timeout: float) -> Any
         serialize, udf = internal._internal_rpc_pickler.serialize, internal.PythonUDF
     except (AttributeError, KeyError):
         return rpc.rpc_async(worker, handler, arguments, timeout=timeout)
-    call, tensors = serialize(udf(handler, arguments, {}))
+    request = udf(handler, arguments, {})
+    has_tensor = type(arguments[1]) is Tensor  # which alone needs torch's slower pickler
+    call, tensors = serialize(request) if has_tensor else (pickle.dumps(request), [])
     return invoke(rpc.get_worker_info(worker), call, tensors, timeout, handler is _answer_later)
 
 
