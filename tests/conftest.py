@@ -24,6 +24,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the tests that run again on another route, those that start processes are slow."""
+    for item in items:
+        if hasattr(item.cls, "module") and "processes" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     """A full collection would otherwise walk all of torch's objects, in every forked child too."""
     gc.collect()

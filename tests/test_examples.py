@@ -33,7 +33,7 @@ def test_producers_go_on_when_one_is_killed(run, shared_dir):
     assert not os.listdir(shared_dir)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_hogwild_workers_fit_the_parents_model(run, optimizer):
     _, error, _, steps, _ = run("hogwild.py", f"--optimizer={optimizer}").split()
     assert float(error) < 0.05

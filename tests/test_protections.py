@@ -718,6 +718,10 @@ def test_removal_is_noticed(objects, tmp_path, protection):
     assert "1 failed" in result.stdout, result.stdout + result.stderr
 
 
+# It shows once in several hundred thousand schedules. Any start finds it, and this one at once.
+FIRST_SEEDS = {"G4 a release keeps the count": 891_000}
+
+
 @pytest.fixture(scope="session")
 def explorer(tmp_path_factory):
     return Explorer.build(tmp_path_factory.mktemp("explorer"))
@@ -730,8 +734,6 @@ def test_explorer_notices_removal(explorer, tmp_path, protection):
     original = ROOT / "trl_shared" / file
     source = tmp_path / original.name
     source.write_text(original.read_text().replace(text, replacement))
-    result = explorer.with_source(source).run(
-        0, 2_000_000
-    )  # the rarest shows once in about 300,000
+    result = explorer.with_source(source).run(FIRST_SEEDS.get(protection, 0), 2_000_000)
     print(result.stdout)
     assert result.stdout.startswith("seed ")

@@ -20,6 +20,7 @@ TORCH_ONLY = """
     every_public_name_is_covered_here
     late_column_that_cannot_be_ragged_is_refused
     lazy_stack_or_nested_tensor_needs_no_keyword
+    queue_is_read_under_torch_compile
     queue_keeps_rows_that_cannot_be_padded
     refusals_name_their_remedy
     rows_with_batch_dimensions_of_their_own

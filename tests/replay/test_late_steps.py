@@ -54,6 +54,7 @@ def _assert_holds(rb, rows):
             assert np.all(np.asarray(column[found[row["id"]]]) == row.get(key, blank)), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rival", RIVALS)
 @pytest.mark.parametrize("is_killed", [False, True], ids=["paused", "killed"])
 def test_others_go_on_at_each_step_of_adding_keys(processes, rival, is_killed):

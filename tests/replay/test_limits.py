@@ -35,6 +35,7 @@ from trl_shared import (
     rpc,
 )
 from trl_shared.ring import schema
+from trl_shared.rows import layout
 
 RATE = {"samples_per_insert": 2, "min_size": 4, "tolerance": 4}
 QUEUE = {"consume_after_n_samples": 1}
@@ -337,12 +338,14 @@ def test_reader_that_is_always_beaten_to_the_rows_gives_up_on_time(monkeypatch):
     rb = SharedReplayBuffer(8, name="run", **QUEUE)
     rb.extend(rows(4))
     rival, claim = attach("run"), rb.storage._rows.store.use
+    rival.extend(rival.sample(1))
 
-    def late_claim(*arguments):
-        rival.extend(rival.sample(1))
-        claim(*arguments)
+    def late(step):
+        return lambda *arguments: (rival.extend(rival.sample(1)), step(*arguments))[1]
 
-    monkeypatch.setattr(rb.storage._rows.store, "use", late_claim)
+    # The extension allocates a batch between its choice of rows and its claim.
+    monkeypatch.setattr(layout, "empty_strided", late(layout.empty_strided))
+    monkeypatch.setattr(rb.storage._rows.store, "use", late(claim))
     with pytest.raises(TimeoutError):
         rb.sample(2, wait=True, timeout=0.05)
 

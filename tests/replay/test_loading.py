@@ -78,7 +78,7 @@ def test_batch_arrives_as_a_plain_tensordict_that_holds_no_descriptor():
     kept = [next(batches) for _ in range(4)]
     descriptors = len(os.listdir("/proc/self/fd"))
     kept += itertools.islice(batches, 40)
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert len(os.listdir("/proc/self/fd")) <= descriptors  # earlier tests' may close
     for worker in batches._workers:
         links = [os.readlink(entry) for entry in os.scandir(f"/proc/{worker.pid}/fd")]
         assert 1 <= sum("trl_shared batch" in link for link in links) <= 7

@@ -55,6 +55,15 @@ def test_ring_that_wraps(form):
     assert len(rb[:0]) == 0
 
 
+@FORMS
+@pytest.mark.local_only("only this process compiles")
+def test_queue_is_read_under_torch_compile(form):
+    rb = SharedReplayBuffer(8, ragged=RAGGED, ragged_as=form, consume_after_n_samples=1)
+    rb.extend(rollouts(range(1, 5)))
+    step = torch.compile(lambda: rb.sample(2), backend="eager")
+    assert [ids_of(step()) for _ in range(2)] == [[1, 2], [3, 4]]
+
+
 def as_lists(convert):
     def build(rows):
         return {

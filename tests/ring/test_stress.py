@@ -57,7 +57,8 @@ def keep_emptying(ring, stop):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_kills_and_pauses_on_a_small_ring(processes, seed):
     ring, choice = make_ring(23, words=2048), random.Random(seed)
     acknowledged, rounds, stop = shared_integers(1000), shared_integers(1), shared_integers(1)
@@ -131,6 +132,7 @@ def test_no_conditional_edit_is_lost(processes):
     assert contents(ring)[1] == [0, 6000, 6000, 0]
 
 
+@pytest.mark.slow
 def test_long_edit_beside_quick_ones_ends(processes):
     ring, rows = make_ring(1_000_000, words=0), np.arange(1, 1_000_000)
     append(ring, np.arange(1, 1_000_001))

@@ -45,8 +45,11 @@ _NO_SHAPE = torch.Size()
 
 def build(node: tree.Node, tensors: Tensors, lead: torch.Size, form: RaggedForm = AS_STACK) -> Any:
     """The container that `node` stands for. `lead` is the shape of the rows and their lanes."""
-    if not node.is_ragged:
-        return _dense(node, tensors, lead)
+    return _ragged(node, tensors, lead, form) if node.is_ragged else _dense(node, tensors, lead)
+
+
+@torch.compiler.disable  # it passes addresses
+def _ragged(node: tree.Node, tensors: Tensors, lead: torch.Size, form: RaggedForm) -> Any:
     leaves = node.leaves
     if form.kind == STACK and lead.numel():
         return _stacked(node, {n.column: _listed(n, tensors[n.column]) for n in leaves}, lead, 0)

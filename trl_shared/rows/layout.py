@@ -64,7 +64,7 @@ class TensorLayout(Layout):
             return None
         if not all(map(_needs_only_copying, tree.nodes(self.root))):
             return None
-        if labels < len(LABELS) and self.column_of(LABELS[0]) is not None:  # it is data here
+        if any(self.column_of(name) is not None for name in LABELS):  # a plain buffer wrote it
             return None
         leaves = list(enumerate(pool.makers(self.recipes(lead))))
         new_label = partial(empty_strided, *recipe(lead, torch.int64))

@@ -253,6 +253,7 @@ class Rows(Appender[TensorLayout]):
         try:
             drawn = index.draw(UNIFORM, count, self._seed(generator), output, COUNTED)
         except Outgrown:
+            self.refresh()
             return None
         return output.batch if drawn else None
 

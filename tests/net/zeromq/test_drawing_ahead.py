@@ -6,7 +6,8 @@ import threading
 
 import pytest
 import torch
-from torchrl.data import RandomSampler
+from tensordict import TensorDict
+from torchrl.data import RandomSampler, ReplayBuffer
 
 import trl_shared
 from tests.interrupts import at_each_point
@@ -14,7 +15,12 @@ from tests.net.zeromq.conftest import connect
 from tests.net.zeromq.test_signals import leaking_nothing
 from tests.replay.episodes import steps
 from tests.replay.rows import assert_same, batch, ids_in
-from trl_shared import SharedPrioritizedSampler, SharedReplayBuffer, SharedSliceSampler
+from trl_shared import (
+    SharedPrioritizedSampler,
+    SharedReplayBuffer,
+    SharedSliceSampler,
+    SharedStorage,
+)
 
 
 @pytest.mark.parametrize("encrypt", [False, True])
@@ -34,6 +40,20 @@ def test_batches_are_the_samples(serve, sampler, encrypt):
         assert len(ours) == 40
     assert any(thread.name == "trl_shared batches" for thread in threading.enumerate()) == encrypt
     batches.close()
+
+
+@pytest.mark.parametrize("key", ["late", "index", "index_generation"])
+def test_timeout_changes_no_sample(serve, key):
+    """Without one, a sample takes the fast path. A plain buffer may store keys named as labels."""
+    address = serve(SharedReplayBuffer(64, name="run")).address
+    plain = ReplayBuffer(storage=SharedStorage(64, name="run"))
+    plain.extend(TensorDict(x=torch.arange(20), batch_size=[20]))
+    ours, twin = (connect(address, generator=torch.Generator().manual_seed(0)) for _ in "ab")
+    for step in range(6):
+        assert_same(ours.sample(8), twin.sample(8, timeout=30))
+        if step == 2:
+            with pytest.warns(UserWarning, match="adding"):
+                plain.extend(TensorDict({"x": torch.arange(9), key: torch.ones(9).long()}, [9]))
 
 
 @pytest.fixture

@@ -62,7 +62,10 @@ PyObject *answer_one(PyObject *Py_UNUSED(module), PyObject *args) {
     Served *rings = served_from(tuple);
     if (!rings) return NULL;
 
-    own.thread = unlock_for((size_t)payload_size);
+    size_t bytes = (size_t)payload_size;
+    for (Py_ssize_t r = 0; r < PyTuple_Size(tuple); r++)
+        if (atomic_load(&rings[r].ring->arena)) bytes = SIZE_MAX; /* values have any size */
+    own.thread = unlock_for(bytes);
     bool is_answered =
         (uintptr_t)payload % sizeof(uint64_t) == 0 &&
         answer(rings, (size_t)PyTuple_Size(tuple), (Span){header, (size_t)header_size},

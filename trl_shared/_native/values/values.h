@@ -91,8 +91,8 @@ static inline const size_t *uses_in(const Values *values, const ValueSource *sou
 /* encode.c. `values` has its rows and sources. False with errno: ENOMEM, or EINVAL for an encoded
  * frame of an impossible length. The result points into the sources. */
 bool encode_values(Values *values, bool encoded);
-/* Moves extents from the `size` bytes at `from` to those at `to`, and adds their lengths to `total`.
- * False if one lies outside. */
+/* Moves extents from the `size` bytes at `from` to those at `to`, and adds their lengths to
+ * `total`. False if one lies outside. */
 bool rebase_extents(Extent *extents, size_t count, uintptr_t from, uintptr_t to, size_t size,
                     size_t *total);
 /* Copies the values end to end, and makes their offsets their places. */

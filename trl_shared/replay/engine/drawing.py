@@ -84,6 +84,7 @@ def draw_rows(buffer: Any, count: int, expansions: Sequence[Expansion] = ()) -> 
         return _draw(buffer, count, expansions)
     except Outgrown:
         rows: Rows = buffer._storage._rows
+        rows.refresh()
         return rows.retry_if_outgrown(lambda: _draw(buffer, count, expansions))
 
 
