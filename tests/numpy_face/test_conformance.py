@@ -18,6 +18,7 @@ TORCH_ONLY = """
     batch_size_does_not_come_from_a_missing_value
     environments_in_lanes
     every_public_name_is_covered_here
+    jagged_batches_share_no_memory
     late_column_that_cannot_be_ragged_is_refused
     lazy_stack_or_nested_tensor_needs_no_keyword
     queue_is_read_under_torch_compile

@@ -64,6 +64,27 @@ def test_queue_is_read_under_torch_compile(form):
     assert [ids_of(step()) for _ in range(2)] == [[1, 2], [3, 4]]
 
 
+def test_jagged_batches_share_no_memory(make):
+    """A remote one keeps the memory that it arrived in. The columns' sizes leave each unaligned."""
+    dtypes = {"flags": torch.uint8, "halves": torch.float16, "pairs": torch.int64}
+
+    def values(number, key):
+        return torch.full((9001 + 2 * number, *[2] * (key == "pairs")), number, dtype=dtypes[key])
+
+    rb = make(64, ragged=True, ragged_as="jagged", batch_size=3)
+    rows = [TensorDict({key: values(n, key) for key in dtypes} | {"id": n}) for n in range(32)]
+    rb.extend(lazy_stack(rows[:16]))
+    rb.extend(lazy_stack(rows[16:]))
+    kept = [rb.sample() for _ in range(12)]
+    for data in kept[::2]:
+        data["halves"].values().fill_(-1)
+    for (number, data), key in itertools.product(enumerate(kept), dtypes):
+        assert data[key].values().data_ptr() % dtypes[key].itemsize == 0
+        for part, n in zip(data[key].unbind(), data["id"].tolist(), strict=True):
+            is_changed = key == "halves" and number % 2 == 0
+            assert torch.equal(part, values(n, key).fill_(-1) if is_changed else values(n, key))
+
+
 def as_lists(convert):
     def build(rows):
         return {

@@ -96,9 +96,12 @@ def ragged_concatenate(
     empty: Callable[[tuple[int, ...], Any], Any],
     dtype: Any,
     address_of: Callable[[Any], int],
+    adopt: Callable[[int, int, tuple[int, ...], Any], Any] | None,
     /,
 ) -> tuple[Any, bytes, int, int, int] | None:
     """Joins arrays along the one dimension in which they differ. It needs no room for the shapes.
+
+    Arrays that lie end to end are not copied if `adopt` can make one of their address and bytes.
 
     Returns:
         The array, the offsets, that dimension, and the least and the most size in it. None if an

@@ -277,7 +277,7 @@ class Layout:
 
         def decoded(leaf: Leaf, extents: Any) -> Any:
             if isinstance(leaf, RaggedLeaf):
-                return Ragged(self.backend, extents, [blobs], leaf.kind)
+                return Ragged(self.backend, extents, [blobs], leaf.kind, blobs.reply)
             *shape, words = extents.shape
             table = self.backend.to_numpy(extents).reshape(-1, words)
             return self.backend.texts(blobs.values_of(table), shape)

@@ -94,6 +94,10 @@ def unpack(data: Bytes, schema: Schema, targets: list[int], sizes: list[int], bl
         core.address_of(own[c]) if c in own else target for c, target in enumerate(targets)
     ]
     packed.unpack(data[:head], addresses, sizes)
+    # Another request's values would lie elsewhere, and large plain columns must not be kept alive.
+    if coded:
+        is_own = not blobs and data.flags.writeable and 2 * head < data.size
+        blobs.reply = data if is_own else None
     for column in coded:
         blobs.point_into(data[head:], addresses[column], sizes[column] // EXTENT_BYTES)
         if column in own:

@@ -36,6 +36,7 @@ class Blobs(list[object]):
     """Keeps alive the memory that one call's extents point to."""
 
     encoded = False
+    reply: Bytes | None = None  # if all values lie in it, and nothing else will use it
 
     def form_of(self, schema: Schema) -> Schema:
         return schema.encoded if self.encoded else schema

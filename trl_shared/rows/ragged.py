@@ -1,6 +1,7 @@
 """Ragged columns as tensors."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from trl_shared._native import core
 from trl_shared.layout.keys import Key, describe
 from trl_shared.layout.values.ragged import Gatherer, Ragged
 from trl_shared.rows.backend import TORCH
-from trl_shared.tensors.allocators import new_integers, new_tensor
+from trl_shared.tensors.allocators import Shape, new_integers, new_tensor
 from trl_shared.tensors.torch_private import CPU, Offsets
 
 
@@ -30,8 +31,9 @@ def as_jagged(values: Ragged, key: Key, known: dict[bytes, Offsets]) -> Any:
         return as_lists(values)
     (dtype, usual), table = values.kind, values.extents()
     arrays = table.data_ptr(), values.shape[0], len(usual), dtype.itemsize, 0
+    adopt = None if (reply := values.take_reply()) is None else partial(_adopted, reply)
     if values.ndim > 1 or not (
-        found := core.ragged_concatenate(arrays, usual, new_tensor, dtype, Tensor.data_ptr)
+        found := core.ragged_concatenate(arrays, usual, new_tensor, dtype, Tensor.data_ptr, adopt)
     ):
         count = Gatherer(TORCH, values).differing.bit_count()  # which refuses a damaged value
         raise ValueError(
@@ -43,6 +45,15 @@ def as_jagged(values: Ragged, key: Key, known: dict[bytes, Offsets]) -> Any:
         core.view((own := new_integers(len(words) >> 3)).data_ptr(), len(words))[:] = words
         offsets = known[words] = Offsets(own)
     return offsets.jagged(tensor, 1 + dim, least, most)
+
+
+def _adopted(reply: Any, address: int, size: int, shape: Shape, dtype: torch.dtype) -> Any:
+    """It keeps the reply's memory from being used again."""
+    offset, count = address - core.address_of(reply), size // dtype.itemsize
+    if not 0 <= offset <= reply.size - size:  # it came from a shard in shared memory
+        return None
+    tensor = torch.frombuffer(reply, dtype=dtype, count=count, offset=offset)
+    return tensor.view(shape) if shape[1:] else tensor
 
 
 def lengths_of(values: Any) -> Any:

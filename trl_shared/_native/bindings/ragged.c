@@ -65,13 +65,36 @@ PyObject *ragged_gather(PyObject *Py_UNUSED(module), PyObject *args) {
 
 typedef struct {
     PyObject *empty, *dtype, *address_of;
+    PyObject *adopt; /* or None */
 } Library;
+
+/* Where the arrays start, if they are their own concatenation; or 0. */
+static uint64_t start_if_adjacent(const Arrays *arrays, int64_t *offsets) {
+    uint64_t start = 0, end = 0;
+    for (size_t v = 0; v < arrays->count; v++) {
+        Extent data = arrays->values[v].data;
+        offsets[v + 1] = offsets[v] + arrays->shapes[v * arrays->rank];
+        if (!data.length) continue;
+        if (!start) start = end = data.place;
+        if (data.place != end) return 0;
+        end += data.length;
+    }
+    return start % arrays->itemsize ? 0 : start;
+}
 
 static PyObject *concatenated(const Arrays *arrays, const Measures *found, int64_t *offsets,
                               const Library *library) {
     int64_t sizes[MAX_RANK];
     memcpy(sizes, found->largest, sizeof sizes);
     sizes[found->dim] = found->length;
+    bool may_adopt = library->adopt != Py_None && !found->dim;
+    uint64_t start = may_adopt ? start_if_adjacent(arrays, offsets) : 0;
+    if (start) {
+        PyObject *adopted = PyObject_CallFunction(library->adopt, "kkNO", start, bytes_of(arrays),
+                                                  tuple_of(sizes, arrays->rank), library->dtype);
+        if (adopted != Py_None) return adopted;
+        Py_DECREF(adopted);
+    }
     PyObject *array =
         PyObject_CallFunction(library->empty, "NO", tuple_of(sizes, arrays->rank), library->dtype);
     PyObject *address = array ? PyObject_CallFunction(library->address_of, "(O)", array) : NULL;
@@ -89,8 +112,8 @@ PyObject *ragged_concatenate(PyObject *Py_UNUSED(module), PyObject *args) {
     Measures found;
     Library library;
     PyObject *sizes, *result = NULL;
-    if (!PyArg_ParseTuple(args, "O&OOOO", arrays_from, &arrays, &sizes, &library.empty,
-                          &library.dtype, &library.address_of))
+    if (!PyArg_ParseTuple(args, "O&OOOOO", arrays_from, &arrays, &sizes, &library.empty,
+                          &library.dtype, &library.address_of, &library.adopt))
         return NULL;
     size_t words = arrays.count + 1;
     int64_t *offsets = PyMem_Calloc(words, (1 + arrays.rank) * sizeof *offsets);

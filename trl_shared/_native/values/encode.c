@@ -211,13 +211,32 @@ bool rebase_extents(Extent *extents, size_t count, uintptr_t from, uintptr_t to,
     return true;
 }
 
+static uint64_t put(Value *value, char *to, uint64_t offset) {
+    if (value->length) memcpy(to + (value->place = offset), value->data, value->length);
+    return offset + value->length;
+}
+
+/* The largest power of two, up to a word, that divides the bytes of one extent of all rows. */
+static uint64_t alignment_of(const Values *values, const ValueSource *source, size_t extent) {
+    uint64_t bytes = 0;
+    for (uint64_t row = 0; row < values->rows; row++)
+        bytes += values->values[uses_in(values, source, row)[extent]].length;
+    bytes |= sizeof(uint64_t);
+    return bytes & -bytes;
+}
+
+/* A column's arrays lie end to end and aligned, so that a jagged tensor needs no other copy. */
 void join_values(Values *values, char *to) {
     uint64_t offset = 0;
-    for (Value *value = values->values + 1; value < values->values + values->count; value++) {
-        memcpy(to + offset, value->data, value->length);
-        value->place = offset;
-        offset += value->length;
-    }
+    for (uint64_t alignment = sizeof(uint64_t); alignment; alignment /= 2)
+        for (ValueSource *s = values->sources; s < values->sources + values->source_count; s++)
+            for (size_t e = 0; !(s->codec.flags & ARRAY) && e < s->codec.extents; e++) {
+                if (alignment_of(values, s, e) != alignment) continue;
+                for (uint64_t row = 0; row < values->rows; row++)
+                    offset = put(&values->values[uses_in(values, s, row)[e]], to, offset);
+            }
+    for (Value *value = values->values; value < values->values + values->count; value++)
+        if (value->flags & ARRAY) offset = put(value, to, offset);
 }
 
 void write_extents(const Values *values, const ValueSource *source, Extent *to) {

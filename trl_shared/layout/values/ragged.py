@@ -34,7 +34,11 @@ class Ragged(Indexed):
     Most are never indexed, so they get their places only then.
     """
 
-    def __init__(self, backend: Backend, table: Any, memory: list[Any], kind: Kind) -> None:
+    def __init__(
+        self, backend: Backend, table: Any, memory: list[Any], kind: Kind, reply: Any = None
+    ) -> None:
+        """`reply` is an array of bytes that holds these arrays, and that a batch may keep."""
+        self._reply = reply
         self.kind, self._backend, self._tables, self._memory = kind, backend, [table], memory
         self.shape, self.ndim, self.dtype = table.shape[:-1], table.ndim - 1, table.dtype
 
@@ -102,6 +106,11 @@ class Ragged(Indexed):
         tables = [self._backend.to_numpy(table).reshape(-1, _WORDS) for table in self._tables]
         table = np.concatenate(tables) if len(tables) > 1 else tables[0]
         return self._backend.from_numpy(table.take(self._order(), 0).reshape(*self.shape, _WORDS))
+
+    def take_reply(self) -> Any:
+        """Only once, and not after indexing, so that no two batches share memory."""
+        reply, self._reply = self._reply, None
+        return None if "_places" in vars(self) else reply
 
     def sizes(self) -> tuple[int, ...]:
         """Those that its arrays have in common, and `VARIES` for the others."""
