@@ -15,9 +15,12 @@ from trl_shared.numpy.backend import NUMPY
 from trl_shared.ring import admission
 from trl_shared.ring.blobs import Blobs
 from trl_shared.ring.errors import no_rows_to_sample
-from trl_shared.ring.sampler_index import DrawOptions, Output, SamplerIndex, SamplerParams
-
-_UNIFORM, _COUNTED = SamplerParams(), DrawOptions(takes=True)
+from trl_shared.ring.sampler_index import (
+    COUNTED,
+    UNIFORM,
+    Output,
+    SamplerIndex,
+)
 
 
 class ArrayLayout(Layout):
@@ -63,7 +66,7 @@ class ArrayRows(Appender[ArrayLayout]):
                 if not count:
                     return nothing
             output = _ArrayOutput(layout, count)
-            if not (drawn := index.draw(_UNIFORM, count, seed, output, _COUNTED)):
+            if not (drawn := index.draw(UNIFORM, count, seed, output, COUNTED)):
                 raise no_rows_to_sample()
             return self._build(output, drawn)
 

@@ -30,9 +30,11 @@ from trl_shared.ring.local.index import LocalIndex
 from trl_shared.ring.local.ring import LocalRing
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.sampler_index import (
+    COUNTED,
     LISTED_WORDS,
     MAX_ALPHA,
     QUESTION_WORDS,
+    UNIFORM,
     DrawOptions,
     EpisodeColumns,
     PackedOutput,
@@ -351,8 +353,7 @@ class Service:
 
 @functools.lru_cache(maxsize=64)
 def _uniform_order(version: int, count: int) -> str:
-    options = DrawOptions(takes=True)
-    return json.dumps([(False, None), SamplerParams(), options, count, (version, 0, False)])
+    return json.dumps([(False, None), UNIFORM, COUNTED, count, (version, 0, False)])
 
 
 def _count(value: Any, least: int = 0, most: int = UNBOUNDED) -> int:
