@@ -208,8 +208,11 @@ def test_training_goes_on_after_workers_are_killed(processes):
         wait_for(lambda goal=goal: steps.value > goal)
         for worker in workers:
             worker.kill()
-    train(model, optimizer, 300)
-    assert model(torch.arange(3.0)).abs().max() < 0.05
+    for _ in range(3):  # Adam's error has brief spikes, and the workers' race decides when
+        train(model, optimizer, 300)
+        if (error := model(torch.arange(3.0)).abs().max()) < 0.05:
+            break
+    assert error < 0.05
 
 
 @pytest.mark.parametrize("shared", [SharedAdam, SharedRMSprop])

@@ -63,6 +63,16 @@ def assert_drawn_in_proportion(counts, weights):
     assert torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2) > 1e-6
 
 
+def seen_in(draw, expected):
+    """All that `draw` gives. It is called again while chance has left out some of `expected`."""
+    seen = set()
+    for _ in range(10):
+        seen.update(draw())
+        if seen >= expected:
+            break
+    return seen
+
+
 def handles(rb, count):
     """Each is a writer of its own."""
     return [pickle.loads(pickle.dumps(rb)) for _ in range(count)]

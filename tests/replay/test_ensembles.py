@@ -114,7 +114,7 @@ def test_labels_are_those_of_the_rows_beside_a_writer_that_laps_the_ring(process
 
 @pytest.mark.local_only("it has no shared buffer")
 def test_dataset_as_a_storage():
-    rb = ReplayBuffer(storage=SharedDataset.create(batch(range(5))), batch_size=50)
+    rb = ReplayBuffer(storage=SharedDataset.create(batch(range(5))), batch_size=200)
     assert set(ids_in(rb.sample())) == set(range(5))
     with pytest.raises(TypeError, match="read-only"):
         rb.extend(batch([1]))

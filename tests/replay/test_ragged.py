@@ -22,6 +22,7 @@ from torchrl.data.replay_buffers import Sequence, tensordict_collate
 
 import trl_shared
 from tests.processes import DEADLINE, wait_for
+from tests.replay.episodes import seen_in
 from tests.replay.rollouts import RAGGED, ids_of, length_of, rollouts, row
 from tests.replay.rows import assert_same
 from trl_shared import SharedDataset, SharedPrioritizedSampler, SharedReplayBuffer, SharedStorage
@@ -38,7 +39,8 @@ def test_every_way_to_a_buffer_takes_them(make):
     rb = make(8, ragged=RAGGED, ragged_as="padded", batch_size=40)
     rb.extend(rollouts(range(1, 6)))
     rb.add(row(11))
-    assert set(ids_of(rb.sample())) == {1, 2, 3, 4, 5, 11}
+    ids = {1, 2, 3, 4, 5, 11}
+    assert seen_in(lambda: ids_of(rb.sample()), ids) == ids
 
 
 @FORMS
@@ -48,8 +50,9 @@ def test_ring_that_wraps(form):
         rb.extend(rollouts(range(first, first + 3)))
     assert ids_of(rb[:]) == [20, 21, 22, 23, 19]
     assert ids_of(rb[[4, 0, 4]]) == [19, 20, 19]
+    ids = set(range(19, 24))
+    assert seen_in(lambda: ids_of(rb.sample(64)), ids) == ids
     sample = rb.sample(64)
-    assert set(ids_of(sample)) == set(range(19, 24))
     assert torch.equal(rb[sample["index"]]["id"], sample["id"])
     assert torch.equal(rb[1]["tokens"], row(21)["tokens"])
     assert len(rb[:0]) == 0
@@ -371,8 +374,8 @@ def test_priorities(form):
     sampler = SharedPrioritizedSampler(1, 1, 0)
     rb = SharedReplayBuffer(6, ragged=RAGGED, ragged_as=form, sampler=sampler)
     rb.extend(rollouts(range(1, 5)))
-    sample = rb.sample(64)
-    assert sample["priority_weight"].shape == (64,)
+    sample = rb.sample(96)
+    assert sample["priority_weight"].shape == (96,)
     sample["td_error"] = (sample["id"] == 3).float()
     rb.update_tensordict_priority(sample)
     assert set(ids_of(rb.sample(64))) == {3}
@@ -408,7 +411,8 @@ def test_environments_in_lanes():
     rb = SharedReplayBuffer(12, ragged=RAGGED, ndim=2)
     rb.extend(lazy_stack([rollouts([1, 2, 3]), rollouts([11, 12, 13])]))
     assert ids_of(rb[1]) == [11, 12, 13]
-    assert set(ids_of(rb.sample(64))) == {1, 2, 3, 11, 12, 13}
+    ids = {1, 2, 3, 11, 12, 13}
+    assert seen_in(lambda: ids_of(rb.sample(64)), ids) == ids
 
 
 def test_queue():

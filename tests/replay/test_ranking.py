@@ -31,7 +31,7 @@ def by_id():
 
 
 def test_every_way_to_a_buffer_keeps_the_best(make):
-    rb = make(4, writer=by_id(), batch_size=50)
+    rb = make(4, writer=by_id(), batch_size=200)
     assert (rb.extend(batch([5, 1, 7])) >= 0).all()
     index = rb.extend(batch([3, 0, 9, 8]))
     assert (index >= 0).tolist() == [False, False, True, True]

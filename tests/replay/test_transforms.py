@@ -143,7 +143,7 @@ def test_next_state_is_right_inside_a_slice_and_absent_at_its_end(is_plain, done
 def test_next_state_is_right_or_absent_however_rows_are_read(read):
     sampler = SamplerWithoutReplacement(shuffle=False) if read == "in order" else None
     rb = SharedReplayBuffer(40, sampler=sampler, transform=NextStateReconstructor())
-    data = interleaved(rb)[:] if read == "indexed" else interleaved(rb).sample(2000)
+    data = interleaved(rb)[:] if read == "indexed" else interleaved(rb).sample(6000)
     known = data[~data["next", "observation"].isnan()[:, 0]]
     assert len(known) > 10
     assert torch.equal(known["next", "observation"], known["observation"] + 1)

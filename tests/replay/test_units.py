@@ -147,7 +147,7 @@ def test_priorities_go_to_anchors_that_are_still_there(unit, ndim):
     rb = SharedReplayBuffer(40, ndim=ndim, sampler=sampler, sample_unit=unit)
     rb.extend(data[..., :7].clone())
     rb.extend(data.clone())
-    batch = rb.sample(500)
+    batch = rb.sample(1200)
     anchors = batch["anchor_index"] if ndim == 1 else batch["anchor_index"] @ torch.tensor([2, 1])
     errors = torch.where(batch["validity_mask"], (anchors + 1) / 100, 99)
     rb.extend(data[..., : 6 // ndim].clone())

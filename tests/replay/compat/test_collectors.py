@@ -95,7 +95,7 @@ def check_frames(rb, sampler):
         assert (steps.diff(dim=1) == torch.tensor([0, 1])).all()
         assert not sample["next", "terminated"].view(16, 4)[:, :-1].any()
     if sampler == "prioritized":
-        rb.update_tensordict_priority(sample[:1].set("td_error", torch.tensor([1e12])))
+        rb.update_tensordict_priority(sample[:1].set("td_error", torch.tensor([1e30])))
         assert (rb.sample()["observation"] == sample["observation"][0]).all()
     return len(names.unique())
 

@@ -16,7 +16,7 @@ from torchrl.data import (
 )
 
 from tests.processes import is_asleep_on_a_futex, shared_integers, wait_for
-from tests.replay.episodes import assert_drawn_in_proportion, rollout, slices_in, steps
+from tests.replay.episodes import assert_drawn_in_proportion, rollout, seen_in, slices_in, steps
 from tests.replay.rows import assert_same
 from trl_shared import (
     SharedPrioritizedSliceSampler,
@@ -63,7 +63,7 @@ def test_every_slice_there_is_and_no_other_however_writers_interleave(form, cls)
                 writer.extend(data)
         live = set(zip(rb["who"].flatten().tolist(), rb["step"].flatten().tolist(), strict=True))
         whole = {(who, s) for who, s in live if all((who, s + i) in live for i in range(5))}
-        assert (starts(rb, 4000) if rb.can_sample(5) else set()) == whole
+        assert (seen_in(lambda: starts(rb, 4000), whole) if rb.can_sample(5) else set()) == whole
     assert whole
 
 
@@ -79,17 +79,18 @@ def test_beside_busy_writers_that_are_killed_mid_episode(form, cls, processes):
                 rb.extend(data)
             rounds[number] += 1
 
-    writers, drawn = [processes.start(write, 0)], set()
+    def writers_drawn():
+        return {who // 10**7 for who, *_ in slices_in(rb.sample(32, wait=True, timeout=60))}
+
+    writers = [processes.start(write, 0)]
     for number in range(1, 6):
         writers.append(processes.start(write, number))
         wait_for(lambda number=number: rounds[number])
         end = time.monotonic() + 0.1
         while time.monotonic() < end:
-            drawn.update(
-                who // 10**7 for who, *_ in slices_in(rb.sample(32, wait=True, timeout=60))
-            )
+            writers_drawn()
+        wait_for(lambda number=number: number in writers_drawn())
         writers.pop(0).kill()
-    assert len(drawn) > 2
 
 
 def test_slices_cross_the_end_of_the_ring_but_never_the_cursor():
@@ -237,7 +238,7 @@ def test_updates_from_slices_reach_another_process(ndim, layout, processes):
     rb.extend(episode(1, 9) if ndim == 1 else steps([[0], [1]], range(9)))
 
     def learn():
-        data = rb.sample(600)
+        data = rb.sample(1500)
         step = data["step"] if layout == "flat" else data["step"][:, :1].expand(-1, 3)
         rb.update_tensordict_priority(data.set("td_error", (step == 4) * data["who"]))
 

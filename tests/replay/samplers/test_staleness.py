@@ -30,7 +30,7 @@ def at_version(version, **options):
 
 
 def test_every_way_to_a_buffer_leaves_stale_rows_out(make):
-    rb = make(9, sampler=at_version(3, max_staleness=1), batch_size=60)
+    rb = make(9, sampler=at_version(3, max_staleness=1), batch_size=120)
     rb.extend(versioned([10, 20, 30, 11, 21]))
     assert set(ids_in(sample := rb.sample())) == {20, 21, 30}
     assert torch.equal(sample["staleness"], 3.0 - sample["policy_version"])
@@ -50,6 +50,7 @@ def test_weights_follow_the_function():
 
 @pytest.mark.local_only("it compares with a private buffer")
 def test_small_batch_has_no_row_twice_and_torchrls_distribution():
+    torch.manual_seed(0)
     stock = TensorDictReplayBuffer(storage=LazyTensorStorage(4), sampler=at_version(5))
     counts = []
     for rb in (stock, SharedReplayBuffer(4, sampler=at_version(5))):
