@@ -59,7 +59,7 @@ def seeded(seed=0):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.usefixtures("warm_spawn")
 def test_persistent_workers_wait_for_rows_and_see_every_overwrite(method):
-    rb = SharedReplayBuffer(100, batch_size=64)
+    rb = SharedReplayBuffer(100, batch_size=160)
     loader = loader_of(rb, 20, method, persistent_workers=True)
     epoch = iter(loader)
     wait_for(lambda: rb.storage._rows.store.count(core.SAMPLE_WAITS) == 2)
