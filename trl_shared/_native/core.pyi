@@ -192,8 +192,11 @@ def answer_all(
 def use_lz4(compress: int, decompress: int, /) -> None:
     """Takes the addresses of LZ4_compress_default and LZ4_decompress_safe."""
 
-def new_pile(room: int = 0, size: int = 0, borrows: bool = False, /) -> object:
-    """Owns the values that reads copy, until it dies. They go to `room` first, end to end."""
+def new_pile(room: int = 0, size: int = 0, borrows: bool = False, most: int = 0, /) -> object:
+    """Owns the values that reads copy, until it dies. They go to `room` first, end to end.
+
+    With `most`, a read that would copy more bytes fails with `EMSGSIZE`.
+    """
 
 def pile_size(pile: object, /) -> int: ...
 def rebase(extents: int, count: int, old: int, new: int, size: int, /) -> int:

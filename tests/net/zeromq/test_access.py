@@ -128,6 +128,17 @@ def test_bad_messages_are_refused_and_the_server_goes_on(command, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
+def test_server_stops_reading_a_sample_that_it_cannot_send(command):
+    served = command("run", "--max-size=8")
+    (rb := connect(served.address)).extend({"text": ["x" * (4 << 20)]})
+    with pytest.raises(ValueError, match="use smaller batches"):
+        rb.sample(300_000)
+    status = Path(f"/proc/{served.process.pid}/status").read_text()
+    assert int(status.partition("VmHWM:")[2].split()[0]) << 10 < 3 * frames.MAX_PAYLOAD
+    assert len(rb.sample(2)) == 2
+
+
 @pytest.mark.parametrize("bad", ["", "host", "host:", "a:b:1", "ipc:///tmp/x", 70_000, -1, 1.5, []])
 def test_bad_address(serve, bad):
     for call in (lambda: serve(address=bad), lambda: connect(bad)):

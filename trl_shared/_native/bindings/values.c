@@ -27,13 +27,13 @@ static void free_values(PyObject *capsule) {
 
 PyObject *new_pile(PyObject *Py_UNUSED(module), PyObject *args) {
     uintptr_t room = 0;
-    size_t bytes = 0;
+    size_t bytes = 0, most = 0;
     int borrows = false;
-    if (!PyArg_ParseTuple(args, "|kkp", &room, &bytes, &borrows)) return NULL;
+    if (!PyArg_ParseTuple(args, "|kkpk", &room, &bytes, &borrows, &most)) return NULL;
     PyObject *capsule = new_capsule(sizeof(Pile), PILE, free_pile);
     if (capsule)
         *(Pile *)PyCapsule_GetPointer(capsule, PILE) =
-            (Pile){.room = (char *)room, .room_bytes = bytes, .borrows = borrows};
+            (Pile){.room = (char *)room, .room_bytes = bytes, .most = most, .borrows = borrows};
     return capsule;
 }
 

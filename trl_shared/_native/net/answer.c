@@ -203,6 +203,7 @@ static bool sample(const Served *served, const Header *header, char **targets, V
     if (!rows) return false;
 
     values->pile.borrows = true;
+    values->pile.most = MAX_PAYLOAD;
     Draw draw = {.count = count,
                  .seed = header->uniform.seed,
                  .min_weight = INFINITY,

@@ -19,6 +19,10 @@ void *pile_add(Pile *pile, size_t bytes) {
 
 char *pile_add_value(Pile *pile, size_t bytes) {
     size_t offset = atomic_fetch_add(&pile->wanted, bytes);
+    if (pile->most && offset + bytes > pile->most) {
+        errno = EMSGSIZE;
+        return NULL;
+    }
     bool fits = offset < pile->room_bytes && bytes <= pile->room_bytes - offset;
     return fits ? pile->room + offset : pile_add(pile, bytes);
 }

@@ -45,6 +45,7 @@ typedef struct {
     char *room; /* memory of the caller's, which copies of values fill first */
     size_t room_bytes;
     _Atomic size_t wanted;   /* of that; more than there is once it has overflowed */
+    size_t most;             /* that may be wanted, or 0 for no limit */
     bool borrows;            /* long values may stay in the arena, for the caller to copy */
     _Atomic uint64_t lowest; /* of their positions there, inverted */
 } Pile;

@@ -1,5 +1,7 @@
 """The payload of a reply that carries rows. They are read straight into it, values and all."""
 
+import errno
+
 from trl_shared._native import core
 from trl_shared.net import payloads
 from trl_shared.net.frames import MAX_PAYLOAD, check_size
@@ -7,6 +9,9 @@ from trl_shared.ring import packed
 from trl_shared.ring.blobs import EncodedBlobs, coded_among
 from trl_shared.ring.packed import Bytes
 from trl_shared.ring.schema import EXTENT_BYTES, Schema
+
+# G9: a read gives up at so many bytes of values. Rows that are read again count twice.
+_MOST_READ = 2 * MAX_PAYLOAD
 
 
 class RowsReply(EncodedBlobs):
@@ -26,9 +31,18 @@ class RowsReply(EncodedBlobs):
         self._data = packed.reused(min(head + most, MAX_PAYLOAD))
         self._head, self._room = head, self._data.size - head
         self._start = core.address_of(self._data) + head if schema.coded else 0
-        self._pile = core.new_pile(self._start, self._room) if schema.coded else None
+        self._pile = (
+            core.new_pile(self._start, self._room, False, _MOST_READ) if schema.coded else None
+        )
         places = core.pack(self._data[:head], [0] * len(sizes), sizes, False)
         self.addresses = [place if size else 0 for place, size in zip(places, sizes, strict=True)]
+
+    def __enter__(self) -> None:
+        """Within this, a read that gives up on too many values says why."""
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno == errno.EMSGSIZE:
+            check_size(self._head + core.pile_size(self._pile))
 
     def new_pile(self, native: core.Core) -> object:
         return self._pile

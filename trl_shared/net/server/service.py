@@ -244,7 +244,8 @@ class Service:
             schema.encoded, payloads.by_column(schema, wanted, count, parts), count, parts
         )
         *targets, streams, generations = reply.addresses
-        self.ring.read(indices, count, targets, generations, parts, reply, streams)
+        with reply:
+            self.ring.read(indices, count, targets, generations, parts, reply, streams)
         return None, reply.payload()
 
     def _index(self, who: str, kind: Any, params: list[Any]) -> tuple[LocalIndex, SamplerParams]:
@@ -280,7 +281,8 @@ class Service:
         )
         output = PackedOutput(form[0], form[1], form[2], reply, reply.addresses)
         index = self._indexes.get(who, kind[0], kind[1], params)
-        drawn = index.draw(params, count, seed, output, options)
+        with reply:
+            drawn = index.draw(params, count, seed, output, options)
         self._value_bytes = reply.value_bytes
         # Beyond those drawn, nothing was written.
         return drawn, reply.payload() if drawn == count else reply.first(drawn * params.length)
