@@ -70,6 +70,7 @@ class Rows(Appender[TensorLayout]):
     def __init__(self, store: Store, labelled: bool = False, form: RaggedForm = AS_STACK) -> None:
         super().__init__(store, labelled, form)
         self.pool = Pool()
+        self.uniform_index: SamplerIndex | None = None  # made by the first draw that needs it
         self._after_fork()
         renew_after_fork(self)
 
@@ -231,10 +232,10 @@ class Rows(Appender[TensorLayout]):
             remember(templates, (count, keys) if keys else count, template)
         ring: Any = self.store
         if not ring.is_local:
-            is_usual = template and is_counted and not (keys or self.thread.ahead)
+            is_usual = is_counted and not (keys or self.thread.ahead)
             return self._try_remote_draw(template, count, generator) if is_usual else None
         if template is None:
-            is_usual = self.form.kind != STACK and is_counted and not keys
+            is_usual = ring.is_unlimited and is_counted and not keys
             return self._try_ragged_draw(count, generator) if is_usual else None
         if not ring.is_unlimited:
             return _try_limited_draw(ring, template, count, generator, is_counted)
@@ -246,29 +247,40 @@ class Rows(Appender[TensorLayout]):
         return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
 
     def _try_remote_draw(self, template: Any, count: int, generator: torch.Generator | None) -> Any:
-        if len(self.store.rings) > 1 or not self.store.is_unlimited:
+        layout, store, index = self.layout, self.store, self.uniform_index
+        if index is None or len(store.rings) > 1 or not (template or self._is_one_tensordict()):
             return None
-        output = TemplateOutput(self.layout.schema, template)
-        index = self.store.new_index(False, None)
         try:
-            drawn = index.draw(UNIFORM, count, self._seed(generator), output, COUNTED)
+            if template and store.is_unlimited:  # or it may give fewer rows than were asked for
+                filled = TemplateOutput(layout.schema, template)
+                has_drawn = index.draw(UNIFORM, count, self._seed(generator), filled, COUNTED)
+                return filled.batch if has_drawn else None
+            output = TensorOutput(layout, (count,), UNIFORM, None, self.pool)
+            if not (count := index.draw(UNIFORM, count, self._seed(generator), output, COUNTED)):
+                return None
+        except NoRows:
+            return None
         except Outgrown:
             self.refresh()
             return None
-        return output.batch if drawn else None
+        tensors, slots, generations, _, _ = output.drawn(count)
+        return _labelled(self.build(tensors, slots), slots, generations)
 
     def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
-        layout, ring = self.layout, self.store
-        is_flat = layout.is_tensordict and not (layout.lanes or layout.batch_shape)
-        if not (layout.root.is_ragged and is_flat and ring.is_unlimited):
+        if not (self.layout.root.is_ragged and self._is_one_tensordict()):
             return None
         try:
-            data, *labels = self._draw(count, generator, self.pool)
+            drawn = self._draw(count, generator, self.pool)
         except NoRows:
             return None
-        entries(data).update(zip(LABELS, labels, strict=True))
-        ring.count_sample(count)
-        return data
+        self.store.count_sample(count)
+        return _labelled(*drawn)
+
+    def _is_one_tensordict(self) -> bool:
+        """Whether a batch is a plain TensorDict of one dimension."""
+        layout = self.layout
+        is_stack = layout.root.is_ragged and self.form.kind == STACK
+        return layout.is_tensordict and not (is_stack or layout.lanes or layout.batch_shape)
 
     def _draw(
         self, count: int, generator: torch.Generator | None, allocator: Allocator
@@ -347,6 +359,11 @@ class Rows(Appender[TensorLayout]):
                     may_evict = now.dropped != before.dropped and self.layout.schema.coded
                     if not may_evict or evictions > _MOST_EVICTIONS:
                         raise
+
+
+def _labelled(data: Any, *labels: Tensor) -> Any:
+    entries(data).update(zip(LABELS, labels, strict=True))
+    return data
 
 
 def _try_limited_draw(

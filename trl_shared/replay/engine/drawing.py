@@ -11,7 +11,6 @@ from trl_shared.layout.forms import STACK
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import has_steps, pin_memory_output
 from trl_shared.replay.engine import budgets, transforming
-from trl_shared.replay.engine.engine import Engine
 from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
 from trl_shared.replay.samplers.epochs import Epochs
 from trl_shared.replay.samplers.keyed import KeyedSampler
@@ -155,15 +154,11 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
     if type(sampler).sample is IndexedSampler.sample:
         found: Sample = sampler._read(rows, count, context)
         return found
-    is_usual = is_uniform and rows.labelled and allocator is rows.pool
+    is_usual = is_uniform and store.is_local and rows.labelled and allocator is rows.pool
     if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
-        if (
-            is_usual
-            and is_queue
-            and (data := rows.try_draw(count, None, (), is_counted)) is not None
-        ):
+        if is_usual and (data := rows.try_draw(count, None, (), is_counted)) is not None:
             return _as_sample(data)
-        return _from_uniform_index(buffer._trl_shared, rows, count, context)
+        return _from_uniform_index(rows, count, context)
 
     # No index takes part in these two, so their batches are claimed and counted here.
     def draw() -> tuple[Sample, int]:
@@ -199,10 +194,10 @@ def _nothing(rows: Rows, sampler: Any) -> Sample:
     return as_sample(rows, Drawn(tensors, cells, generations, None, None), info)
 
 
-def _from_uniform_index(engine: Engine, rows: Rows, count: int, context: DrawContext) -> Sample:
-    if engine.uniform_index is None and rows.layout.root.is_ragged:
+def _from_uniform_index(rows: Rows, count: int, context: DrawContext) -> Sample:
+    if rows.uniform_index is None and rows.layout.root.is_ragged:
         _nothing(rows, None)  # a form that cannot be built must fail before a server's claim (G5)
-    index = engine.uniform_index = engine.uniform_index or rows.store.new_index(False, None)
+    index = rows.uniform_index = rows.uniform_index or rows.store.new_index(False, None)
     if not (drawn := rows.draw_from(index, UNIFORM, (count,), None, context)):
         raise no_rows_to_sample()
     return as_sample(rows, drawn, {})

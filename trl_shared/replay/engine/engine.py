@@ -11,7 +11,6 @@ from trl_shared.replay.samplers.offers import Offer
 from trl_shared.replay.transforms.multi_step import MultiStepState
 from trl_shared.replay.units.expansion import Expansion
 from trl_shared.replay.units.hindsight import Goals
-from trl_shared.ring.sampler_index import SamplerIndex
 from trl_shared.tensors.allocators import Allocator
 
 # What a copy of the buffer inherits. Pickles hold these names.
@@ -52,7 +51,6 @@ class Engine:
         self.has_own_sampler = False  # one whose code is all ours, and that a server can run
         self.multi_step = MultiStepState()
         self.thread = ThreadState()
-        self.uniform_index: SamplerIndex | None = None
         self.epochs: Epochs | None = None  # of rows, in a world of several or under a budget
         # Under a budget: what did not fit the last batch, with its source; and how much did.
         self.carried: tuple[object, Offer] | None = None

@@ -90,7 +90,7 @@ def bind(buffer: Any, generator: torch.Generator | None) -> None:
     buffer._storage._generator = sampler._rng = buffer._writer._rng = generator
     engine.own_seed = "" if generator is None else str(generator.initial_seed())
     engine.is_prioritized = isinstance(sampler, SharedPrioritizedSampler)
-    engine.has_own_sampler, engine.uniform_index = type(sampler) in _OWN_SAMPLERS, None
+    engine.has_own_sampler = type(sampler) in _OWN_SAMPLERS
     if isinstance(sampler, IndexedSampler):
         sampler._bind(rows)
         sampler._world = buffer._storage._world
