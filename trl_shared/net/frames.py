@@ -159,6 +159,6 @@ def error_from(description: list[Any]) -> Exception:
 def check_size(size: int) -> None:
     if size > MAX_PAYLOAD:
         raise ValueError(
-            f"this batch takes {size:,} bytes or more, but at most {MAX_PAYLOAD:,} cross the network at "
-            "once; use smaller batches"
+            f"this batch takes {size:,} bytes or more, but at most {MAX_PAYLOAD:,} cross the "
+            "network at once; use smaller batches"
         )
