@@ -1,6 +1,7 @@
 """What ten times the capacity, the keys or the writers cost, and what more cores give."""
 
 import dataclasses
+import mmap
 import os
 import time
 from functools import partial
@@ -39,14 +40,20 @@ def _compared(buffers: list[Any], batches: list[Any], seconds: float) -> Table:
 def _gather_like(rb: Any) -> Call:
     """What the job needs: scattered reads grow slower as arrays outgrow the caches and the TLB."""
     rows, random = len(rb), np.random.default_rng(0)
-    arrays = [np.ones((rows, *row.shape), row.numpy().dtype) for row in _columns_of(rb[0])]
+    arrays = [_shared_copies(row.numpy(), rows) for row in _columns_of(rb[0])]
 
-    def gather() -> None:
+    def gather() -> Any:
         slots = random.integers(rows, size=rb.batch_size)
-        for array in arrays:
-            array.take(slots, 0)
+        return [array.take(slots, 0) for array in arrays]
 
     return gather
+
+
+def _shared_copies(row: np.ndarray, count: int) -> np.ndarray:
+    """NumPy's own memory has huge pages, which Linux by default gives to no shared memory."""
+    array = np.ndarray((count, *row.shape), row.dtype, mmap.mmap(-1, count * row.nbytes))
+    array[:] = row
+    return array
 
 
 def _columns_of(row: Any) -> list[torch.Tensor]:
