@@ -301,6 +301,15 @@ def test_refusals_name_their_remedy():
         rb[:]
 
 
+def test_queue_keeps_rows_that_no_jagged_tensor_can_hold():
+    rb = SharedReplayBuffer(9, ragged=True, ragged_as="jagged", consume_after_n_samples=1)
+    rb.extend({"image": [torch.ones(2, 3), torch.ones(4, 3), torch.ones(2, 3), torch.ones(3, 2)]})
+    assert rb.sample(2)["image"].values().shape == (6, 3)
+    with pytest.raises(ValueError, match='"padded" or "stack"'):
+        rb.sample(2)
+    assert [rb.sample(1)["image"].values().numel() for _ in range(2)] == [6, 6]
+
+
 def test_edits_change_sizes():
     rb = SharedReplayBuffer(6, ragged=RAGGED)
     rb.extend(rollouts(range(1, 7)))

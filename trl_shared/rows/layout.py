@@ -30,6 +30,7 @@ class TensorLayout(Layout):
         self.is_tensordict = getattr(root, "kind", None) == "tensordict" and not getattr(
             root, "class_name", None
         )
+        self.has_ragged_matrices = any(len(column.sizes) > 1 for column in schema.columns)
         self._recipes: dict[tuple[Shape, bool], Recipes] = {}
 
     def recipes(self, lead: Shape, by_lane: bool = False) -> Recipes:

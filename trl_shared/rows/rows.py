@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared.layout.appending import Appender
-from trl_shared.layout.forms import AS_STACK, STACK, RaggedForm
+from trl_shared.layout.forms import AS_STACK, JAGGED, STACK, RaggedForm
 from trl_shared.layout.layout import LABELS
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
 from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
@@ -248,7 +248,9 @@ class Rows(Appender[TensorLayout]):
 
     def _try_remote_draw(self, template: Any, count: int, generator: torch.Generator | None) -> Any:
         layout, store, index = self.layout, self.store, self.uniform_index
-        if index is None or len(store.rings) > 1 or not (template or self._is_one_tensordict()):
+        if index is None or len(store.rings) > 1:
+            return None
+        if not template and (not self._is_one_tensordict() or self.builds_before_claim()):
             return None
         try:
             if template and store.is_unlimited:  # or it may give fewer rows than were asked for
@@ -275,6 +277,17 @@ class Rows(Appender[TensorLayout]):
             return None
         self.store.count_sample(count)
         return _labelled(*drawn)
+
+    def builds_before_claim(self) -> bool:
+        """Whether this is a queue whose rows are claimed only once they are a batch.
+
+        A claim lets writers reuse the memory of ragged values. A server sends copies, but a jagged
+        tensor may refuse those that vary in two dimensions, which must not lose them (G5).
+        """
+        store, layout = self.store, self.layout
+        may_refuse = layout.has_ragged_matrices and self.form.kind == JAGGED
+        is_needed = layout.root.is_ragged if store.is_local else may_refuse
+        return is_needed and store.is_queue and len(store.rings) == 1
 
     def _is_one_tensordict(self) -> bool:
         """Whether a batch is a plain TensorDict of one dimension."""

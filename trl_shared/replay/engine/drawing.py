@@ -155,7 +155,7 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         found: Sample = sampler._read(rows, count, context)
         return found
     is_usual = is_uniform and store.is_local and rows.labelled and allocator is rows.pool
-    if is_uniform and (not store.is_local or (is_queue and not rows.layout.root.is_ragged)):
+    if is_uniform and (is_queue or not store.is_local) and not rows.builds_before_claim():
         if is_usual and (data := rows.try_draw(count, None, (), is_counted)) is not None:
             return _as_sample(data)
         return _from_uniform_index(rows, count, context)
@@ -170,7 +170,6 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         found = rows.retry_if_emptied(lambda: _ask_sampler(buffer, count, generator, allocator))
         return found, found[1]["index_generation"].numel()
 
-    # Ragged rows are built before their claim, which lets writers reuse the values' memory.
     def read_queue(tickets: Integers) -> Sample:
         slots = torch.from_numpy(tickets % rows.layout.schema.capacity)
         data, generations = rows.take(slots, allocator)
