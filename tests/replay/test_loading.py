@@ -201,6 +201,20 @@ def test_all_of_a_batch_is_in_the_one_block_that_is_uploaded(monkeypatch):
     torch.save(sample, io.BytesIO())
 
 
+@pytest.mark.parametrize("sampler", [RandomSampler, SharedPrioritizedSampler])
+def test_usual_batch_is_gathered_straight_into_its_block(monkeypatch, sampler):
+    offsets, place = [], to_device._place
+
+    def note(tensors, block):
+        offsets.append([block.offset_of(tensor) for tensor in tensors])
+        return place(tensors, block)
+
+    monkeypatch.setattr(to_device, "_place", note)
+    monkeypatch.setattr(to_device, "BLOCK_DEVICES", {"cpu"})
+    list(filled(sampler=sampler()).batches(num_batches=3, prefetch=0))
+    assert None not in offsets[-1][:4]  # the four columns
+
+
 @pytest.mark.parametrize(
     "sampler", [RandomSampler, SamplerWithoutReplacement, SharedPrioritizedSampler]
 )

@@ -12,9 +12,14 @@ from trl_shared.layout.tuples import name_row, name_rows
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.compat.torchrl_private import collate_nothing, has_steps
 from trl_shared.replay.engine import drawing, labels, priorities, sampling, writing
+from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.rows.by_index import try_get
 from trl_shared.rows.tensordict_private import entries
+from trl_shared.rows.usual_draws import WEIGHT, try_draw
 from trl_shared.runtime.deadline import check_timeout
+
+# For each sampler that has a fast path, the keys of its info.
+_USUAL_INFO = {RandomSampler: LABELS, SharedPrioritizedSampler: (WEIGHT, *LABELS)}
 
 
 class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
@@ -76,7 +81,11 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether a batch can be drawn now."""
         store = self._storage._rows.store
-        if store.is_unlimited and _usual_size(self, batch_size):
+        if (
+            store.is_unlimited
+            and type(self._sampler) is RandomSampler
+            and _usual_size(self, batch_size)
+        ):
             return bool(store.size())
         return super().can_sample(batch_size)
 
@@ -116,13 +125,20 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
             max_tokens is None
             and (timeout is None or self._storage._rows.store.is_local)
             and (cancel_event is None or not cancel_event.is_set())
+            and (kind := type(sampler := self._sampler)) in _USUAL_INFO
             and (size := _usual_size(self, batch_size))
+            and (thread := self._trl_shared.thread).allocator is None
         ):
             if wait and timeout is not None:
                 check_timeout(timeout)
-            generator = self._trl_shared.thread.generator or self._sampler._rng
-            if (data := self._storage._rows.try_draw(size, generator)) is not None:
-                return (data, {key: entries(data)[key] for key in LABELS}) if return_info else data
+            draw = try_draw if kind is RandomSampler else sampler._try_read
+            data = draw(self._storage._rows, size, thread.generator or sampler._rng)
+            if data is not None:
+                return (
+                    (data, {k: entries(data)[k] for k in _USUAL_INFO[kind]})
+                    if return_info
+                    else data
+                )
         budget = sampling.budget_of(max_tokens, length_key)
         data, info = sampling.next_sample(self, batch_size, wait, timeout, cancel_event, budget)
         if include_info is not False:
@@ -134,11 +150,10 @@ class SharedTensorDictBuffer(SharedBuffer, TensorDictReplayBuffer):
 
 
 def _usual_size(buffer: Any, batch_size: int | None) -> int:
-    """The batch's size, if drawing uniform rows is all that there is to do; or 0."""
+    """The batch's size, if drawing rows is all that there is to do; or 0."""
     size = buffer._batch_size if batch_size is None else batch_size
     is_usual = (
-        type(buffer._sampler) is RandomSampler
-        and type(size) is int
+        type(size) is int
         and size > 0
         and buffer._batch_size in (size, None)
         and not buffer._sample_dependency

@@ -67,14 +67,16 @@ class TensorOutput(Output):
 class TemplateOutput(Output):
     """The usual batch, already in its container and with its labels."""
 
-    weight_bytes, has_lengths = 0, False
+    has_lengths = False
 
-    def __init__(self, schema: Schema, template: Any) -> None:
+    def __init__(self, schema: Schema, template: Any, weights: Tensor | None = None) -> None:
         self.schema, self.blobs = schema.as_of(template[1]), Blobs()
+        self.weight_bytes = 0 if weights is None else weights.itemsize
+        self._weights = 0 if weights is None else weights.data_ptr()
         self.batch, self._template, self._addresses = None, template, list[int]()
 
     def allocate(self) -> list[int]:
         if not self._addresses:
             self.batch, addresses = core.new_batch(DRAW_TOOLS, self._template)
-            self._addresses = [*addresses, 0, 0]
+            self._addresses = [*addresses, self._weights, 0]
         return self._addresses

@@ -12,24 +12,21 @@ from torch import Tensor
 
 from trl_shared._native import core
 from trl_shared.layout.appending import Appender
-from trl_shared.layout.forms import AS_STACK, JAGGED, STACK, RaggedForm
-from trl_shared.layout.layout import LABELS
+from trl_shared.layout.forms import AS_STACK, JAGGED, RaggedForm
 from trl_shared.ring.blobs import Blobs, BorrowedBlobs
-from trl_shared.ring.errors import DeadSlot, NoRows, Outgrown, no_rows_to_sample
+from trl_shared.ring.errors import DeadSlot, Outgrown, no_rows_to_sample
 from trl_shared.ring.interface import Store
 from trl_shared.ring.sampler_index import (
-    COUNTED,
-    UNIFORM,
     DrawOptions,
     Integers,
     SamplerIndex,
     SamplerParams,
 )
-from trl_shared.rows.ahead import DrawAhead, begin_draw, begin_sample
+from trl_shared.rows.ahead import DrawAhead, begin_sample
 from trl_shared.rows.containers import build, set_per_row, spread
-from trl_shared.rows.fast_paths import DRAW_TOOLS, match_priority_update
+from trl_shared.rows.fast_paths import match_priority_update
 from trl_shared.rows.layout import TensorLayout
-from trl_shared.rows.output import Drawn, TemplateOutput, TensorOutput
+from trl_shared.rows.output import Drawn, TensorOutput
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.runtime.hooks import renew_after_fork
 from trl_shared.tensors.allocators import (
@@ -38,7 +35,6 @@ from trl_shared.tensors.allocators import (
     Shape,
     new_integers,
     new_tensor,
-    remember,
 )
 from trl_shared.tensors.pool import Pool
 from trl_shared.tensors.threads import on_one_thread
@@ -214,70 +210,6 @@ class Rows(Appender[TensorLayout]):
         finally:
             self.thread.form = before
 
-    @torch.compiler.disable
-    def try_draw(
-        self, count: int, generator: torch.Generator | None, keys: Any = (), is_counted: bool = True
-    ) -> Any:
-        """The fast path of `draw`. It also labels and counts the batch. None if it cannot.
-
-        With a tuple of `keys`, it gives a flat dict of only those.
-        """
-        templates = self._templates  # before the layout, which `refresh` replaces first
-        try:
-            template = templates[(count, keys) if keys else count]
-        except KeyError:
-            if not (layout := self.known_layout if self.store.is_local else self._layout):
-                return None
-            template = layout.batch_template((count,), self.pool, 2, keys)
-            remember(templates, (count, keys) if keys else count, template)
-        ring: Any = self.store
-        if not ring.is_local:
-            is_usual = is_counted and not (keys or self.thread.ahead)
-            return self._try_remote_draw(template, count, generator) if is_usual else None
-        if template is None:
-            is_usual = ring.is_unlimited and is_counted and not keys
-            return self._try_ragged_draw(count, generator) if is_usual else None
-        if not ring.is_unlimited:
-            return _try_limited_draw(ring, template, count, generator, is_counted)
-        if ahead := self.thread.ahead:
-            begin = partial(begin_draw, ring, template, count, generator)
-            if (data := ahead.take((self._layout, count, keys), begin)) is not None and is_counted:
-                ring.count_sample(count)
-            return data
-        return ring.native.draw(DRAW_TOOLS, template, count, generator, is_counted)
-
-    def _try_remote_draw(self, template: Any, count: int, generator: torch.Generator | None) -> Any:
-        layout, store, index = self.layout, self.store, self.uniform_index
-        if index is None or len(store.rings) > 1:
-            return None
-        if not template and (not self._is_one_tensordict() or self.builds_before_claim()):
-            return None
-        try:
-            if template and store.is_unlimited:  # or it may give fewer rows than were asked for
-                filled = TemplateOutput(layout.schema, template)
-                has_drawn = index.draw(UNIFORM, count, self._seed(generator), filled, COUNTED)
-                return filled.batch if has_drawn else None
-            output = TensorOutput(layout, (count,), UNIFORM, None, self.pool)
-            if not (count := index.draw(UNIFORM, count, self._seed(generator), output, COUNTED)):
-                return None
-        except NoRows:
-            return None
-        except Outgrown:
-            self.refresh()
-            return None
-        tensors, slots, generations, _, _ = output.drawn(count)
-        return _labelled(self.build(tensors, slots), slots, generations)
-
-    def _try_ragged_draw(self, count: int, generator: torch.Generator | None) -> Any:
-        if not (self.layout.root.is_ragged and self._is_one_tensordict()):
-            return None
-        try:
-            drawn = self._draw(count, generator, self.pool)
-        except NoRows:
-            return None
-        self.store.count_sample(count)
-        return _labelled(*drawn)
-
     def builds_before_claim(self) -> bool:
         """Whether this is a queue whose rows are claimed only once they are a batch.
 
@@ -289,13 +221,8 @@ class Rows(Appender[TensorLayout]):
         is_needed = layout.root.is_ragged if store.is_local else may_refuse
         return is_needed and store.is_queue and len(store.rings) == 1
 
-    def _is_one_tensordict(self) -> bool:
-        """Whether a batch is a plain TensorDict of one dimension."""
-        layout = self.layout
-        is_stack = layout.root.is_ragged and self.form.kind == STACK
-        return layout.is_tensordict and not (is_stack or layout.lanes or layout.batch_shape)
-
-    def _draw(
+    @torch.compiler.disable
+    def draw(
         self, count: int, generator: torch.Generator | None, allocator: Allocator
     ) -> tuple[Any, Tensor, Tensor]:
         """Uniform rows of one ring, their slots and generations, by `RandomSampler`'s stream."""
@@ -311,8 +238,6 @@ class Rows(Appender[TensorLayout]):
                 continue
             return data, slots, generations
         raise no_rows_to_sample()
-
-    draw = torch.compiler.disable(_draw)
 
     @torch.compiler.disable
     def draw_from(
@@ -333,7 +258,7 @@ class Rows(Appender[TensorLayout]):
         layout = layout or self.layout
         new_output = partial(TensorOutput, layout, shape, params, dtype, allocator)
         options = DrawOptions(is_counted, padded)
-        seed = partial(self._seed, generator)
+        seed = partial(self.seed, generator)
         if (ahead := self.thread.ahead) and index.can_begin(layout.schema):
             # A batch that is one step ahead may go by the exponents of the step before.
             drawn: Drawn | None = ahead.take(
@@ -346,7 +271,7 @@ class Rows(Appender[TensorLayout]):
         slices = index.draw(params, output.slices, seed(), output, options)
         return output.drawn(slices) if slices else None
 
-    def _seed(self, generator: torch.Generator | None) -> int:
+    def seed(self, generator: torch.Generator | None) -> int:
         if not self.store.is_unlimited and self.store.is_queue:
             return 0  # it uses no random numbers, so it leaves the generator as it is
         seed: int = new_integers(1).random_(generator=generator).tolist()[0]
@@ -372,24 +297,6 @@ class Rows(Appender[TensorLayout]):
                     may_evict = now.dropped != before.dropped and self.layout.schema.coded
                     if not may_evict or evictions > _MOST_EVICTIONS:
                         raise
-
-
-def _labelled(data: Any, *labels: Tensor) -> Any:
-    entries(data).update(zip(LABELS, labels, strict=True))
-    return data
-
-
-def _try_limited_draw(
-    ring: Any, template: Any, count: int, generator: torch.Generator | None, is_counted: bool
-) -> Any:
-    """The extension claims a queue's rows. Under a rate limit, the caller claims and counts."""
-    if not ring.is_queue:
-        return (
-            None if is_counted else ring.native.draw(DRAW_TOOLS, template, count, generator, False)
-        )
-    if is_counted and not ring.readonly:
-        return ring.native.draw(DRAW_TOOLS, template, count, ring.limit.uses, True)
-    return None
 
 
 def _addresses(

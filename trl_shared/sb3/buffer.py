@@ -18,6 +18,7 @@ from trl_shared.layout.values.casts import Shape
 from trl_shared.replay.engine import drawing
 from trl_shared.replay.shared_buffer import SharedReplayBuffer
 from trl_shared.replay.units.n_step import NStep, Returns
+from trl_shared.rows.usual_draws import try_draw
 from trl_shared.runtime.arguments import whole_number
 from trl_shared.sb3.steps import StepWriter, scale_of
 from trl_shared.tensors.torch_private import CPU
@@ -152,7 +153,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             data = drawing.draw_rows(rb, count, [self._returns])[0]
             return {key: data.get(key) for key in keys} | {"gamma": data["gamma"].view(-1, 1)}
         is_usual = self._is_plain and type(count) is int and count > 0
-        rows = is_usual and rb._storage._rows.try_draw(count, rb._sampler._rng, keys)
+        rows = is_usual and try_draw(rb._storage._rows, count, rb._sampler._rng, keys)
         rows = rows or dict(zip(keys, map(rb.sample(count).get, keys), strict=True))
         if env is not None:
             rows[_REWARD] = _normalized_rewards(rows[_REWARD], env)

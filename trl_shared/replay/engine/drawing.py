@@ -27,6 +27,7 @@ from trl_shared.rows.layout import reshaped
 from trl_shared.rows.output import Drawn
 from trl_shared.rows.rows import DrawContext, Rows
 from trl_shared.rows.tensordict_private import entries
+from trl_shared.rows.usual_draws import try_draw
 from trl_shared.runtime.deadline import DEFAULT_TIMEOUT, Deadline
 from trl_shared.tensors.allocators import Allocator, new_integers
 from trl_shared.tensors.threads import on_one_thread
@@ -156,13 +157,13 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
         return found
     is_usual = is_uniform and store.is_local and rows.labelled and allocator is rows.pool
     if is_uniform and (is_queue or not store.is_local) and not rows.builds_before_claim():
-        if is_usual and (data := rows.try_draw(count, None, (), is_counted)) is not None:
+        if is_usual and (data := try_draw(rows, count, None, (), is_counted)) is not None:
             return _as_sample(data)
         return _from_uniform_index(rows, count, context)
 
     # No index takes part in these two, so their batches are claimed and counted here.
     def draw() -> tuple[Sample, int]:
-        if is_usual and (data := rows.try_draw(count, generator, (), False)) is not None:
+        if is_usual and (data := try_draw(rows, count, generator, (), False)) is not None:
             return _as_sample(data), count
         if is_uniform and not rows.layout.lanes:
             data, slots, generations = rows.draw(count, generator, allocator)
@@ -179,7 +180,7 @@ def _from_sampler(buffer: Any, count: int, context: DrawContext) -> Sample:
 
 
 def _as_sample(data: Any) -> Sample:
-    """For a batch that `Rows.try_draw` has labelled."""
+    """For a batch that `try_draw` has labelled."""
     slots, generations = entries(data)["index"], entries(data).pop("index_generation")
     return data, {"index": slots, "index_generation": generations}, None
 

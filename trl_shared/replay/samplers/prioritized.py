@@ -13,6 +13,7 @@ from trl_shared.ring.sampler_index import MAX_ALPHA, SamplerParams
 from trl_shared.ring.schema import MAX_PRIORITY
 from trl_shared.rows import priority_updates
 from trl_shared.rows.rows import DrawContext, Rows
+from trl_shared.rows.usual_draws import WEIGHT, try_draw_by_priority
 from trl_shared.runtime.arguments import real_number
 from trl_shared.tensors.torch_private import CPU
 
@@ -134,12 +135,19 @@ class SharedPrioritizedSampler(IndexedSampler, PrioritizedSampler):
         lowers = self._max_priority_within_buffer and not rows.store.readonly
         return SamplerParams(1, 0, 0, True, self._alpha, self._beta, self._eps, lowers)
 
+    def _try_read(self, rows: Rows, batch_size: int, generator: torch.Generator | None) -> Any:
+        """The fast path of `_read`, which gives a labelled batch or None."""
+        if self._index is None:
+            return None
+        index, params = self._index_of(rows), self._params(rows, batch_size)
+        return try_draw_by_priority(rows, batch_size, generator, index, params, self.dtype)
+
     def _read(self, rows: Rows, batch_size: int, context: DrawContext) -> Sample:
         index, params = self._index_of(rows), self._params(rows, batch_size)
         drawn = rows.draw_from(index, params, (batch_size,), self.dtype, context)
         if not drawn:
             raise NoRows(_ALL_ZERO) if rows.store.size() else no_rows_to_sample()
-        return as_sample(rows, drawn, {"priority_weight": drawn.weights})
+        return as_sample(rows, drawn, {WEIGHT: drawn.weights})
 
 
 _ALL_ZERO = "Cannot sample, as every priority is 0; give the sampler an eps above 0."
