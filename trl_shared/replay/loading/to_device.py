@@ -6,11 +6,13 @@ storage, and `torch.save` refuses views that differ in dtype.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from trl_shared._native import core
@@ -73,31 +75,32 @@ class Upload:
         while (offsets := _place(tensors, block)) is None:
             block = self._new_block()
 
-        moved, copied = self._copy(block, tensors, offsets)
-        by_id = dict(zip(map(id, tensors), moved, strict=True))
-        batch = _mapped(batch, lambda value: by_id.get(id(value), value), self._device)
-        is_complete = len(tensors) == len(values)
+        others = [value for value in values if not leaves.is_plain(value)]
+        if self._stream is not None and others:  # a transform's kernels may still be making them
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            moved = [*self._copy(block, tensors, offsets), *map(self._move, others)]
+        by_id = dict(zip(map(id, tensors + others), moved, strict=True))
+        batch = _mapped(batch, lambda value: by_id[id(value)], self._device)
+        if self._stream is None:
+            return lambda: batch
+        copied, on_device = self._stream.record_event(), _tensors_in(moved)
 
         def hand_over() -> Any:
-            if copied is not None:
-                stream = torch.cuda.current_stream(self._device)
-                stream.wait_event(copied)
-                for tensor in moved:
-                    tensor.record_stream(stream)
-            return batch if is_complete else _mapped(batch, self._move, None)
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            for tensor in on_device:
+                tensor.record_stream(stream)
+            return batch
 
         return hand_over
 
-    def _copy(
-        self, block: Block, tensors: list[Tensor], offsets: list[int]
-    ) -> tuple[list[Tensor], Any]:
-        """The tensors on the device, and the event that ends their copy, if it is asynchronous."""
+    def _copy(self, block: Block, tensors: list[Tensor], offsets: list[int]) -> list[Tensor]:
         places = [(offset, t.dtype, t.shape) for offset, t in zip(offsets, tensors, strict=True)]
-        if self._stream is None:
-            return [block.at(*place) for place in places], None
-        with torch.cuda.stream(self._stream):
-            uploaded = Block(block.memory.to(self._device, non_blocking=True))
-            return [uploaded.at(*place).clone() for place in places], self._stream.record_event()
+        if not self._is_cuda:
+            return [block.at(*place) for place in places]
+        uploaded = Block(block.memory.to(self._device, non_blocking=True))
+        return [uploaded.at(*place).clone() for place in places]
 
     def _moved(self, batch: Any) -> Any:
         is_there = type(batch) is TensorDict and batch.device == self._device
@@ -121,6 +124,14 @@ def _place(tensors: list[Tensor], block: Block) -> list[int] | None:
             )
         offsets.append(offset)
     return offsets
+
+
+def _tensors_in(values: list[Any]) -> list[Tensor]:
+    found = [value for value in values if isinstance(value, Tensor)]
+    for value in values:
+        if is_tensor_collection(value) and not is_non_tensor(value):
+            value.apply(found.append, filter_empty=True)
+    return found
 
 
 def _mapped(batch: Any, change: Callable[[Any], Any], device: torch.device | None) -> Any:
