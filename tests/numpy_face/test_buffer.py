@@ -105,6 +105,11 @@ def test_torchs_containers_come_as_pythons():
     assert (first.shape, second.shape) == ((3, 2), (3, 1))
 
 
+def test_tensor_on_another_device_is_refused_with_its_remedy():
+    with pytest.raises(TypeError, match=r"'id'.*Tensor\.cpu\(\)"):
+        shared.ReplayBuffer(4).extend({"id": torch.ones(2, device="meta")})
+
+
 def test_queue_waits_and_ends(processes):
     rb = shared.ReplayBuffer(4, consume_after_n_samples=1, batch_size=2)
     with pytest.raises(RuntimeError, match="wait=True"):

@@ -25,7 +25,6 @@ from torchrl.data.replay_buffers import (
 )
 from torchrl.envs.transforms import CatFrames, MultiStepTransform
 
-import trl_shared.numpy
 from tests.replay import chats
 from tests.replay.episodes import played
 from tests.replay.rollouts import RAGGED, rollouts
@@ -246,12 +245,10 @@ def test_conversations(compare):
     compare(job)
 
 
-def test_dataset_and_numpy_face_take_tensors_on_a_gpu():
+def test_dataset_takes_rows_and_indices_on_a_gpu():
     data = batch(range(5)).to(GPU)
     dataset = SharedDataset.create(lambda: data, name="offline")
     assert ids_in(dataset[torch.tensor([4, 1], device=GPU)]) == [4, 1]
-    with pytest.raises(TypeError, match=r"'id'.*cpu"):
-        trl_shared.numpy.ReplayBuffer(5).extend(data.to_dict())
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])

@@ -68,8 +68,8 @@ def _read(value: Any, key: Key) -> NDArray[Any]:
         return np.asarray(value)
     except (ValueError, RuntimeError) as error:
         raise ragged(key, error) from None
-    except TypeError:
-        raise not_numbers(type(value).__name__, key) from None
+    except TypeError as error:  # such as for a tensor on a GPU
+        raise not_numbers(f"{type(value).__name__} that NumPy refuses ({error})", key) from None
 
 
 def is_array_like(value: Any) -> bool:
