@@ -34,6 +34,19 @@ def test_closing_or_dropping_the_last_handle_frees_it(shared_dir):
     assert not os.listdir(shared_dir)
 
 
+def test_handle_that_is_collected_as_python_ends_frees_it(processes, shared_dir):
+    source = """
+        import atexit, gc
+        from tests.ring.rows import make_ring
+        gc.disable()
+        atexit.register(gc.collect)  # after the last finalizers, and before our own hook
+        (cycle := [make_ring(8)]).append(cycle)
+        del cycle
+    """
+    output_of(processes.program(source))
+    assert not os.listdir(shared_dir)
+
+
 def test_forked_child_keeps_it_alive_and_frees_it(processes, shared_dir):
     ring, go = make_ring(8), shared_integers(1)
 

@@ -34,7 +34,7 @@ class Folder:
         self.path = path
         self._hold = hold = _Hold(path)
         weakref.finalize(self, hold.release).atexit = False  # see _release_all
-        _held.add(self)
+        _held.add(hold)
         try:
             hold.fd = open_own(path, os.O_RDONLY | os.O_DIRECTORY)
             _lock_shared(hold.fd, path)
@@ -105,6 +105,7 @@ class _Hold:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+        _held.discard(self)
         return fd >= 0
 
     def release(self) -> None:
@@ -186,11 +187,12 @@ def is_held(path: Path) -> bool:
             os.close(fd)
 
 
-_held: weakref.WeakSet[Folder] = weakref.WeakSet()
+# Not their folders: one that is collected as Python ends runs no finalizer any more.
+_held: set[_Hold] = set()
 
 
 @at_exit
 def _release_all() -> None:
     """Not from `atexit`, which children may outlast."""
-    for folder in list(_held):
-        folder.release()
+    for hold in list(_held):
+        hold.release()
