@@ -1,6 +1,9 @@
 """The interrupts reach the faults that real signals do, and no others."""
 
+import sys
 import threading
+
+import pytest
 
 from tests.interrupts import at_each_point
 
@@ -14,6 +17,9 @@ def leaves_held(use):
     return bool(held)
 
 
+@pytest.mark.xfail(
+    sys.version_info >= (3, 12), reason="what a tracer raises at a loop's jump gets past `with`"
+)
 def test_a_plain_lock_is_safe_and_a_condition_is_not():
     def hold(guard):
         with guard:

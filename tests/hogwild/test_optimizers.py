@@ -21,6 +21,11 @@ RULES = [
 ]
 
 
+def skip_if_a_forked_child_cannot_train():
+    if torch.cuda.is_available():
+        pytest.skip("beside a GPU, torch refuses backward() in a fork of a process that has run it")
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
@@ -112,6 +117,8 @@ def train_from_queue(queue):
 
 @pytest.mark.parametrize("route", ["fork", "spawn", "forkserver", "queue", pickle, cloudpickle])
 def test_every_route_shares_parameters_and_state(processes, route):
+    if route not in ("spawn", "forkserver"):
+        skip_if_a_forked_child_cannot_train()
     model, expected = network(), network()
     optimizer, stock = SharedAdam(model.parameters()), optim.Adam(expected.parameters())
     if route == "queue":
@@ -168,6 +175,8 @@ def spoil_gradients(model, optimizer):
 @pytest.mark.parametrize("optimizer_first", [False, True])
 @pytest.mark.usefixtures("warm_spawn")
 def test_gradients_and_settings_stay_in_each_process(processes, method, optimizer_first):
+    if method == "fork":
+        skip_if_a_forked_child_cannot_train()
     model = network()
     optimizer = optimizer_first and SharedAdam(model.parameters())
     model(torch.ones(3)).sum().backward()
@@ -195,6 +204,7 @@ def test_workers_steps_add_up_and_are_all_counted(processes):
 
 
 def test_training_goes_on_after_workers_are_killed(processes):
+    skip_if_a_forked_child_cannot_train()
     model, steps = network(), SharedCounter()
     optimizer = SharedAdam(model.parameters(), lr=0.01)
 

@@ -16,6 +16,7 @@ from trl_shared import SharedReplayBuffer
 TORCH_ONLY = """
     agents_whose_observations_differ_in_size
     batch_size_does_not_come_from_a_missing_value
+    cuda_in_and_pinned_out
     environments_in_lanes
     every_public_name_is_covered_here
     jagged_batches_share_no_memory

@@ -254,13 +254,14 @@ def test_dataset_takes_rows_and_indices_on_a_gpu():
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_what_a_transform_makes_on_the_gpu_is_ready_on_the_takers_stream(prefetch):
     def slowly(data):
+        ids = data["id"].to(GPU)
         torch.cuda._sleep(10**7)
-        return data.set("double", data["id"] * 2)
+        return data.clear_device_().set("double", ids * 2)  # so that no later copy waits for it
 
-    rb = SharedReplayBuffer(1000, batch_size=64, device=GPU, transform=slowly)
+    rb = SharedReplayBuffer(1000, batch_size=64, transform=slowly)
     rb.extend(batch(range(1000)))
     with torch.cuda.stream(torch.cuda.Stream()):
-        kept = [data.clone() for data in rb.batches(prefetch=prefetch, num_batches=30)]
+        kept = [data.clone() for data in rb.batches(device=GPU, prefetch=prefetch, num_batches=30)]
     torch.cuda.synchronize()
     assert all(torch.equal(data["double"], data["id"] * 2) for data in kept)
 
