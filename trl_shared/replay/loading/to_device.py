@@ -68,14 +68,18 @@ class Upload:
             return Block(torch.empty(self._size, dtype=torch.uint8, device=CPU, pin_memory=True))
 
     def _send(self, batch: Any, block: Block) -> Handover:
-        values: list[Any] = []
-        _mapped(batch, lambda value: values.append(value) or value, None)  # type: ignore[func-returns-value]
-        tensors = [*filter(leaves.is_plain, values)]
+        tensors: list[Tensor] = []
+        others: list[Any] = []
+
+        def sort(value: Any) -> Any:
+            (tensors if leaves.is_plain(value) else others).append(value)
+            return value
+
+        _mapped(batch, sort, None)
         self._size = packed_size([tensor.nbytes for tensor in tensors])
         while (offsets := _place(tensors, block)) is None:
             block = self._new_block()
 
-        others = [value for value in values if not leaves.is_plain(value)]
         if self._stream is not None and others:  # a transform's kernels may still be making them
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
