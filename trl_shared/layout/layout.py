@@ -38,8 +38,9 @@ __all__ = ["LABELS", "SCHEMA_ERRORS", "BatchForm", "Layout", "NewKeys"]
 
 # What a TensorDict buffer adds to the rows that it returns, and ignores in those that it gets.
 LABELS = ("index", "index_generation")
+WEIGHT = "priority_weight"  # which a prioritized sampler adds too
 # No write needs these, and none adds them to a TensorDict buffer that has rows.
-_READ_LABELS = {(name,) for name in (*LABELS, "priority_weight")}
+_READ_LABELS = {(name,) for name in (*LABELS, WEIGHT)}
 # What a damaged record of a schema can raise.
 SCHEMA_ERRORS = AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError
 

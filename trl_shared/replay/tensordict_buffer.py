@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrl.data import RandomSampler, TensorDictReplayBuffer
 
 from trl_shared.layout.keys import as_key
-from trl_shared.layout.layout import LABELS
+from trl_shared.layout.layout import LABELS, WEIGHT
 from trl_shared.layout.tuples import name_row, name_rows
 from trl_shared.replay.buffer import SharedBuffer
 from trl_shared.replay.compat.torchrl_private import collate_nothing, has_steps
@@ -15,7 +15,7 @@ from trl_shared.replay.engine import drawing, labels, priorities, sampling, writ
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
 from trl_shared.rows.by_index import try_get
 from trl_shared.rows.tensordict_private import entries
-from trl_shared.rows.usual_draws import WEIGHT, try_draw
+from trl_shared.rows.usual_draws import try_draw
 from trl_shared.runtime.deadline import check_timeout
 
 # For each sampler that has a fast path, the keys of its info.

@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from trl_shared.layout.forms import STACK
-from trl_shared.layout.layout import LABELS
+from trl_shared.layout.layout import LABELS, WEIGHT
 from trl_shared.ring.errors import NoRows, Outgrown
 from trl_shared.ring.sampler_index import COUNTED, UNIFORM, Output, SamplerIndex, SamplerParams
 from trl_shared.rows.ahead import begin_draw
@@ -19,8 +19,6 @@ from trl_shared.rows.output import TemplateOutput, TensorOutput
 from trl_shared.rows.rows import Rows
 from trl_shared.rows.tensordict_private import entries
 from trl_shared.tensors.allocators import new_tensor, remember
-
-WEIGHT = "priority_weight"
 
 
 @torch.compiler.disable

@@ -8,6 +8,7 @@ import torch
 from torchrl.data import RandomSampler, SamplerWithoutReplacement, SliceSampler
 
 from trl_shared.layout.forms import STACK
+from trl_shared.layout.layout import WEIGHT
 from trl_shared.replay.compat import unsupported
 from trl_shared.replay.compat.torchrl_private import has_steps, pin_memory_output
 from trl_shared.replay.engine import budgets, transforming
@@ -190,7 +191,7 @@ def _nothing(rows: Rows, sampler: Any) -> Sample:
     tensors, generations = rows.read(cells, None, True)
     info = {}
     if getattr(sampler, "_is_prioritized", False):
-        info["priority_weight"] = cells.to(sampler.dtype)
+        info[WEIGHT] = cells.to(sampler.dtype)
     return as_sample(rows, Drawn(tensors, cells, generations, None, None), info)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchrl.data.replay_buffers import PrioritizedSampler
 
+from trl_shared.layout.layout import WEIGHT
 from trl_shared.layout.priorities import REDUCTIONS
 from trl_shared.replay.samplers.base import IndexedSampler, Sample, as_sample
 from trl_shared.ring.errors import NoRows, no_rows_to_sample
@@ -13,7 +14,7 @@ from trl_shared.ring.sampler_index import MAX_ALPHA, SamplerParams
 from trl_shared.ring.schema import MAX_PRIORITY
 from trl_shared.rows import priority_updates
 from trl_shared.rows.rows import DrawContext, Rows
-from trl_shared.rows.usual_draws import WEIGHT, try_draw_by_priority
+from trl_shared.rows.usual_draws import try_draw_by_priority
 from trl_shared.runtime.arguments import real_number
 from trl_shared.tensors.torch_private import CPU
 

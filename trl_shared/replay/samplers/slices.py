@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSliceSampler, SliceSampler
 
+from trl_shared.layout.layout import WEIGHT
 from trl_shared.replay.samplers.base import IndexedSampler, Sample
 from trl_shared.replay.samplers.episode_keys import find_episode_columns
 from trl_shared.replay.samplers.prioritized import SharedPrioritizedSampler
@@ -149,7 +150,7 @@ class SharedSliceSampler(IndexedSampler, SliceSampler):
         if lengths is not None and is_padded:
             info["collector", "mask"] = edges.real
         if weights is not None:
-            info["priority_weight"] = weights
+            info[WEIGHT] = weights
         index = info["index"] = rows.coordinates(cells)
         info["index_generation"] = generations
         return rows.build(tensors, index[0], by_lane=True), info, edges.breaks
